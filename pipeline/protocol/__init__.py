@@ -1,0 +1,1 @@
+"""Messages, their codec and errors. No I/O."""

@@ -1,0 +1,56 @@
+"""Lists of numbers that travel as `{dtype, shape, data}`, with `data` little-endian."""
+
+import math
+import struct
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer, SerializationInfo
+
+WIRE = {"wire": True}  # the serialisation context that asks for bytes in place of lists
+_FORMATS = {"int32": "i", "float32": "f", "float64": "d"}
+
+
+def _pack(values: list[Any], dtype: str) -> dict[str, Any]:
+    shape = [len(values)]
+    if values and isinstance(values[0], list):
+        shape.append(len(values[0]))
+        values = [value for row in values for value in row]
+    layout = f"<{len(values)}{_FORMATS[dtype]}"
+    return {"dtype": dtype, "shape": shape, "data": struct.pack(layout, *values)}
+
+
+def _unpack(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value.tolist() if hasattr(value, "tolist") else value
+    match value:
+        case {"dtype": str(dtype), "shape": [int()] | [int(), int()] as shape, "data": bytes(data)} if (
+            dtype in _FORMATS
+            and all(size > 0 for size in shape[1:])
+            and len(data) == math.prod(shape) * struct.calcsize(_FORMATS[dtype])
+        ):
+            flat = list(struct.unpack(f"<{math.prod(shape)}{_FORMATS[dtype]}", data))
+            if len(shape) == 1:
+                return flat
+            return [flat[start : start + shape[1]] for start in range(0, len(flat), shape[1])]
+    raise ValueError("an array needs a known dtype, and a shape that fits its data")
+
+
+def _ids(values: list[Any], info: SerializationInfo) -> Any:
+    return _pack(values, "int32") if info.context is WIRE else values
+
+
+def _floats(values: list[Any], info: SerializationInfo) -> Any:
+    if info.context is not WIRE:
+        return values
+    # Our logprobs are float32. Those made elsewhere may not be, and must come back unchanged.
+    narrow = _pack(values, "float32")
+    return narrow if _unpack(narrow) == values else _pack(values, "float64")
+
+
+TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]
+
+Ids = Annotated[list[TokenId], BeforeValidator(_unpack), PlainSerializer(_ids)]
+IdRows = Annotated[list[list[TokenId]], BeforeValidator(_unpack), PlainSerializer(_ids)]
+Floats = Annotated[list[Number], BeforeValidator(_unpack), PlainSerializer(_floats)]
+FloatRows = Annotated[list[list[Number]], BeforeValidator(_unpack), PlainSerializer(_floats)]

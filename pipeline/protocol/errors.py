@@ -1,0 +1,88 @@
+"""Every error that Rollstream raises. A class's `code` is its name on the wire and in output rows."""
+
+from typing import ClassVar
+
+from pydantic import ValidationError
+
+_BY_CODE: dict[str, type["PipelineError"]] = {}
+
+
+class PipelineError(Exception):
+    code: ClassVar[str] = "error"
+
+    def __init_subclass__(cls) -> None:
+        _BY_CODE[cls.code] = cls
+
+
+class InvalidRequest(PipelineError, ValueError):
+    """The caller's input is wrong, so sending it again cannot help."""
+
+    code = "invalid_request"
+
+
+class PromptTooLong(InvalidRequest):
+    code = "prompt_too_long"
+
+
+class TooLarge(InvalidRequest):
+    """Over a stated limit of size or nesting, or over a worker's whole KV budget."""
+
+    code = "too_large"
+
+
+class ModelRefused(InvalidRequest):
+    """The model does not load, or would be computed wrongly."""
+
+    code = "model_refused"
+
+
+class BadMessage(PipelineError):
+    """Bytes on a stream that are not a message."""
+
+    code = "bad_message"
+
+
+class UnknownFormat(BadMessage):
+    code = "unknown_format"
+
+
+class NonFinite(PipelineError):
+    """The model's logits held NaN or infinity."""
+
+    code = "non_finite"
+
+
+class DeadLettered(PipelineError):
+    """Every worker that took the job died."""
+
+    code = "dead_lettered"
+
+
+class WorkerError(PipelineError):
+    """The worker is at fault; its log has the details."""
+
+    code = "worker_error"
+
+
+class NoWorkers(PipelineError):
+    code = "no_workers"
+
+
+class JobTimeout(PipelineError, TimeoutError):
+    code = "timeout"
+
+
+class RedisUnavailable(PipelineError):
+    code = "redis_unavailable"
+
+
+def error_for(code: str, message: str) -> PipelineError:
+    return _BY_CODE.get(code, PipelineError)(message)
+
+
+def explain(error: ValidationError) -> str:
+    """The first problem as one line that names the field."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    field = ".".join(str(part)[:80] for part in first["loc"])
+    problem = first["msg"].removeprefix("Value error, ")
+    return f"{field}: {problem}" if field else problem

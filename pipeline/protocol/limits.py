@@ -1,0 +1,47 @@
+"""The stated limits. docs/reference.md lists them."""
+
+import re
+from typing import Any
+
+from pipeline.protocol.errors import InvalidRequest, TooLarge
+
+MESSAGE_BYTES = 64 << 20
+META_BYTES = 1 << 20
+NESTING = 32
+SAMPLES = 1024
+TOKENS = 1 << 24
+TOP_LOGPROBS = 64
+STOP_STRINGS = 64
+STOP_LENGTH = 256
+ID_LENGTH = 256
+REMEMBERED_IDS = 10_000
+
+
+def check_run_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+        raise InvalidRequest(f"run name {name[:80]!r}: use 1 to 64 letters, digits, '_', '.' or '-'")
+    return name
+
+
+def check_plain(value: Any, max_bytes: int) -> None:
+    """Refuse users' data that is too deep, too large, or not made of what JSON and msgpack hold."""
+    stack, size = [(value, 0)], 0
+    while stack:
+        item, depth = stack.pop()
+        if isinstance(item, str | bytes):
+            size += len(item)
+        elif isinstance(item, dict | list | tuple):
+            if depth >= NESTING:
+                raise TooLarge(f"nested more than {NESTING} levels deep")
+            size += len(item)
+            if isinstance(item, dict) and not all(isinstance(key, str | int) for key in item):
+                raise InvalidRequest("keys must be text or integers")
+            if size <= max_bytes:
+                children = [*item, *item.values()] if isinstance(item, dict) else item
+                stack.extend((child, depth + 1) for child in children)
+        elif item is None or isinstance(item, int | float):
+            size += 8
+        else:
+            raise InvalidRequest(f"a {type(item).__name__} cannot travel; use text, numbers, lists and dicts")
+        if size > max_bytes:
+            raise TooLarge(f"larger than {max_bytes:,} bytes")

@@ -1,0 +1,174 @@
+"""What travels on the streams. A job is a `Group`, and each stage fills in its own fields."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from pipeline.protocol import limits
+from pipeline.protocol.arrays import FloatRows, Floats, IdRows, Ids, Number, TokenId
+from pipeline.protocol.errors import InvalidRequest, PipelineError, error_for, explain
+
+Stage = Literal["generate", "reward", "reference"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+Chat = list[dict[str, Any]]
+Prompt = str | list[int] | Chat
+StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @classmethod
+    def checked(cls, **fields: Any) -> Self:
+        """Build from users' input, with a typed one-line error."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
+
+
+class Sampling(Message):
+    """How to draw a group. The defaults draw from the model's own distribution, unchanged."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    n: int = Field(default=1, ge=1, le=limits.SAMPLES)
+    max_tokens: int = Field(default=256, ge=1, le=limits.TOKENS)
+    temperature: float = Field(default=1.0, ge=0, le=1e6)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0, lt=2**31)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    stop: list[StopString] = Field(default=[], max_length=limits.STOP_STRINGS)
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=limits.SAMPLES)
+    ignore_eos: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=limits.TOP_LOGPROBS)
+
+    if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
+
+        def __init__(self, **fields: Any) -> None:
+            try:
+                super().__init__(**fields)
+            except ValidationError as error:
+                raise InvalidRequest(explain(error)) from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop or []
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _off(cls, top_k: Any) -> Any:
+        return 0 if top_k is None or top_k == -1 else top_k
+
+    @field_validator("temperature")
+    @classmethod
+    def _divisible(cls, temperature: float) -> float:
+        if 0 < temperature < 1e-6:
+            raise ValueError("must be 0 (greedy) or at least 1e-6")
+        return temperature
+
+    @property
+    def truncated(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
+
+
+class Span(Message):
+    """Tokens `start` to `end` (exclusive) were drawn from policy `version`."""
+
+    version: int = Field(ge=0)
+    start: int = Field(ge=0)
+    end: int = Field(ge=0)
+
+
+class Sample(Message):
+    """One completion. A field that no stage has filled is None."""
+
+    token_ids: Ids = []
+    text: str | None = None
+    logprobs: Floats | None = None
+    kept_logmass: Floats | None = None
+    top_token_ids: IdRows | None = None
+    top_logprobs: FloatRows | None = None
+    ref_logprobs: Floats | None = None
+    reward: Number | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    versions: list[Span] = []
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        for name in ("logprobs", "kept_logmass", "top_token_ids", "top_logprobs", "ref_logprobs"):
+            values = getattr(self, name)
+            if values is not None and len(values) != len(self.token_ids):
+                raise ValueError(f"{len(values)} {name} for {len(self.token_ids)} token ids")
+        for rows in (self.top_token_ids, self.top_logprobs):
+            if rows and (not rows[0] or any(len(row) != len(rows[0]) for row in rows)):
+                raise ValueError("every position needs the same number of top logprobs, at least one")
+        return self
+
+
+class Group(Message):
+    """One prompt and its samples. `prompt` is the text or chat as submitted, if there was one."""
+
+    id: str = Field(min_length=1, max_length=limits.ID_LENGTH)
+    prompt: str | Chat | None = None
+    prompt_ids: Ids = []
+    sampling: Sampling = Sampling()
+    meta: dict[str, Any] = {}
+    samples: list[Sample] = Field(default=[], max_length=limits.SAMPLES)
+
+    @field_validator("meta")
+    @classmethod
+    def _plain_meta(cls, meta: dict[str, Any]) -> dict[str, Any]:
+        limits.check_plain(meta, limits.META_BYTES)
+        return meta
+
+    @field_validator("prompt")
+    @classmethod
+    def _plain_chat(cls, prompt: str | Chat | None) -> str | Chat | None:
+        if isinstance(prompt, list):
+            limits.check_plain(prompt, limits.MESSAGE_BYTES)
+            if not all(isinstance(turn.get("role"), str) for turn in prompt):
+                raise ValueError("every chat message needs a role")
+            if not all("content" in turn or "tool_calls" in turn for turn in prompt):
+                raise ValueError("every chat message needs content")
+        return prompt
+
+    @model_validator(mode="after")
+    def _has_prompt(self) -> Self:
+        if not self.prompt and not self.prompt_ids:
+            raise ValueError("the prompt is empty")
+        return self
+
+    @property
+    def seed(self) -> int | None:
+        return self.sampling.seed
+
+    def row(self) -> dict[str, Any]:
+        """The output row, as `rollstream run` writes it."""
+        samples = [sample.model_dump(exclude_none=True) for sample in self.samples]
+        return {
+            "id": self.id,
+            "prompt_ids": self.prompt_ids,
+            "seed": self.seed,
+            "meta": self.meta,
+            "samples": samples,
+        }
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The outcome of a job that gave no group."""
+
+    id: str
+    code: str
+    message: str
+    meta: dict[str, Any]
+
+    @property
+    def error(self) -> PipelineError:
+        return error_for(self.code, self.message)
+
+    def row(self) -> dict[str, Any]:
+        return {"id": self.id, "error": {"code": self.code, "message": self.message}}

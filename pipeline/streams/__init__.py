@@ -1,0 +1,1 @@
+"""Every Redis command, key name and Lua script."""

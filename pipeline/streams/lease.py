@@ -1,0 +1,96 @@
+"""The holder's side of delivery, for workers and trainers alike: take, renew, finish, leave."""
+
+import asyncio
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.streams.connection import Connection, text
+
+ALONE_FROM = 3  # from this attempt on a job runs alone, so that a poison job condemns no batch mate
+
+
+@dataclass(frozen=True, eq=False)
+class Delivery:
+    entry: str
+    attempt: int
+    id: str
+    reply: str
+    route: str
+    body: bytes
+    code: str
+    message: str
+
+
+class Lease:
+    """One consumer's hold on the jobs that it took from one stream.
+
+    `held` is the truth about what the consumer is working on: the next renewal gives back all else.
+    """
+
+    def __init__(self, connection: Connection, stream: str, seconds: float, max_attempts: int = 0) -> None:
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.held: dict[str, Delivery] = {}
+        self.interval = min(seconds / 4, 1.0)  # also how soon a worker learns of a cancellation
+        self._connection, self._stream = connection, stream
+        self._seconds, self._max_attempts = seconds, max_attempts
+        # A renewal that overtook a take would give back the jobs that the take is bringing.
+        self._turn = asyncio.Lock()
+
+    async def take(self, most: int) -> list[Delivery]:
+        # Leases age while Redis is away, so after an outage the others get one lease to renew theirs.
+        async with self._turn:
+            reclaim = time.monotonic() - self._connection.last_outage > self._seconds
+            rows = await self._call(
+                "take", round(self._seconds * 1000), most, self._max_attempts, ALONE_FROM, int(reclaim)
+            )
+            taken = [
+                Delivery(
+                    text(entry), attempt, text(id), text(reply), text(route), body, text(code), text(why)
+                )
+                for entry, attempt, id, reply, route, body, code, why in rows
+            ]
+            self.held.update((delivery.entry, delivery) for delivery in taken)
+            return taken
+
+    async def wait(self) -> None:
+        """Return when there may be something to take, and after one interval at the latest."""
+        bell = f"{self._connection.prefix}bell:{self._stream}"
+        await self._connection.retry(lambda: self._connection.redis.blpop([bell], self.interval))
+
+    async def renew(self, info: dict[str, Any]) -> list[Delivery]:
+        """Returns the jobs that were cancelled or taken over, which are no longer in `held`."""
+        async with self._turn:
+            held = dict(self.held)
+            flat = [field for d in held.values() for field in (d.entry, d.attempt, d.reply, d.id)]
+            info_json = json.dumps({**info, "lease": self._seconds})
+            entries = await self._call("renew", round(self._seconds * 1000), info_json, *flat)
+            return [held[text(entry)] for entry in entries if self.drop(held[text(entry)])]
+
+    async def finish(self, outcomes: Sequence[Delivery]) -> None:
+        """Send on each delivery, with its new `body` or its `code` and `message`."""
+        flat = [
+            field
+            for d in outcomes
+            for field in (d.entry, d.attempt, d.reply, d.id, d.route, d.body, d.code, d.message)
+        ]
+        await self._call("finish", *flat)
+        for outcome in outcomes:
+            self.drop(outcome)
+
+    def drop(self, delivery: Delivery) -> bool:
+        held = self.held.get(delivery.entry)
+        return held is not None and held.attempt == delivery.attempt and bool(self.held.pop(held.entry))
+
+    async def leave(self) -> None:
+        """Give everything back at once, at no cost in attempts."""
+        self.held.clear()
+        await self._connection.call("renew", self._stream, self.name, 0, "", patience=1)
+
+    async def _call(self, script: str, *args: Any) -> Any:
+        return await self._connection.call(script, self._stream, self.name, *args)

@@ -1,0 +1,87 @@
+"""The owner's side of delivery: put jobs in, see where they are, read outcomes, and end them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from redis.exceptions import OutOfMemoryError
+
+from pipeline.protocol.limits import REMEMBERED_IDS
+from pipeline.streams.connection import RESULTS, Connection, text
+
+_IDS_PER_CALL = 1000
+_REMEMBERED_MS = 3_600_000
+
+
+class Parcel(NamedTuple):
+    """A job as Redis sees it. `cost` is the bytes that it may grow to."""
+
+    id: str
+    route: str
+    cost: int
+    body: bytes
+
+
+class Reply(NamedTuple):
+    id: str
+    body: bytes
+    code: str
+    message: str
+
+
+def _slices(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
+
+
+class Ledger:
+    """The jobs bound for one reply stream. But for `results`, they expire `lifetime` seconds after a call."""
+
+    def __init__(self, connection: Connection, reply: str = RESULTS, lifetime: float = 0) -> None:
+        self._connection, self.reply, self._lifetime_ms = connection, reply, round(lifetime * 1000)
+        self._located_at = 0
+
+    async def submit(self, parcels: Sequence[Parcel], max_jobs: int, max_bytes: int) -> list[bool]:
+        """Whether each job was new, for as many as the budget and Redis's memory let in."""
+        flat = [field for parcel in parcels for field in parcel]
+        if not self._located_at and self.reply == RESULTS:
+            self._located_at = (await self._locate([]))[0]
+        try:
+            verdicts = await self._connection.call(
+                "submit", self.reply, self._lifetime_ms, max_jobs, max_bytes, *flat
+            )
+        except OutOfMemoryError:
+            return []
+        return [bool(verdict) for verdict in verdicts]
+
+    async def locate(self, ids: Sequence[str]) -> dict[str, str]:
+        """Each job's stream, or `done`, or `lost`."""
+        answers = [await self._locate(some) for some in _slices(ids)]
+        if answers:
+            self._located_at = answers[0][0]
+        return dict(zip(ids, (text(place) for _, places in answers for place in places), strict=True))
+
+    async def _locate(self, ids: Sequence[str]) -> tuple[int, list[bytes]]:
+        now, *places = await self._connection.call(
+            "locate", self.reply, self._lifetime_ms, REMEMBERED_IDS, self._located_at, *ids
+        )
+        return now, places
+
+    async def read(self) -> list[Reply]:
+        """Wait up to a second for outcomes. Each comes again until it is forgotten."""
+        stream = {f"{self._connection.prefix}reply:{self.reply}": 0}
+        found = await self._connection.retry(lambda: self._connection.redis.xread(stream, 256, block=1000))
+        return [
+            Reply(text(entry[b"id"]), entry[b"body"], text(entry[b"code"]), text(entry[b"message"]))
+            for _, entries in found or []
+            for _, entry in entries
+        ]
+
+    async def forget(self, ids: Sequence[str]) -> None:
+        await self._end(ids, 0)
+
+    async def commit(self, ids: Sequence[str]) -> None:
+        """Forget, and pass over these ids if they are submitted again."""
+        await self._end(ids, REMEMBERED_IDS)
+
+    async def _end(self, ids: Sequence[str], remembered: int) -> None:
+        for some in _slices(ids):
+            await self._connection.call("forget", self.reply, remembered, _REMEMBERED_MS, *some)

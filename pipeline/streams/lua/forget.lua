@@ -1,0 +1,25 @@
+-- Ends jobs wherever they are: a cancellation, or the owner's word that it has the outcome.
+-- ARGV: reply, how many committed ids to remember (0: not these), for how many ms; then the ids.
+
+local reply, remembered = ARGV[1], tonumber(ARGV[2])
+local done, time = run .. 'done', now()
+
+ignore_maxmemory()
+for i = 4, #ARGV do
+  local place = locate(reply, ARGV[i])
+  if place then
+    remove(place.stream, place.entry)
+    refund(reply, place)
+    redis.call('HDEL', run .. 'ledger:' .. reply, ARGV[i])
+  end
+  if remembered > 0 then redis.call('ZADD', done, time, ARGV[i]) end
+end
+
+if remembered > 0 then
+  redis.call('ZREMRANGEBYRANK', done, 0, -remembered - 1)
+  redis.call('PEXPIRE', done, ARGV[3])
+end
+if reply ~= RESULTS and redis.call('EXISTS', run .. 'ledger:' .. reply) == 0 then
+  redis.call('DEL', run .. 'reply:' .. reply)
+end
+return 0

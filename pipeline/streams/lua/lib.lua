@@ -1,0 +1,133 @@
+-- Stands at the head of every script. KEYS[1] is the run's key prefix, which holds its hash tag.
+--
+--   stage:NAME     stream  jobs that wait for a stage, or that one of its workers holds
+--   reply:NAME     stream  outcomes: `results` for trainers, and one for each awaiting client
+--   ledger:REPLY   hash    job id -> "cost stream entry", until the owner has the outcome
+--   load:REPLY     hash    the jobs and bytes that count against that reply's budget
+--   leases:STREAM  zset    consumer -> when its lease on all that it holds ends
+--   info:STREAM    hash    consumer -> JSON for `status`
+--   bell:STREAM    list    at most one item; wakes one idle consumer
+--   done           zset    the ids committed last
+--   dead           stream  dead letters
+--   counts         hash    totals for `status`
+--
+-- The invariant: an entry is live only while its owner's ledger points to it. So a job is in one place,
+-- and deleting its ledger line, or letting the ledger expire, cancels it.
+
+local run = KEYS[1]
+local GROUP = 'rollstream'
+local RESULTS = 'results'
+local RELEASED = 'released' -- holds jobs that were given back; its lease is always over
+
+local function now()
+  local time = redis.call('TIME')
+  return tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
+end
+
+-- Over maxmemory, Redis lets a script run on once it has written. Scripts that drain call this first.
+local function ignore_maxmemory()
+  redis.call('DEL', run .. 'nothing')
+end
+
+local function fields(flat)
+  local map = {}
+  for i = 1, #flat, 2 do map[flat[i]] = flat[i + 1] end
+  return map
+end
+
+local function count(name)
+  redis.call('HINCRBY', run .. 'counts', name, 1)
+end
+
+local function ring(stream)
+  local bell = run .. 'bell:' .. stream
+  if redis.call('EXISTS', bell) == 0 then
+    redis.call('RPUSH', bell, 1)
+    redis.call('PEXPIRE', bell, 5000)
+  end
+end
+
+local function locate(reply, id)
+  local line = redis.call('HGET', run .. 'ledger:' .. reply, id)
+  if not line then return nil end
+  local cost, stream, entry = string.match(line, '^(%d+) (%S+) (%S+)$')
+  return { cost = cost, stream = stream, entry = entry }
+end
+
+local function record(reply, id, place)
+  redis.call('HSET', run .. 'ledger:' .. reply, id, place.cost .. ' ' .. place.stream .. ' ' .. place.entry)
+end
+
+-- The job's place, if this entry is the live one.
+local function live(reply, id, stream, entry)
+  local place = locate(reply, id)
+  if place and place.stream == stream and place.entry == entry then return place end
+end
+
+local function append(stream, job, cost)
+  local entry = redis.call('XADD', run .. stream, '*', 'id', job.id, 'reply', job.reply,
+    'route', job.route or '', 'body', job.body, 'code', job.code or '', 'message', job.message or '')
+  record(job.reply, job.id, { cost = cost, stream = stream, entry = entry })
+  if job.reply ~= RESULTS and stream == 'reply:' .. job.reply then
+    local left = redis.call('PTTL', run .. 'ledger:' .. job.reply)
+    if left >= 0 then redis.call('PEXPIRE', run .. stream, left + 1) end
+  else
+    ring(stream)
+  end
+end
+
+-- Sends a job to the next stage of its route or, if it failed or has none left, to its owner.
+local function forward(job, cost)
+  local stage, rest = string.match(job.route or '', '^([%w_:-]+),?(.*)$')
+  if stage and (job.code or '') == '' then
+    job.route = rest
+    append('stage:' .. stage, job, cost)
+  else
+    append('reply:' .. job.reply, job, cost)
+  end
+end
+
+local function remove(stream, entry)
+  redis.pcall('XACK', run .. stream, GROUP, entry)
+  redis.call('XDEL', run .. stream, entry)
+end
+
+local function refund(reply, place)
+  if place.cost == '0' then return end
+  local load = run .. 'load:' .. reply
+  redis.call('HINCRBY', load, 'bytes', '-' .. place.cost)
+  if redis.call('HINCRBY', load, 'jobs', -1) <= 0 then redis.call('DEL', load) end
+  place.cost = '0'
+end
+
+-- A group starts at 0, so that jobs sent before the first worker, or after Redis lost its data, are read.
+local function ensure_group(stream)
+  local probe = redis.pcall('XPENDING', run .. stream, GROUP, '-', '+', 1)
+  if type(probe) ~= 'table' or probe.err then
+    redis.pcall('XGROUP', 'CREATE', run .. stream, GROUP, '0', 'MKSTREAM')
+  end
+end
+
+local function held_by(stream, consumer, most)
+  return redis.call('XPENDING', run .. stream, GROUP, '-', '+', most, consumer)
+end
+
+-- The fence: this consumer holds the entry, from this very delivery.
+local function holds(stream, consumer, entry, attempt)
+  local found = redis.pcall('XPENDING', run .. stream, GROUP, entry, entry, 1)
+  local line = type(found) == 'table' and found[1]
+  return line and line[2] == consumer and line[4] == tonumber(attempt)
+end
+
+local function dismiss(stream, consumer)
+  redis.call('XGROUP', 'DELCONSUMER', run .. stream, GROUP, consumer)
+  redis.call('ZREM', run .. 'leases:' .. stream, consumer)
+  redis.call('HDEL', run .. 'info:' .. stream, consumer)
+end
+
+local function keep_alive(reply, milliseconds)
+  if reply == RESULTS then return end
+  for _, kind in ipairs({ 'ledger:', 'load:', 'reply:' }) do
+    redis.call('PEXPIRE', run .. kind .. reply, milliseconds)
+  end
+end

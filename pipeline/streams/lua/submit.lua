@@ -1,0 +1,24 @@
+-- Accepts jobs in order until the reply's budget is spent. A known id is passed over.
+-- ARGV: reply, its lifetime in ms, most jobs, most bytes; then id, route, cost, body for each job.
+-- Returns, for each job dealt with, 1 if it is new and 0 if it was known.
+
+local reply, max_jobs, max_bytes = ARGV[1], tonumber(ARGV[3]), tonumber(ARGV[4])
+local load = fields(redis.call('HGETALL', run .. 'load:' .. reply))
+local jobs, bytes = tonumber(load.jobs or 0), tonumber(load.bytes or 0)
+local verdicts = {}
+
+for i = 5, #ARGV, 4 do
+  local id, cost = ARGV[i], ARGV[i + 2]
+  if locate(reply, id) or (reply == RESULTS and redis.call('ZSCORE', run .. 'done', id)) then
+    verdicts[#verdicts + 1] = 0
+  elseif jobs > 0 and (jobs >= max_jobs or bytes + tonumber(cost) > max_bytes) then
+    break
+  else
+    forward({ id = id, reply = reply, route = ARGV[i + 1], body = ARGV[i + 3] }, cost)
+    jobs = redis.call('HINCRBY', run .. 'load:' .. reply, 'jobs', 1)
+    bytes = redis.call('HINCRBY', run .. 'load:' .. reply, 'bytes', cost)
+    verdicts[#verdicts + 1] = 1
+  end
+end
+keep_alive(reply, ARGV[2])
+return verdicts

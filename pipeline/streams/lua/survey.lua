@@ -1,0 +1,29 @@
+-- Reads the state of a run, and changes nothing. ARGV: the streams to describe.
+-- Returns the time, the counts, the load of `results`, the number of dead letters, and for each stream
+-- {length, oldest entry, {{consumer, end of its lease, jobs held, info}, ...}}.
+
+local streams = {}
+for i, stream in ipairs(ARGV) do
+  local held, consumers = {}, {}
+  local summary = redis.pcall('XPENDING', run .. stream, GROUP)
+  for _, line in ipairs(type(summary) == 'table' and summary[4] or {}) do held[line[1]] = tonumber(line[2]) end
+
+  for _, consumer in ipairs(redis.call('ZRANGE', run .. 'leases:' .. stream, 0, -1)) do
+    consumers[#consumers + 1] = {
+      consumer,
+      tonumber(redis.call('ZSCORE', run .. 'leases:' .. stream, consumer)),
+      held[consumer] or 0,
+      redis.call('HGET', run .. 'info:' .. stream, consumer) or '{}',
+    }
+  end
+  local oldest = redis.call('XRANGE', run .. stream, '-', '+', 'COUNT', 1)[1]
+  streams[i] = { redis.call('XLEN', run .. stream), oldest and oldest[1] or '', consumers }
+end
+
+return {
+  now(),
+  redis.call('HGETALL', run .. 'counts'),
+  redis.call('HGETALL', run .. 'load:' .. RESULTS),
+  redis.call('XLEN', run .. 'dead'),
+  streams,
+}
