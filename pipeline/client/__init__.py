@@ -1,0 +1,1 @@
+"""Submit, await, consume, commit."""

@@ -1,0 +1,88 @@
+"""From a caller's arguments to a checked job."""
+
+import math
+import secrets
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.protocol.codec import encode
+from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.messages import STAGES, Group, Prompt, Sampling
+from pipeline.streams.ledger import Parcel
+
+_BYTES_PER_TOKEN = 20  # an id, two logprobs and some text
+
+
+def make_job(
+    prompt: Prompt,
+    sampling: Sampling | None = None,
+    *,
+    id: str | None = None,
+    meta: dict[str, Any] | None = None,
+    completions: Sequence[str] | None = None,
+    completion_ids: Sequence[Sequence[int]] | None = None,
+    rewards: Sequence[float | None] | None = None,
+    logprobs: Sequence[Sequence[float]] | None = None,
+) -> Group:
+    samples = _samples(text=completions, token_ids=completion_ids, reward=rewards, logprobs=logprobs)
+    sampling = sampling or Sampling()
+    if not isinstance(sampling, Sampling):
+        raise InvalidRequest("sampling: expected a Sampling")
+    if sampling.seed is None and not samples:
+        # 53 bits, so that every reader of JSON keeps the seed exact.
+        sampling = sampling.model_copy(update={"seed": secrets.randbits(53)})
+    is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+    return Group.checked(
+        id=uuid.uuid4().hex if id is None else id,
+        sampling=sampling,
+        meta={} if meta is None else meta,
+        samples=samples,
+        **{"prompt" if is_chat or isinstance(prompt, str) else "prompt_ids": prompt},
+    )
+
+
+def _samples(**columns: Any) -> list[dict[str, Any]]:
+    given = {name: column for name, column in columns.items() if column is not None}
+    if not given:
+        return []
+    if not given.keys() & {"text", "token_ids"}:
+        raise InvalidRequest("rewards and logprobs need completions or completion_ids")
+    if "logprobs" in given and "token_ids" not in given:
+        raise InvalidRequest(
+            "logprobs need completion_ids: text may not encode to the tokens that were drawn"
+        )
+    if any(isinstance(column, str | dict) or not hasattr(column, "__len__") for column in given.values()):
+        raise InvalidRequest("completions, completion_ids, rewards and logprobs are lists, one item a sample")
+    lengths = {len(column) for column in given.values()}
+    if len(lengths) > 1 or lengths == {0}:
+        raise InvalidRequest("completions, completion_ids, rewards and logprobs need one length, at least 1")
+    samples = [dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True)]
+    for sample in samples:
+        if isinstance(reward := sample.get("reward"), float) and math.isnan(reward):
+            sample["reward"] = None
+    return samples
+
+
+def route_for(job: Group, stages: Sequence[str] | None) -> list[str]:
+    """The stages that the job visits. Ready-made samples skip generation."""
+    if stages is None:
+        return ["reference" if job.samples else "generate"]
+    check_stages(stages)
+    if not job.samples and list(stages[:1]) != ["generate"]:
+        raise InvalidRequest("a job without completions must start at the generate stage")
+    return [stage for stage in stages if not (job.samples and stage == "generate")]
+
+
+def check_stages(stages: Sequence[str]) -> None:
+    if isinstance(stages, str) or not set(stages) <= set(STAGES) or len(set(stages)) < len(stages):
+        raise InvalidRequest(f"stages {stages!r}: list each of {', '.join(STAGES)} at most once")
+
+
+def wrap(job: Group, route: Sequence[str]) -> Parcel:
+    """The job's cost covers its result, so that finished work cannot outgrow the budget."""
+    body = encode(job)
+    sampling = job.sampling
+    tokens = sum(len(sample.token_ids) for sample in job.samples) or sampling.n * sampling.max_tokens
+    growth = tokens * (_BYTES_PER_TOKEN + 8 * sampling.top_logprobs)
+    return Parcel(job.id, ",".join(route), len(body) + growth, body)
