@@ -1,0 +1,1 @@
+"""Rollstream's heavy half: everything that needs torch."""

@@ -1,0 +1,1 @@
+"""What computes: the scheduler, the sampler, and the engines behind one protocol."""

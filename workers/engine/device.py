@@ -1,0 +1,59 @@
+"""A model and the one thread that runs it, so that the event loop stays free to renew leases."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from pipeline.protocol.errors import WorkerError
+from workers.model.model import Model
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class OutOfMemory(Exception):
+    pass
+
+
+class Device:
+    def __init__(
+        self,
+        *model: Any,
+        cache_gib: float | None = None,
+        threads: int | None = None,
+        stall_timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        """Other arguments are those of `Model`."""
+        # Loading happens on the same thread, since each thread that uses torch starts its own OpenMP team.
+        self._thread = ThreadPoolExecutor(1, "model")
+        self._stall_timeout = stall_timeout
+        if threads:
+            self._thread.submit(torch.set_num_threads, threads).result()
+        self.model = self._thread.submit(Model, *model, **options).result()
+        self._thread.submit(self.model.allocate, cache_gib).result()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        try:
+            async with asyncio.timeout(self._stall_timeout):
+                return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        except TimeoutError:
+            raise WorkerError(f"the model hangs: one step took over {self._stall_timeout:g} s") from None
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+                log.warning("out of memory; trying a smaller step")
+                raise OutOfMemory from None
+            raise
+
+    def report(self) -> dict[str, Any]:
+        model = self.model
+        return {
+            "model": model.name,
+            "device": ",".join(map(str, model.devices)),
+            "dtype": str(model.dtype).removeprefix("torch."),
+        }

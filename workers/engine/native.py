@@ -1,0 +1,184 @@
+"""The native engine. A step is three moves: choose tokens, run the model, record what came out.
+
+The event loop owns all state. Only the model runs elsewhere, on the engine's one thread.
+"""
+
+import asyncio
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.protocol.errors import NonFinite, PipelineError, TooLarge
+from pipeline.protocol.limits import TOKENS
+from pipeline.protocol.messages import Group, Sample, Sampling
+from workers.engine import draws, sampler
+from workers.engine.device import Device, OutOfMemory
+from workers.engine.draws import Draw, Pick
+from workers.engine.ending import Ending
+from workers.engine.pages import Pages
+from workers.engine.protocol import Text
+from workers.engine.scheduler import Scheduler, Sequence
+from workers.model import architecture
+from workers.model.attention import upload
+from workers.model.chunk import Chunk
+from workers.model.text import Tokenizer
+
+
+@dataclass(eq=False)
+class _Request(Sequence):
+    """One sample. Without an `ending` its tokens are given, and are only scored."""
+
+    sample: Sample
+    sampling: Sampling
+    done: asyncio.Future[None]
+    ending: Ending | None = None
+    stream: int = 0
+
+    def draw(self, position: int) -> Draw:
+        index = position - self.fork
+        return Draw(self.sampling, self.stream, index, None if self.ending else self.sample.token_ids[index])
+
+
+class NativeEngine:
+    def __init__(
+        self, device: Device, max_sequences: int | None = None, step_tokens: int | None = None
+    ) -> None:
+        self._device, self.model = device, device.model
+        model, on_cpu = self.model, self.model.device.type == "cpu"
+        tokenizer = Tokenizer(model.name)
+        self.text: Text = tokenizer
+        self.vocabulary, self.context = model.vocabulary, model.context
+        self.stop_ids = architecture.stop_ids(model.config) | tokenizer.stop_ids
+        self.version = 0
+        self._facts = {"engine": "native", **device.report(), "tokenizer": tokenizer.fingerprint}
+        self._step_tokens = step_tokens or (512 if on_cpu else 8192)
+        self._scheduler: Scheduler[_Request] = Scheduler(
+            Pages(model.store.pages, model.store.page_size),
+            self._step_tokens,
+            max_sequences or (128 if on_cpu else 1024),
+        )
+        self._work = asyncio.Event()
+        self._tokens = 0
+
+    async def generate(self, job: Group) -> None:
+        prompt, ending, fork = job.prompt_ids, Ending(self, job), len(job.prompt_ids) - 1
+        streams = draws.streams(job.seed, prompt, len(job.samples))
+        await self._serve(
+            _Request(
+                tokens, fork, len(tokens) - 1, TOKENS, sample, job.sampling, asyncio.Future(), ending, stream
+            )
+            for sample, stream in zip(job.samples, streams, strict=True)
+            if sample.finish_reason is None and (tokens := prompt + sample.token_ids)
+        )
+
+    async def score(self, job: Group) -> None:
+        prompt, fork = job.prompt_ids, len(job.prompt_ids) - 1
+        sampling = Sampling(temperature=job.sampling.temperature)
+        for sample in job.samples:
+            sample.ref_logprobs = []
+        await self._serve(
+            _Request(prompt + sample.token_ids[:-1], fork, fork, fork, sample, sampling, asyncio.Future())
+            for sample in job.samples
+            if sample.token_ids
+        )
+
+    def room(self) -> int:
+        return int(self._scheduler.has_room())
+
+    def report(self) -> dict[str, Any]:
+        pages = self._scheduler.pages
+        return {
+            **self._facts,
+            "version": self.version,
+            "tokens": self._tokens,
+            "cache": 1 - pages.free / pages.count,
+        }
+
+    async def run(self) -> None:
+        while True:
+            self._work.clear()
+            if step := self._scheduler.schedule():
+                await self._step(step)
+            elif not self._scheduler.waiting:
+                self._scheduler.step_tokens = self._step_tokens  # in case memory ran out on the last load
+                await self._work.wait()
+
+    async def _serve(self, samples: Iterable[_Request]) -> None:
+        requests = list(samples)
+        self._scheduler.waiting.extend(requests)
+        self._work.set()
+        try:
+            for request in requests:
+                self._check_fit(request)
+            await asyncio.gather(*(request.done for request in requests))
+        finally:
+            for request in requests:
+                self._scheduler.remove(request)
+                request.done.cancel()
+
+    async def _step(self, step: list[tuple[_Request, Chunk]]) -> None:
+        ids: list[int] = []
+        rows, wanted = [], []
+        for request, chunk in step:
+            for position in range(max(chunk.start, request.wanted), chunk.end):
+                rows.append(len(ids) + position - chunk.start)
+                wanted.append((request, request.draw(position)))
+            ids += request.tokens[chunk.start : chunk.end]
+
+        def compute() -> list[Pick]:
+            hidden = self.model.forward([chunk for _, chunk in step], ids)
+            return sampler.pick(self.model, hidden[upload(rows, hidden.device)], [draw for _, draw in wanted])
+
+        try:
+            picks = await self._device.run(compute)
+        except OutOfMemory:
+            self._shrink(step[0][0], len(ids))
+            return
+        for (request, _), pick in zip(wanted, picks, strict=True):
+            if request in self._scheduler.running:
+                self._record(request, pick)
+
+    def _record(self, request: _Request, pick: Pick) -> None:
+        if not math.isfinite(pick.logprob):
+            self._suspect(request)
+            return
+        sample = request.sample
+        request.wanted += 1
+        self._tokens += 1
+        if request.ending:
+            draws.append(sample, pick, self.version)
+            request.tokens.append(pick.token)
+            finished = request.ending.reached(sample)
+        else:
+            assert sample.ref_logprobs is not None
+            sample.ref_logprobs.append(pick.logprob)
+            finished = request.wanted == len(request.tokens)
+        if finished:
+            self._end(request)
+        else:
+            self._check_fit(request)
+
+    def _suspect(self, request: _Request) -> None:
+        """NaN may have come through a page that another job computed, so a sample gets one try alone."""
+        self._scheduler.pages.forget()
+        if request.shareable:
+            request.shareable = 0
+            self._scheduler.restart(request)
+        else:
+            self._end(request, NonFinite(f"the logits of {self.model.name} held NaN or infinity"))
+
+    def _shrink(self, first: _Request, tokens: int) -> None:
+        self._scheduler.restart_all()
+        self._scheduler.step_tokens = max(1, tokens // 2)
+        if tokens == 1:
+            self._end(first, TooLarge("the worker ran out of memory on a single token of this job"))
+
+    def _check_fit(self, request: _Request) -> None:
+        if len(request.tokens) > (most := self._scheduler.capacity):
+            self._end(request, TooLarge(f"the worker's KV budget holds {most} tokens; raise --cache-gib"))
+
+    def _end(self, request: _Request, error: PipelineError | None = None) -> None:
+        self._scheduler.remove(request)
+        if not request.done.done():
+            request.done.set_exception(error) if error else request.done.set_result(None)

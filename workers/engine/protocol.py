@@ -1,0 +1,37 @@
+"""What the roles need of an engine."""
+
+from typing import Any, Protocol
+
+from pipeline.protocol.messages import Chat, Group
+
+
+class Text(Protocol):
+    def encode_prompt(self, prompt: str | Chat) -> list[int]: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: list[int], after: list[int], special: bool = False) -> str | None: ...
+
+
+class Engine(Protocol):
+    text: Text
+    vocabulary: int
+    context: int
+    stop_ids: set[int]
+
+    async def generate(self, job: Group) -> None:
+        """Extend each unfinished sample in place, until it has a `finish_reason`."""
+
+    def room(self) -> int:
+        """How many more jobs could start now."""
+
+    async def run(self) -> None:
+        """Works for ever. If it raises, the worker dies and its jobs go to another."""
+
+    def report(self) -> dict[str, Any]:
+        """What `status` shows."""
+
+
+class Scorer(Engine, Protocol):
+    async def score(self, job: Group) -> None:
+        """Fill each sample's `ref_logprobs`."""

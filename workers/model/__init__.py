@@ -1,0 +1,1 @@
+"""One forward path over unmodified transformers models."""

@@ -1,0 +1,1 @@
+"""Thin adapters from messages to an engine, one for each kind of worker."""

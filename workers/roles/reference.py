@@ -1,0 +1,34 @@
+"""Scores each sample under the frozen reference model. All else in the job passes through."""
+
+from typing import Any
+
+from pipeline.protocol.messages import Group
+from workers.engine.protocol import Scorer
+from workers.roles.prompts import check_ids, check_length, encode_prompt
+
+
+class Reference:
+    stage, job_type = "reference", Group
+
+    def __init__(self, engine: Scorer) -> None:
+        self._engine = engine
+
+    async def handle(self, job: Group) -> Group:
+        engine = self._engine
+        await encode_prompt(engine, job)
+        for sample in job.samples:
+            if not sample.token_ids and sample.text:
+                sample.token_ids = engine.text.encode(sample.text)
+            check_length(engine.context, len(job.prompt_ids), len(sample.token_ids))
+            check_ids(engine.vocabulary, sample.token_ids)
+        await engine.score(job)
+        return job
+
+    def room(self, held: int) -> int:
+        return self._engine.room()
+
+    async def run(self) -> None:
+        await self._engine.run()
+
+    def report(self) -> dict[str, Any]:
+        return self._engine.report()
