@@ -1,0 +1,91 @@
+"""Local workers: started, given their share of the cores, and restarted when they die."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pipeline.protocol.errors import InvalidRequest, WorkerError
+from pipeline.protocol.tasks import first_of
+from pipeline.serving.child import Child, python
+from pipeline.streams.connection import Connection
+from pipeline.streams.survey import survey
+
+log = logging.getLogger(__name__)
+
+_HEALTHY_SECONDS = 60.0
+_LONGEST_PAUSE = 30.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Post:
+    """One worker: its role, and options of `rollstream worker`. None leaves an option at its default."""
+
+    role: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Crew:
+    def __init__(self, url: str, run: str, posts: Sequence[Post], max_crashes: int | None = 10) -> None:
+        """`max_crashes` is how many quick deaths in a row one worker may have."""
+        self._url, self._run, self._posts, self._max_crashes = url, run, posts, max_crashes
+        self._threads = max(1, cores() // max(1, sum(post.role != "reward" for post in posts)))
+        self._children: dict[int, Child] = {}
+        self._ready = False
+
+    async def attend(self, work: Awaitable[T], farewell: signal.Signals = signal.SIGINT) -> T:
+        """Keep the workers alive while `work` runs, and then stop them."""
+        try:
+            result: T = await first_of(work, *map(self._keep, range(len(self._posts))))
+            return result
+        finally:
+            patience = 3.0 if farewell == signal.SIGINT else 3600.0
+            await asyncio.gather(*(child.stop(farewell, patience) for child in self._children.values()))
+
+    async def ready(self) -> None:
+        async with Connection(self._url, self._run) as connection:
+            while not self._ready:
+                await asyncio.sleep(0.05)
+                queues = (await survey(connection)).stages.values()
+                live = {holder.name.rpartition("-")[0] for queue in queues for holder in queue.live}
+                self._ready = all(f"{socket.gethostname()}-{c.pid}" in live for c in self._children.values())
+
+    async def _keep(self, index: int) -> None:
+        post, crashes = self._posts[index], 0
+        while True:
+            began = time.monotonic()
+            child = self._children[index] = self._start(post)
+            status = await child.wait()
+            child.kill()
+            crashes = crashes + 1 if time.monotonic() - began < _HEALTHY_SECONDS else 1
+            if status == 2 and not self._ready:
+                raise InvalidRequest  # the worker has said why
+            if (status == 1 and not self._ready) or (self._max_crashes and crashes > self._max_crashes):
+                raise WorkerError(f"the {post.role} worker cannot stay up (exit status {status})")
+            pause = min(2.0 ** min(crashes - 2, 10), _LONGEST_PAUSE)
+            log.warning(
+                "the %s worker ended with status %d; starting another in %g s", post.role, status, pause
+            )
+            await asyncio.sleep(pause)
+
+    def _start(self, post: Post) -> Child:
+        options = {"run": self._run, "threads": self._threads, **post.options}
+        flags = [
+            f"--{name.replace('_', '-')}={value}"
+            for name, given in options.items()
+            for value in (given if isinstance(given, list) else [given])
+            if value is not None
+        ]
+        # By environment, since the URL may hold a password and anyone can read a command line.
+        return Child(python("workers", post.role, "--quiet", *flags), {"ROLLSTREAM_REDIS": self._url})

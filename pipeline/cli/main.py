@@ -1,0 +1,36 @@
+"""The `rollstream` command."""
+
+import os
+from collections.abc import Callable
+
+import typer
+
+from pipeline.cli import terminal
+from pipeline.cli.run import run
+from pipeline.cli.status import status
+from pipeline.serving.child import python
+
+app = terminal.new_app("Rollouts and reference logprobs for RL post-training, on Redis streams.")
+
+
+def _hand_over(module: str) -> Callable[[typer.Context], None]:
+    """Commands that need torch live in `workers`. This process becomes theirs, so signals reach them."""
+
+    def command(context: typer.Context) -> None:
+        arguments = python(module, *context.args)
+        os.execv(arguments[0], arguments)
+
+    return command
+
+
+app.command()(run)
+app.command()(status)
+for name, module, summary in [
+    ("worker", "workers", "Serve one stage of a run."),
+]:
+    settings = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
+    app.command(name, help=summary, add_help_option=False, context_settings=settings)(_hand_over(module))
+
+
+def main() -> None:
+    terminal.launch(app, "rollstream")

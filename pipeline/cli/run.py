@@ -1,0 +1,179 @@
+"""`rollstream run`: a file of prompts in, a file of rollouts out."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from pipeline.cli import terminal
+from pipeline.cli.crew import Crew, Post
+from pipeline.cli.embedded import redis_or_private
+from pipeline.client.jobs import check_stages
+from pipeline.client.pipeline import Pipeline
+from pipeline.files.output import Output
+from pipeline.files.records import Source
+from pipeline.files.rows import Reading, Row
+from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, RedisUnavailable
+from pipeline.protocol.messages import Failure, Group, Sampling
+from pipeline.protocol.tasks import cancel
+
+_WINDOW = 4096  # jobs under way
+_SHOWN_FAILURES = 5
+
+
+def run(
+    file: Annotated[str, typer.Argument(help="The prompts.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Rows are added as they finish.")],
+    model: Annotated[str | None, typer.Option(help="Start a generate worker on this model.")] = None,
+    reference: Annotated[str | None, typer.Option(help="Start a reference worker on this model.")] = None,
+    n: Annotated[int, typer.Option("-n", help="Samples for each prompt.")] = 1,
+    max_tokens: Annotated[int, typer.Option(help="The longest sample.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_p: float = 1.0,
+    top_k: Annotated[int, typer.Option(help="0 is off.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Default: a new one for each row.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End a sample at this text. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos")] = False,
+    prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Wrap text in the model's chat template.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message. Implies --chat.")] = None,
+    stages: Annotated[str | None, typer.Option(help="Default: those whose workers it starts.")] = None,
+    engine: Annotated[str, typer.Option(help="As for `rollstream worker`.")] = "native",
+    device: terminal.Device = None,
+    dtype: terminal.Dtype = None,
+    worker_timeout: Annotated[float, typer.Option(help="Seconds to wait on a stage with no worker.")] = 300,
+    redis: terminal.OwnRedis = None,
+    run: terminal.Run = "default",
+) -> None:
+    """Roll out a file of prompts. Started again, it continues where it stopped."""
+    sampling = Sampling(
+        n=n,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        stop=stop or [],
+        ignore_eos=ignore_eos,
+    )
+    posts, hardware = [], {"device": device, "dtype": dtype}
+    if model or engine != "native":
+        posts.append(Post("generate", {"model": model, "engine": engine, **hardware}))
+    if reference:
+        scorer = "stub" if engine == "stub" else "native"
+        posts.append(Post("reference", {"model": reference, "engine": scorer, **hardware}))
+    route = _route(stages, posts, shared=bool(redis))
+    source, reading = Source(file), Reading(sampling, prompt_column, chat, system)
+    total = sum(1 for _ in reading.rows(source))
+    settings = {
+        **{"input": source.fingerprint, "model": model, "reference": reference, "stages": route},
+        **{"prompt_column": prompt_column, "chat": chat, "system": system, "engine": engine, "dtype": dtype},
+        **dict(sampling),
+    }
+
+    async def roll_out(tally: _Tally) -> None:
+        async with redis_or_private(redis) as url:
+            crew = Crew(url, run, [post for post in posts if post.role in route])
+            patience = None if {post.role for post in posts} >= set(route) else worker_timeout
+            async with Pipeline(url, run, worker_timeout=patience, reply_ttl=20) as pipe:
+                rows = (row for row in reading.rows(source) if row.id not in out.done)
+                await crew.attend(_pump(crew, pipe, rows, route, tally))
+
+    with Output(output, settings) as out:
+        tally = _Tally(out, total)
+        if len(out.done) < total:
+            with tally.bar:
+                asyncio.run(roll_out(tally))
+    terminal.say(tally.summary())
+    raise typer.Exit(1 if out.failed else 0)
+
+
+def _route(stages: str | None, posts: list[Post], shared: bool) -> list[str]:
+    local = [post.role for post in posts]
+    route = [stage.strip() for stage in stages.split(",")] if stages else local
+    if not route:
+        raise InvalidRequest("give --model or --reference, or --redis with --stages to use running workers")
+    check_stages(route)
+    if not shared and (unserved := [stage for stage in route if stage not in local]):
+        option = "model" if unserved[0] == "generate" else unserved[0]
+        raise InvalidRequest(f"the {unserved[0]} stage needs --{option}, or --redis to use running workers")
+    return route
+
+
+class _Tally:
+    """Writes each outcome, and counts."""
+
+    def __init__(self, out: Output, total: int) -> None:
+        self._out, self._rows, self._tokens, self._shown = out, 0, 0, 0
+        self._began = self._ended = time.monotonic()
+        console = Console(stderr=True)
+        columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+        self.bar = progress.Progress(
+            *columns, console=console, transient=True, disable=not console.is_terminal
+        )
+        self._task = self.bar.add_task("starting workers", total=total, completed=len(out.done))
+
+    def begin(self) -> None:
+        self._began = time.monotonic()
+        self.bar.update(self._task, description="rolling out")
+
+    def add(self, outcome: Group | Failure) -> None:
+        self._out.write(outcome.row())
+        self._rows, self._ended = self._rows + 1, time.monotonic()
+        if isinstance(outcome, Group):
+            self._tokens += sum(len(sample.token_ids) for sample in outcome.samples)
+        elif self._shown < _SHOWN_FAILURES:
+            self._shown += 1
+            terminal.say(f"row {outcome.id}: {outcome.message}")
+        self.bar.update(self._task, advance=1, description=f"{self._rate():,.0f} tokens/s")
+
+    def summary(self) -> str:
+        out = self._out
+        earlier = f", {len(out.done):,} from before" if out.done else ""
+        speed = f"{self._tokens:,} tokens in {self._ended - self._began:.1f} s, {self._rate():,.0f} tokens/s"
+        return f"{out.path}: {self._rows + len(out.done):,} rows ({out.failed:,} failed{earlier}); {speed}"
+
+    def _rate(self) -> float:
+        return self._tokens / max(self._ended - self._began, 1e-3)
+
+
+async def _pump(
+    crew: Crew, pipe: Pipeline, rows: Iterable[Row | Failure], route: list[str], tally: _Tally
+) -> None:
+    await crew.ready()
+    tally.begin()
+    pending: set[asyncio.Task[Any]] = set()
+    finished: asyncio.Queue[asyncio.Task[Group | Failure]] = asyncio.Queue()
+
+    async def collect() -> None:
+        task = await finished.get()
+        pending.remove(task)
+        tally.add(task.result())
+
+    try:
+        for row in rows:
+            task = asyncio.create_task(_outcome(pipe, row, route))
+            task.add_done_callback(finished.put_nowait)
+            pending.add(task)
+            if len(pending) >= _WINDOW:
+                await collect()
+        while pending:
+            await collect()
+    finally:
+        await cancel(*pending)
+
+
+async def _outcome(pipe: Pipeline, row: Row | Failure, route: list[str]) -> Group | Failure:
+    if isinstance(row, Failure):
+        return row
+    try:
+        return await pipe.generate(stages=route, **row.job)
+    except (NoWorkers, RedisUnavailable):
+        raise  # no fault of the row's, so it stays open for the next start
+    except PipelineError as error:
+        return Failure(row.id, error.code, f"{row.where}: {error}", {})

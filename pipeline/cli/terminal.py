@@ -1,0 +1,70 @@
+"""What every command shares: safe printing, one-line errors, and options from the environment."""
+
+import logging
+import re
+import sys
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from pipeline.protocol.errors import InvalidRequest, PipelineError
+
+Redis = Annotated[str, typer.Option(metavar="URL", help="The Redis server.")]
+OwnRedis = Annotated[
+    str | None, typer.Option(metavar="URL", help="The Redis server. Default: a private one.")
+]
+Run = Annotated[str, typer.Option(metavar="NAME", help="The run. Runs on one server do not see each other.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda:1, or cuda:0,cuda:1 to spread one model.")]
+Dtype = Annotated[str | None, typer.Option(help="Default: float32 on a CPU, bfloat16 on CUDA.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Models and users can write anything. Here it stays text, and moves no cursor."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: object) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"rollstream: {self.format(record)}")  # sys.stderr as it is now: a progress bar replaces it
+
+
+def new_app(help: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+
+
+def launch(app: typer.Typer, name: str) -> NoReturn:
+    for package in ("pipeline", "workers"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Log()], False
+        logger.setLevel(logging.INFO)
+    command = typer.main.get_command(app)
+    _from_environment(command)
+    try:
+        command(prog_name=name)
+    except (PipelineError, OSError) as error:
+        if str(error):
+            say(f"rollstream: {error}")
+        sys.exit(2 if isinstance(error, InvalidRequest) else 1)
+    sys.exit(0)
+
+
+def _from_environment(command: Any) -> None:
+    for option in command.params:
+        if option.param_type_name == "option":
+            option.envvar = "ROLLSTREAM_" + max(option.opts, key=len).lstrip("-").upper().replace("-", "_")
+    for child in getattr(command, "commands", {}).values():
+        _from_environment(child)

@@ -1,0 +1,117 @@
+"""An output file that can be continued. A row is there whole, or not at all.
+
+A hidden file beside it records the input and the settings, so that two different runs are never mixed.
+"""
+
+import fcntl
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.protocol.errors import InvalidRequest, PipelineError
+
+FORMAT = 1
+
+
+def strict_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
+    except ValueError:
+        return json.dumps(_finite(value), ensure_ascii=False, default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Output:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path, self.done, self.failed = path, set[str](), 0
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise InvalidRequest(f"cannot write {path}: {error.strerror}") from None
+        try:
+            if path.is_file() and path.parts[:2] != ("/", "dev"):
+                self._resume(json.loads(strict_json(settings)))
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write(self, row: dict[str, Any]) -> None:
+        line = memoryview(f"{strict_json(row)}\n".encode(errors="backslashreplace"))
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise PipelineError(
+                f"cannot write {self.path}: {error.strerror}; run again to continue"
+            ) from None
+        self.failed += "error" in row
+
+    def _resume(self, settings: dict[str, Any]) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidRequest(f"another run is writing {self.path}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        whole = self._read_rows()
+        note = self.path.with_name(f".{self.path.name}.rollstream")
+        if whole and note.exists():
+            self._compare(note, settings)
+        else:
+            note.write_text(json.dumps({"format": FORMAT, "settings": settings}))
+        os.truncate(self.path, whole)
+
+    def _read_rows(self) -> int:
+        """Returns the bytes of whole rows. Only the last row can have been cut short."""
+        whole = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError):
+                    if not line.endswith(b"\n") and b'{"id": "'.startswith(line.rstrip(b"\0")[:8]):
+                        break
+                    row = None
+                match row:
+                    case {"id": str(id)} if "samples" in row or "error" in row:
+                        if line.endswith(b"\n"):
+                            whole += len(line)
+                            self.done.add(id)
+                            self.failed += "error" in row
+                    case _:
+                        raise InvalidRequest(
+                            f"{self.path} exists, and its line {number} is not an output row"
+                        )
+        return whole
+
+    def _compare(self, note: Path, settings: dict[str, Any]) -> None:
+        try:
+            stored = json.loads(note.read_bytes())
+            earlier = dict(stored["settings"]) if stored["format"] == FORMAT else None
+        except (ValueError, KeyError, TypeError):
+            earlier = None
+        if earlier is None:
+            raise InvalidRequest(
+                f"{note} is damaged or from a newer release; delete it to continue unchecked"
+            )
+        if changed := [name for name, value in earlier.items() if settings.get(name) != value]:
+            raise InvalidRequest(
+                f"{self.path} was begun with another {', '.join(changed)}; delete it or choose another output"
+            )
