@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/developing: .venv/installed
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: .venv/installed
+	@rm -f out/demo.jsonl
+	$(BIN)/rollstream run examples/prompts.jsonl -o out/demo.jsonl --model $(MODEL) --reference $(MODEL) \
+		--chat -n 2 --max-tokens 24 --temperature 0.7 --seed 1
+	@$(BIN)/python examples/show.py out/demo.jsonl
+
+test: .venv/developing
+	$(BIN)/pytest
+
+lint: .venv/developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

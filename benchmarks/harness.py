@@ -1,0 +1,67 @@
+"""Real workers on a private Redis, and contenders that take turns."""
+
+import asyncio
+import inspect
+import statistics
+import sys
+import time
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from pipeline import Pipeline
+from pipeline.cli.crew import Crew
+from pipeline.cli.embedded import redis_or_private
+from pipeline.protocol.tasks import cancel, first_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUN = "benchmark"
+
+
+class Line(NamedTuple):
+    measure: str
+    ours: str
+    peer: str
+    result: str
+    target: str = ""
+    met: bool | None = None
+
+
+def speedup(measure, ours, peer, least=None, unit="tokens/s"):
+    target = f"{least:g}x or more" if least else ""
+    met = ours / peer >= least if least else None
+    return Line(measure, f"{ours:,.1f} {unit}", f"{peer:,.1f} {unit}", f"{ours / peer:.2f}x", target, met)
+
+
+@asynccontextmanager
+async def fleet(*posts):
+    """Yields a pipeline, with the server's address as `url`, once the workers are ready."""
+    async with redis_or_private(None) as url, Pipeline(url, RUN) as pipe:
+        crew = Crew(url, RUN, posts)
+        attending = asyncio.create_task(crew.attend(asyncio.Future()))
+        try:
+            await first_of(crew.ready(), asyncio.shield(attending))
+            pipe.url = url
+            yield pipe
+        finally:
+            await cancel(attending)
+
+
+async def resolve(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+async def rates(contenders, workload, rounds, warm_up):
+    """Each contender's median tokens/s. A contender takes jobs and returns how many tokens it made.
+
+    Every round has new ids of the same shape, so the model is warm and the prefix cache is cold.
+    """
+    found = {name: [] for name in contenders}
+    for contender in contenders.values():
+        await resolve(contender(warm_up))
+    for round in range(rounds):
+        for name, contender in contenders.items():
+            jobs, began = workload(round), time.perf_counter()
+            tokens = await resolve(contender(jobs))
+            found[name].append(tokens / (time.perf_counter() - began))
+            print(f"  {workload.__name__}, {name}: {found[name][-1]:,.1f} tokens/s", file=sys.stderr)
+    return {name: statistics.median(values) for name, values in found.items()}

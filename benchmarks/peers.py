@@ -1,0 +1,57 @@
+"""The same work in plain transformers."""
+
+from functools import cache
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.harness import MODEL
+
+
+@cache
+def model():
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def generate(jobs):
+    """One `generate` call for each group, with the logprobs of what was drawn."""
+    tokens = 0
+    for prompt, sampling in jobs:
+        inputs = torch.tensor([prompt])
+        out = model().generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            do_sample=True,
+            top_k=0,
+            num_return_sequences=sampling.n,
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=None,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        for logits, drawn in zip(out.logits, out.sequences[:, len(prompt) :].T, strict=True):
+            tokens += logits.log_softmax(-1).gather(1, drawn[:, None]).numel()
+    return tokens
+
+
+@torch.inference_mode()
+def padded(jobs):
+    """One padded forward pass for each group. Log-softmax runs a row at a time, on completions only."""
+    tokens = 0
+    for prompt, completions in jobs:
+        rows = [torch.tensor(prompt + completion) for completion in completions]
+        inputs = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        # Right padding needs no mask under causal attention, and the pass is faster without one.
+        for logits, completion in zip(model()(inputs, use_cache=False).logits, completions, strict=True):
+            scores = logits[len(prompt) - 1 :][: len(completion)].log_softmax(-1)
+            tokens += scores[range(len(completion)), completion].numel()
+    return tokens
+
+
+@torch.inference_mode()
+def gap(prompt, completion, logprobs):
+    """How far `logprobs` are from a plain forward pass."""
+    logits = model()(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(completion)), completion]
+    return (expected - torch.tensor(logprobs)).abs().max().item()

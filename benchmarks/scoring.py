@@ -1,0 +1,22 @@
+"""Reference scoring, from submit to the last result."""
+
+import asyncio
+
+from benchmarks import peers, workloads
+from benchmarks.harness import MODEL, fleet, rates, speedup
+from pipeline.cli.crew import Post
+
+SCORER = Post("reference", {"model": MODEL})
+
+
+async def scoring(options):
+    async with fleet(SCORER) as pipe:
+
+        async def ours(jobs):
+            return sum(
+                len(row) for rows in await asyncio.gather(*(pipe.score(*job) for job in jobs)) for row in rows
+            )
+
+        contenders = {"ours": ours, "padded": peers.padded}
+        found = await rates(contenders, workloads.scoring, options.rounds, workloads.SCORING_WARM_UP)
+    yield speedup("Scoring against the padded forward pass", found["ours"], found["padded"], 3.5)

@@ -1,0 +1,93 @@
+import os
+import uuid
+
+import hypothesis
+import pytest
+
+from tests.support.processes import Processes, Server, Standin, server_program
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("ROLLSTREAM_")]:
+    del os.environ[name]
+os.environ["ROLLSTREAM_REDIS"] = ""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def fake_url():
+    with Standin() as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def program():
+    return server_program() or pytest.skip("no redis-server or valkey-server on PATH")
+
+
+@pytest.fixture(scope="session")
+def real_url(program, tmp_path_factory):
+    with Server(program, tmp_path_factory.mktemp("redis")) as server:
+        yield server.url
+
+
+@pytest.fixture
+def server(program, tmp_path):
+    """A real server for this test alone."""
+    with Server(program, tmp_path / "redis") as server:
+        yield server
+
+
+@pytest.fixture(params=["fake", "real"])
+def url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(scope="session")
+def any_url(request):
+    return request.getfixturevalue("real_url" if server_program() else "fake_url")
+
+
+@pytest.fixture
+def run():
+    return uuid.uuid4().hex[:12]
+
+
+@pytest.fixture
+def processes():
+    with Processes() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model, by architecture."""
+    from tests.support.models import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from transformers import AutoConfig
+
+    from tests.support.models import SMOL
+    from workers.engine.device import Device
+
+    try:
+        AutoConfig.from_pretrained(SMOL)
+    except OSError:
+        pytest.skip(f"{SMOL} cannot be downloaded")
+    return Device(SMOL, "cpu", cache_gib=0.5)

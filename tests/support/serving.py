@@ -1,0 +1,85 @@
+"""Workers inside the test's own event loop."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from pipeline import Group, Sample
+from pipeline.client.status import describe
+from pipeline.protocol.tasks import cancel
+from pipeline.serving.worker import Worker
+from pipeline.streams.connection import Connection
+from workers.engine import draws, stub
+from workers.engine.stub import StubEngine
+from workers.roles.generate import Generate
+from workers.roles.reference import Reference
+
+
+@asynccontextmanager
+async def serving(url, run, *roles, **options):
+    async with Connection(url, run) as connection:
+        workers = [Worker(connection, role, **options) for role in roles]
+        tasks = [asyncio.create_task(worker.run()) for worker in workers]
+        try:
+            yield workers
+        finally:
+            for worker in workers:
+                worker.stop()
+            await asyncio.gather(*tasks)
+
+
+@asynccontextmanager
+async def running(engine):
+    """An engine with no Redis around it. If it crashes, so does the test."""
+    test, task = asyncio.current_task(), asyncio.create_task(engine.run())
+    task.add_done_callback(lambda _: task.cancelled() or test.cancel())
+    try:
+        yield engine
+    finally:
+        if task.done():
+            task.result()
+        await cancel(task)
+
+
+def stubs(step_seconds=0.0, **options):
+    return Generate(StubEngine(step_seconds, **options)), Reference(StubEngine(step_seconds, **options))
+
+
+def stub_tokens(group):
+    """What the stub engine must have drawn."""
+    streams = draws.streams(group.seed, group.prompt_ids, group.sampling.n)
+    return [[stub.token_at(stream, i) for i in range(group.sampling.max_tokens)] for stream in streams]
+
+
+async def state(url, run):
+    async with Connection(url, run) as connection:
+        return await describe(connection)
+
+
+class Scripted:
+    """A role that takes `meta["seconds"]` for a job, and notes what it began and what was cancelled."""
+
+    stage, job_type = "generate", Group
+
+    def __init__(self, slots=100):
+        self.slots, self.begun, self.cancelled = slots, [], []
+
+    async def handle(self, job):
+        self.begun.append(job.id)
+        try:
+            await asyncio.sleep(job.meta.get("seconds", 0))
+        except asyncio.CancelledError:
+            self.cancelled.append(job.id)
+            raise
+        if "raise" in job.meta:
+            raise RuntimeError(job.meta["raise"])
+        job.samples = [Sample(token_ids=[1], logprobs=[-1.0])]
+        return job
+
+    def room(self, held):
+        return self.slots - held
+
+    async def run(self):
+        await asyncio.Future()
+
+    def report(self):
+        return {}
