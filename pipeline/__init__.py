@@ -5,7 +5,9 @@ from pipeline.client.pipeline import Pipeline
 from pipeline.client.results import Batch
 from pipeline.protocol.errors import (
     BadMessage,
+    BadWeights,
     DeadLettered,
+    Dropped,
     InvalidRequest,
     JobTimeout,
     NonFinite,
@@ -13,15 +15,18 @@ from pipeline.protocol.errors import (
     PipelineError,
     PromptTooLong,
     RedisUnavailable,
+    VersionUnavailable,
     WorkerError,
 )
 from pipeline.protocol.messages import Failure, Group, Sample, Sampling, Span
 
 __all__ = [
     "BadMessage",
+    "BadWeights",
     "Batch",
     "BlockingPipeline",
     "DeadLettered",
+    "Dropped",
     "Failure",
     "Group",
     "InvalidRequest",
@@ -35,5 +40,6 @@ __all__ = [
     "Sample",
     "Sampling",
     "Span",
+    "VersionUnavailable",
     "WorkerError",
 ]

@@ -27,6 +27,8 @@ app.command()(run)
 app.command()(status)
 for name, module, summary in [
     ("worker", "workers", "Serve one stage of a run."),
+    ("train", "workers.training", "Train a model with GRPO."),
+    ("publish", "workers.weights", "Announce a checkpoint as the next policy version."),
 ]:
     settings = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
     app.command(name, help=summary, add_help_option=False, context_settings=settings)(_hand_over(module))

@@ -31,6 +31,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="Rows are added as they finish.")],
     model: Annotated[str | None, typer.Option(help="Start a generate worker on this model.")] = None,
     reference: Annotated[str | None, typer.Option(help="Start a reference worker on this model.")] = None,
+    reward: terminal.Reward = None,
     n: Annotated[int, typer.Option("-n", help="Samples for each prompt.")] = 1,
     max_tokens: Annotated[int, typer.Option(help="The longest sample.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
@@ -39,9 +40,9 @@ def run(
     seed: Annotated[int | None, typer.Option(help="Default: a new one for each row.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End a sample at this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos")] = False,
-    prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Wrap text in the model's chat template.")] = False,
-    system: Annotated[str | None, typer.Option(help="A system message. Implies --chat.")] = None,
+    prompt_column: terminal.PromptColumn = None,
+    chat: terminal.Chat = False,
+    system: terminal.System = None,
     stages: Annotated[str | None, typer.Option(help="Default: those whose workers it starts.")] = None,
     engine: Annotated[str, typer.Option(help="As for `rollstream worker`.")] = "native",
     device: terminal.Device = None,
@@ -64,6 +65,8 @@ def run(
     posts, hardware = [], {"device": device, "dtype": dtype}
     if model or engine != "native":
         posts.append(Post("generate", {"model": model, "engine": engine, **hardware}))
+    if reward:
+        posts.append(Post("reward", {"reward": reward, "model": model or reference}))
     if reference:
         scorer = "stub" if engine == "stub" else "native"
         posts.append(Post("reference", {"model": reference, "engine": scorer, **hardware}))
@@ -71,7 +74,13 @@ def run(
     source, reading = Source(file), Reading(sampling, prompt_column, chat, system)
     total = sum(1 for _ in reading.rows(source))
     settings = {
-        **{"input": source.fingerprint, "model": model, "reference": reference, "stages": route},
+        **{
+            "input": source.fingerprint,
+            "model": model,
+            "reference": reference,
+            "reward": reward,
+            "stages": route,
+        },
         **{"prompt_column": prompt_column, "chat": chat, "system": system, "engine": engine, "dtype": dtype},
         **dict(sampling),
     }
@@ -97,7 +106,9 @@ def _route(stages: str | None, posts: list[Post], shared: bool) -> list[str]:
     local = [post.role for post in posts]
     route = [stage.strip() for stage in stages.split(",")] if stages else local
     if not route:
-        raise InvalidRequest("give --model or --reference, or --redis with --stages to use running workers")
+        raise InvalidRequest(
+            "give --model, --reward or --reference, or --redis with --stages to use running workers"
+        )
     check_stages(route)
     if not shared and (unserved := [stage for stage in route if stage not in local]):
         option = "model" if unserved[0] == "generate" else unserved[0]
@@ -110,6 +121,7 @@ class _Tally:
 
     def __init__(self, out: Output, total: int) -> None:
         self._out, self._rows, self._tokens, self._shown = out, 0, 0, 0
+        self._rewarded, self._reward, self._reward_errors = 0, 0.0, 0
         self._began = self._ended = time.monotonic()
         console = Console(stderr=True)
         columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
@@ -126,7 +138,11 @@ class _Tally:
         self._out.write(outcome.row())
         self._rows, self._ended = self._rows + 1, time.monotonic()
         if isinstance(outcome, Group):
-            self._tokens += sum(len(sample.token_ids) for sample in outcome.samples)
+            for sample in outcome.samples:
+                self._tokens += len(sample.token_ids)
+                self._rewarded += sample.reward is not None
+                self._reward += sample.reward or 0
+                self._reward_errors += sample.reward_error is not None
         elif self._shown < _SHOWN_FAILURES:
             self._shown += 1
             terminal.say(f"row {outcome.id}: {outcome.message}")
@@ -136,6 +152,10 @@ class _Tally:
         out = self._out
         earlier = f", {len(out.done):,} from before" if out.done else ""
         speed = f"{self._tokens:,} tokens in {self._ended - self._began:.1f} s, {self._rate():,.0f} tokens/s"
+        if self._rewarded:
+            speed += f"; mean reward {self._reward / self._rewarded:.3f}"
+        if self._reward_errors:
+            speed += f"; the reward failed on {self._reward_errors:,} samples"
         return f"{out.path}: {self._rows + len(out.done):,} rows ({out.failed:,} failed{earlier}); {speed}"
 
     def _rate(self) -> float:

@@ -64,15 +64,17 @@ def status(
 def _render(state: dict[str, Any]) -> RenderableType:
     results = state["results"]
     totals = {"dead letters": state["dead_letters"], **state["counts"]}
+    if errors := sum(worker.get("reward_errors", 0) for worker in state["workers"]):
+        totals["reward errors"] = errors
     lines = [
         f"bottleneck: {state['bottleneck'] or 'none'}",
         f"results: {results['waiting']:,} waiting, {results['uncommitted']:,} uncommitted, "
-        f"{results['consumers']} consumers",
+        f"{results['consumers']} consumers, staleness {results['staleness'] or 0}",
         ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in totals.items()),
         *(f"{worker['name']}: {worker['problem']}" for worker in state["workers"] if worker.get("problem")),
     ]
     return Group(
-        Text(f"run {state['run']}", style="bold"),
+        Text(f"run {state['run']}, policy version {state['version']}", style="bold"),
         _table("stage", _STAGE, state["stages"].items()),
         _table("worker", _WORKER, ((worker["name"], worker) for worker in state["workers"])),
         Text(terminal.printable("\n".join(lines))),

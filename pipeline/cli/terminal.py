@@ -1,6 +1,7 @@
 """What every command shares: safe printing, one-line errors, and options from the environment."""
 
 import logging
+import os
 import re
 import sys
 from typing import Annotated, Any, NoReturn
@@ -16,6 +17,12 @@ OwnRedis = Annotated[
 Run = Annotated[str, typer.Option(metavar="NAME", help="The run. Runs on one server do not see each other.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda:1, or cuda:0,cuda:1 to spread one model.")]
 Dtype = Annotated[str | None, typer.Option(help="Default: float32 on a CPU, bfloat16 on CUDA.")]
+Reward = Annotated[
+    str | None, typer.Option(metavar="NAME", help="exact_match, last_number, math_verify or module:function.")
+]
+PromptColumn = Annotated[str | None, typer.Option(help="The column that holds the prompt.")]
+Chat = Annotated[bool, typer.Option("--chat", help="Wrap text in the model's chat template.")]
+System = Annotated[str | None, typer.Option(help="A system message. Implies --chat.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,6 +54,7 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def launch(app: typer.Typer, name: str) -> NoReturn:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for package in ("pipeline", "workers"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Log()], False

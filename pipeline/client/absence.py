@@ -36,4 +36,7 @@ class Absence:
 
     def _advice(self, stage: str) -> str:
         role = stage.partition(":")[0]
-        return f"run {self._run!r} has no live {stage} worker; start one with `rollstream worker {role}`"
+        return (
+            f"run {self._run!r} has no live {stage} worker that serves; "
+            f"start one with `rollstream worker {role}`, or see `rollstream status`"
+        )

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from pipeline.client.background import Background
 from pipeline.client.pipeline import Pipeline
-from pipeline.client.results import Batch, Results
+from pipeline.client.results import Batch, Results, State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,6 +25,12 @@ def _blocking(
 class BlockingResults:
     def __init__(self, results: Results, thread: Background) -> None:
         self._results, self._thread = results, thread
+
+    def state_dict(self) -> State:
+        return self._results.state_dict()
+
+    def commit(self) -> None:
+        self._thread.block_on(self._results.commit())
 
     def __iter__(self) -> Self:
         return self

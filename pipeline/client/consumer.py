@@ -10,22 +10,31 @@ import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.client.absence import Absence
-from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.errors import JobTimeout, RedisUnavailable
+from pipeline.protocol.codec import decode_outcome, encode
+from pipeline.protocol.errors import (
+    Dropped,
+    InvalidRequest,
+    JobTimeout,
+    RedisUnavailable,
+    Stale,
+    VersionUnavailable,
+)
 from pipeline.protocol.limits import REMEMBERED_IDS
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.tasks import cancel
 from pipeline.streams.connection import RESULTS, Connection
 from pipeline.streams.lease import Delivery, Lease
 from pipeline.streams.ledger import Ledger
+from pipeline.streams.policy import Policy
 from pipeline.streams.survey import Survey, survey
 
 log = logging.getLogger(__name__)
 
 _IDLE_NOTICE = 10.0
+_FAILURES_NOTICED, _DROPS_NOTICED = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -33,15 +42,26 @@ class Demand:
     """The arguments of `Pipeline.results`."""
 
     groups: int
+    max_staleness: int | None
+    on_stale: str
     timeout: float | None
     until_empty: bool
+
+    def __post_init__(self) -> None:
+        if self.groups < 1 or (self.max_staleness or 0) < 0:
+            raise InvalidRequest("groups must be at least 1, and max_staleness at least 0")
+        if self.on_stale not in ("regenerate", "drop"):
+            raise InvalidRequest('on_stale: use "regenerate" or "drop"')
 
 
 class Consumer:
     def __init__(self, connection: Connection, lease: float, worker_timeout: float | None) -> None:
         self._connection, self._worker_timeout = connection, worker_timeout
         self._lease = Lease(connection, f"reply:{RESULTS}", lease)
-        self._ledger = Ledger(connection)
+        self._ledger, self._policy = Ledger(connection), Policy(connection)
+        self.version = 0
+        self._staleness: int | None = None
+        self._restored: list[str] = []
         self._gathered: dict[str, Group | Failure] = {}  # taken, and not yet given to the trainer
         self._uncommitted: set[str] = set()
         self._committed: OrderedDict[str, None] = OrderedDict()
@@ -53,6 +73,8 @@ class Consumer:
         """True when a batch is ready for `hand_over`; False when the run is empty and that is the end."""
         self._renewals = self._renewals or asyncio.create_task(self._renew())
         async with self._gathering:
+            await self._ledger.commit(self._restored)
+            self._restored = []
             await self._gather(demand)
             return bool(self._gathered)
 
@@ -64,9 +86,20 @@ class Consumer:
             if groups <= demand.groups or isinstance(outcome, Failure):
                 batch.append(self._gathered.pop(id))
                 self._uncommitted.add(id)
+        versions = [one.version for one in batch if isinstance(one, Group) and one.version is not None]
+        self._staleness = self.version - min(versions) if versions else None
         return batch
 
-    async def commit(self, ids: Sequence[str]) -> None:
+    async def consumed(self) -> list[str]:
+        return [*self._committed, *self._uncommitted]
+
+    async def restore(self, consumed: list[str]) -> None:
+        """A checkpoint holds these, but the trainer may have died before it committed them."""
+        self._restored += consumed
+        self._committed.update(dict.fromkeys(consumed))
+
+    async def commit(self, ids: Sequence[str] | None = None) -> None:
+        ids = list(self._uncommitted) if ids is None else ids
         await self._ledger.commit(ids)
         ended = set(ids)
         self._uncommitted -= ended
@@ -86,8 +119,10 @@ class Consumer:
     async def _gather(self, demand: Demand) -> None:
         began, said = time.monotonic(), False
         absence = Absence(self._connection.run, self._worker_timeout)
+        # Shielded, because a result that is held but was never gathered would be stuck with this consumer.
+        await asyncio.shield(self._weed(demand))
         while (missing := self._missing(demand)) > 0:
-            if await self._take(missing):
+            if await asyncio.shield(self._take(demand, missing)):
                 continue
             state = await survey(self._connection)
             waited = time.monotonic() - began
@@ -101,16 +136,22 @@ class Consumer:
                 if self._gathered:
                     return
                 raise JobTimeout(f"no result came in {demand.timeout:g} s")
-            unserved = {name: name for name, queue in state.stages.items() if queue.length and not queue.live}
+            unserved = {name: name for name, queue in state.stages.items() if queue.unserved}
             for error in absence.overdue(unserved if state.unconsumed else {}).values():
                 raise error
+            if demand.max_staleness is not None:
+                _check_followed(state)
             await self._lease.wait()
 
     def _missing(self, demand: Demand) -> int:
-        groups = sum(isinstance(outcome, Group) for outcome in self._gathered.values())
-        failures = len(self._gathered) - groups
+        others = [outcome for outcome in self._gathered.values() if isinstance(outcome, Failure)]
+        failures = sum(not isinstance(other.error, Dropped) for other in others)
         # A run in which everything fails must still come to the trainer's notice.
-        return 0 if failures >= max(demand.groups, 16) else demand.groups - groups
+        if failures >= max(demand.groups, _FAILURES_NOTICED) or len(others) >= max(
+            demand.groups, _DROPS_NOTICED
+        ):
+            return 0
+        return demand.groups - len(self._gathered) + len(others)
 
     def _nothing_comes(self, state: Survey) -> bool:
         """Another holder's results may yet come here, unless it has shown life since this one started."""
@@ -121,16 +162,34 @@ class Consumer:
             if holder.name != self._lease.name
         )
 
-    async def _take(self, most: int) -> bool:
-        # Shielded, because results that are held but were never gathered would be stuck with this consumer.
-        return await asyncio.shield(self._take_now(min(most, 256)))
-
-    async def _take_now(self, most: int) -> bool:
-        taken = await self._lease.take(most)
+    async def _take(self, demand: Demand, missing: int) -> bool:
+        # Beyond this batch, as many more may be under way as can be trained on before they are too stale.
+        level = -1 if demand.max_staleness is None else missing + demand.max_staleness * demand.groups
+        taken = await self._lease.take(min(missing, 256), level)
         for delivery in taken:
             self._admit(delivery)
         await self.commit([delivery.id for delivery in taken if delivery.id in self._committed])
+        if taken and demand.max_staleness is not None:
+            await self._weed(demand)
         return bool(taken)
+
+    async def _weed(self, demand: Demand) -> None:
+        """Send stale groups back: to be generated again, or to return as dropped."""
+        self.version = max(self.version, await self._policy.current())
+        oldest = self.version - (self.version if demand.max_staleness is None else demand.max_staleness)
+        stale = []
+        for held in self._lease.held.values() if oldest > 0 else []:
+            group = self._gathered.get(held.id)
+            if isinstance(group, Group) and group.version is not None and group.version < oldest:
+                del self._gathered[held.id]
+                body = encode(group.model_copy(update={"samples": [], "min_version": self.version}))
+                again = replace(held, body=body, route=",".join(group.stages))
+                if demand.on_stale == "drop" or "generate" not in group.stages:
+                    why = f"made by version {group.version}, and the trainer is at {self.version}"
+                    again = replace(again, code=Stale.code, message=why)
+                stale.append(again)
+        if stale:
+            await self._lease.finish(stale)
 
     def _admit(self, delivery: Delivery) -> None:
         """After a failover, Redis can deliver again what this trainer already has."""
@@ -141,6 +200,12 @@ class Consumer:
     async def _renew(self) -> None:
         while True:
             with suppress(RedisUnavailable):
-                for lost in await self._lease.renew({}):
+                for lost in await self._lease.renew({"staleness": self._staleness}):
                     self._gathered.pop(lost.id, None)
             await asyncio.sleep(self._lease.interval)
+
+
+def _check_followed(state: Survey) -> None:
+    workers = state.stages["generate"].live
+    if workers and all(worker.info.get("refused") == state.version for worker in workers):
+        raise VersionUnavailable(f"every generate worker {workers[0].info['problem']}")

@@ -24,6 +24,8 @@ def make_job(
     completion_ids: Sequence[Sequence[int]] | None = None,
     rewards: Sequence[float | None] | None = None,
     logprobs: Sequence[Sequence[float]] | None = None,
+    min_version: int = 0,
+    skip_uniform: bool = False,
 ) -> Group:
     samples = _samples(text=completions, token_ids=completion_ids, reward=rewards, logprobs=logprobs)
     sampling = sampling or Sampling()
@@ -38,6 +40,8 @@ def make_job(
         sampling=sampling,
         meta={} if meta is None else meta,
         samples=samples,
+        min_version=min_version,
+        skip_uniform=skip_uniform,
         **{"prompt" if is_chat or isinstance(prompt, str) else "prompt_ids": prompt},
     )
 
@@ -81,7 +85,7 @@ def check_stages(stages: Sequence[str]) -> None:
 
 def wrap(job: Group, route: Sequence[str]) -> Parcel:
     """The job's cost covers its result, so that finished work cannot outgrow the budget."""
-    body = encode(job)
+    body = encode(job.model_copy(update={"stages": list(route)}))
     sampling = job.sampling
     tokens = sum(len(sample.token_ids) for sample in job.samples) or sampling.n * sampling.max_tokens
     growth = tokens * (_BYTES_PER_TOKEN + 8 * sampling.top_logprobs)

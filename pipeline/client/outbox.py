@@ -191,7 +191,7 @@ class Outbox:
 
         names = list({stage for route in stages.values() for stage in route if stage})
         queues = (await survey(self._connection, names)).stages if names else {}
-        unserved = {stage for stage, queue in queues.items() if queue.length and not queue.live}
+        unserved = {stage for stage, queue in queues.items() if queue.unserved}
         stranded = {id: stage for id, route in stages.items() for stage in route if stage in unserved}
         for id, error in self._absence.overdue(stranded).items():
             self._fail(id, error)

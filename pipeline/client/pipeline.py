@@ -3,13 +3,13 @@
 import asyncio
 import uuid
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pipeline.client.background import Background
 from pipeline.client.consumer import Consumer, Demand
 from pipeline.client.jobs import make_job, route_for, wrap
 from pipeline.client.outbox import Bounds, Outbox
-from pipeline.client.results import Results
+from pipeline.client.results import Results, State
 from pipeline.protocol.codec import decode_outcome
 from pipeline.protocol.errors import InvalidRequest, JobTimeout
 from pipeline.protocol.messages import Failure, Group, Prompt, Sampling
@@ -113,10 +113,13 @@ class Pipeline:
         completion_ids: Sequence[Sequence[int]] | None = None,
         rewards: Sequence[float | None] | None = None,
         logprobs: Sequence[Sequence[float]] | None = None,
+        min_version: int = 0,
+        skip_uniform: bool = False,
     ) -> str:
         """Queue a job for `results` and return its id. An id that the run knows is not run again.
 
-        `stages` defaults to generate, or to reference for ready-made completions.
+        `stages` defaults to generate, or to reference for ready-made completions. Generation waits for
+        `min_version`. With `skip_uniform`, a group whose rewards are all equal is dropped unscored.
         """
         group = make_job(
             prompt,
@@ -127,20 +130,33 @@ class Pipeline:
             completion_ids=completion_ids,
             rewards=rewards,
             logprobs=logprobs,
+            min_version=min_version,
+            skip_uniform=skip_uniform,
         )
         await self._streamed.submit(wrap(group, route_for(group, stages)))
         return group.id
 
-    def results(self, groups: int = 1, *, timeout: float | None = None, until_empty: bool = False) -> Results:
+    def results(
+        self,
+        groups: int = 1,
+        *,
+        max_staleness: int | None = None,
+        on_stale: Literal["regenerate", "drop"] = "regenerate",
+        state: State | Sequence[State] = (),
+        timeout: float | None = None,
+        until_empty: bool = False,
+    ) -> Results:
         """Iterate over batches of `groups` groups, each with the failures that came meanwhile.
 
         A batch is shorter when failures fill it and nothing more is under way, after `timeout` seconds
         (with nothing at all, that raises `JobTimeout`), or when it is the last one with `until_empty`.
+
+        `max_staleness` is how many versions a group may lag, and paces generation to match.
+        `state` is what `state_dict()` gave at the checkpoint: this trainer's, or a list with every rank's.
         """
-        if groups < 1:
-            raise InvalidRequest("groups: must be at least 1")
+        demand = Demand(groups, max_staleness, on_stale, timeout, until_empty)
         if not self._consuming:
             shared = self._connection
             own = Connection(shared.url, shared.run, shared.patience)
             self._consuming = Consumer(own, self._lease, self._worker_timeout), Background()
-        return Results(*self._consuming, Demand(groups, timeout, until_empty))
+        return Results(*self._consuming, demand, state)

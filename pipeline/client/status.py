@@ -15,6 +15,7 @@ async def describe(connection: Connection) -> dict[str, Any]:
     }
     return {
         "run": connection.run,
+        "version": state.version,
         "stages": stages,
         "bottleneck": max(delays, key=lambda name: delays[name], default=None),
         "workers": [
@@ -26,6 +27,7 @@ async def describe(connection: Connection) -> dict[str, Any]:
             "waiting": state.results.waiting,
             "uncommitted": state.results.length - state.results.waiting,
             "consumers": len(state.results.live),
+            "staleness": max((one.info.get("staleness") or 0 for one in state.results.live), default=None),
         },
         "dead_letters": state.dead,
         "counts": {name: count for name, count in state.counts.items() if ":" not in name},

@@ -35,10 +35,19 @@ def _extension(code: int, data: bytes) -> int:
     return int(data)
 
 
+def pack(plain: Any) -> bytes:
+    return msgpack.packb(plain, default=_extend)
+
+
+def unpacker() -> Any:
+    """Reads a stream of what `pack` wrote."""
+    return msgpack.Unpacker(ext_hook=_extension, strict_map_key=False, max_buffer_size=0)
+
+
 def encode(message: Message) -> bytes:
     try:
         fields = message.model_dump(exclude_defaults=True, context=WIRE)
-        body: bytes = msgpack.packb({"v": FORMAT, **fields}, default=_extend)
+        body = pack({"v": FORMAT, **fields})
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"the message cannot be encoded: {error}") from None
     _check_size(body)

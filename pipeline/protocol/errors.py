@@ -64,6 +64,32 @@ class WorkerError(PipelineError):
     code = "worker_error"
 
 
+class BadWeights(InvalidRequest):
+    """A policy version is damaged, or does not fit the model."""
+
+    code = "bad_weights"
+
+
+class VersionUnavailable(PipelineError):
+    """No worker holds the policy version that was asked for."""
+
+    code = "version_unavailable"
+
+
+class Dropped(PipelineError):
+    """Not a fault: the group was left out on purpose."""
+
+    code = "dropped"
+
+
+class Stale(Dropped):
+    code = "stale"
+
+
+class UniformRewards(Dropped):
+    code = "uniform_rewards"
+
+
 class NoWorkers(PipelineError):
     code = "no_workers"
 

@@ -93,6 +93,7 @@ class Sample(Message):
     top_logprobs: FloatRows | None = None
     ref_logprobs: Floats | None = None
     reward: Number | None = None
+    reward_error: str | None = None
     finish_reason: Literal["stop", "length"] | None = None
     versions: list[Span] = []
 
@@ -117,6 +118,9 @@ class Group(Message):
     sampling: Sampling = Sampling()
     meta: dict[str, Any] = {}
     samples: list[Sample] = Field(default=[], max_length=limits.SAMPLES)
+    min_version: int = Field(default=0, ge=0, lt=2**53)
+    skip_uniform: bool = False
+    stages: list[Stage] = []  # the whole route, so that a stale group can travel it again
 
     @field_validator("meta")
     @classmethod
@@ -144,6 +148,11 @@ class Group(Message):
     @property
     def seed(self) -> int | None:
         return self.sampling.seed
+
+    @property
+    def version(self) -> int | None:
+        """The oldest policy version behind any of its tokens. None for rollouts made elsewhere."""
+        return min((span.version for sample in self.samples for span in sample.versions), default=None)
 
     def row(self) -> dict[str, Any]:
         """The output row, as `rollstream run` writes it."""

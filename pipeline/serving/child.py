@@ -30,6 +30,7 @@ class Child:
         env: Mapping[str, str] | None = None,
         output: IO[Any] | int | None = None,
         scratch: str = "",
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", scratch, *command],
@@ -38,6 +39,7 @@ class Child:
             stderr=output,
             env={**os.environ, **(env or {})},
             start_new_session=True,
+            pass_fds=pass_fds,
         )
         self.pid = self._process.pid
 

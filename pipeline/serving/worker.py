@@ -7,12 +7,12 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Generic, Protocol
+from typing import Any, Generic
 
 from pipeline.protocol.codec import M, decode, encode
 from pipeline.protocol.errors import PipelineError, RedisUnavailable, WorkerError
-from pipeline.protocol.messages import Message
 from pipeline.protocol.tasks import cancel, first_of
+from pipeline.serving.role import NotHere, Role
 from pipeline.streams.connection import Connection
 from pipeline.streams.lease import ALONE_FROM, Delivery, Lease
 
@@ -21,25 +21,6 @@ log = logging.getLogger(__name__)
 _ROOM_POLL = 0.01
 _FINISH_BATCH = 128
 _RATE_SAMPLES = 30
-
-
-class Role(Protocol[M]):
-    """What a worker does with its jobs."""
-
-    stage: str
-    job_type: type[M]
-
-    def room(self, held: int) -> int:
-        """How many more jobs could start now."""
-
-    async def handle(self, job: M) -> Message:
-        """Do one job. A `PipelineError` fails it. Cancellation must free all that it used."""
-
-    async def run(self) -> None:
-        """Background work. It never returns; if it raises, the worker dies."""
-
-    def report(self) -> dict[str, Any]:
-        """What `status` shows."""
 
 
 class Worker(Generic[M]):
@@ -90,7 +71,7 @@ class Worker(Generic[M]):
             if room <= 0:
                 await self._until_freed()
                 continue
-            taken = await self._lease.take(room)
+            taken = await self._lease.take(room, self._role.version)
             if taken and taken[0].attempt >= ALONE_FROM:
                 await self._run_alone(taken[0])
                 continue
@@ -128,14 +109,15 @@ class Worker(Generic[M]):
     async def _work(self, delivery: Delivery) -> None:
         try:
             result = await self._role.handle(decode(delivery.body, self._role.job_type))
-            outcome = replace(delivery, body=encode(result))
+            self._outcomes.put_nowait(replace(delivery, body=encode(result)))
+        except NotHere:
+            self._lease.drop(delivery)
         except Exception as error:
             if not isinstance(error, PipelineError):
                 log.exception("job %r failed", delivery.id)
                 error = WorkerError(f"{type(error).__name__}: {error}")
             message = str(error)[:2000].encode(errors="replace").decode()
-            outcome = replace(delivery, code=error.code, message=message)
-        self._outcomes.put_nowait(outcome)
+            self._outcomes.put_nowait(replace(delivery, code=error.code, message=message))
         if self._tasks.get(delivery.entry) is asyncio.current_task():
             del self._tasks[delivery.entry]
         self._freed.set()

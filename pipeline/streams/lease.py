@@ -42,12 +42,13 @@ class Lease:
         # A renewal that overtook a take would give back the jobs that the take is bringing.
         self._turn = asyncio.Lock()
 
-    async def take(self, most: int) -> list[Delivery]:
+    async def take(self, most: int, level: int = 0) -> list[Delivery]:
+        """`level` is a worker's version, or how many groups may be under way for a trainer (-1: any)."""
         # Leases age while Redis is away, so after an outage the others get one lease to renew theirs.
         async with self._turn:
             reclaim = time.monotonic() - self._connection.last_outage > self._seconds
             rows = await self._call(
-                "take", round(self._seconds * 1000), most, self._max_attempts, ALONE_FROM, int(reclaim)
+                "take", round(self._seconds * 1000), most, self._max_attempts, ALONE_FROM, int(reclaim), level
             )
             taken = [
                 Delivery(

@@ -30,6 +30,10 @@ class Queue:
         return [holder for holder in self.holders if holder.lease_left > 0]
 
     @property
+    def unserved(self) -> bool:
+        return bool(self.length) and all(holder.info.get("refusing") for holder in self.live)
+
+    @property
     def waiting(self) -> int:
         return self.length - sum(holder.held for holder in self.live)
 
@@ -41,6 +45,7 @@ class Survey:
     results: Queue
     unconsumed: int  # submitted for `results`, and not yet read by a trainer
     dead: int
+    version: int
     counts: dict[str, int]
 
 
@@ -58,7 +63,9 @@ def _queue(now: int, length: int, oldest: bytes, holders: list[Any]) -> Queue:
 
 async def survey(connection: Connection, stages: Sequence[str] = STAGES) -> Survey:
     streams = [f"reply:{RESULTS}", *(f"stage:{stage}" for stage in stages)]
-    now, counts, load, dead, found = await connection.call("survey", *streams)
+    now, counts, load, dead, version, found = await connection.call("survey", *streams)
     results, *queues = (_queue(now, *row) for row in found)
     by_stage = dict(zip(stages, queues, strict=True))
-    return Survey(now / 1000, by_stage, results, _numbers(load).get("jobs", 0), dead, _numbers(counts))
+    return Survey(
+        now / 1000, by_stage, results, _numbers(load).get("jobs", 0), dead, version, _numbers(counts)
+    )

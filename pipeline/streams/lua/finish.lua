@@ -11,8 +11,14 @@ for i = 3, #ARGV, 8 do
       code = ARGV[i + 6], message = ARGV[i + 7] }
     local place = live(job.reply, job.id, stream, entry)
     if place then
+      if place.cost == '0' then -- a trainer sends back a stale group
+        place.cost = #job.body
+        charge(job.reply, place.cost)
+        if job.code == '' then count('regenerated') end
+      end
       forward(job, place.cost)
       count((job.code == '' and 'finished:' or 'failed:') .. stream)
+      if job.code ~= '' then count(job.code) end
     end
     remove(stream, entry)
   end

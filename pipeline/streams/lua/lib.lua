@@ -1,12 +1,18 @@
 -- Stands at the head of every script. KEYS[1] is the run's key prefix, which holds its hash tag.
 --
 --   stage:NAME     stream  jobs that wait for a stage, or that one of its workers holds
+--   backlog        stream  jobs for `results` that have not been let into the generate stage yet
 --   reply:NAME     stream  outcomes: `results` for trainers, and one for each awaiting client
 --   ledger:REPLY   hash    job id -> "cost stream entry", until the owner has the outcome
 --   load:REPLY     hash    the jobs and bytes that count against that reply's budget
 --   leases:STREAM  zset    consumer -> when its lease on all that it holds ends
 --   info:STREAM    hash    consumer -> JSON for `status`
 --   bell:STREAM    list    at most one item; wakes one idle consumer
+--   policy         stream  the latest version's announcement, under the id VERSION-0
+--   promised       string  the version that a publisher is writing now
+--   layout         string  the names and shapes of the generate workers' weights
+--   paced          string  present if the trainers bound staleness
+--   wants          hash    trainer -> how many groups may be under way for it
 --   done           zset    the ids committed last
 --   dead           stream  dead letters
 --   counts         hash    totals for `status`
@@ -17,6 +23,7 @@
 local run = KEYS[1]
 local GROUP = 'rollstream'
 local RESULTS = 'results'
+local GENERATE, BACKLOG = 'stage:generate', 'backlog'
 local RELEASED = 'released' -- holds jobs that were given back; its lease is always over
 
 local function now()
@@ -72,16 +79,17 @@ local function append(stream, job, cost)
     local left = redis.call('PTTL', run .. 'ledger:' .. job.reply)
     if left >= 0 then redis.call('PEXPIRE', run .. stream, left + 1) end
   else
-    ring(stream)
+    ring(stream == BACKLOG and GENERATE or stream)
   end
 end
 
 -- Sends a job to the next stage of its route or, if it failed or has none left, to its owner.
-local function forward(job, cost)
+local function forward(job, cost, new)
   local stage, rest = string.match(job.route or '', '^([%w_:-]+),?(.*)$')
   if stage and (job.code or '') == '' then
     job.route = rest
-    append('stage:' .. stage, job, cost)
+    local waits = new and stage == 'generate' and job.reply == RESULTS
+    append(waits and BACKLOG or 'stage:' .. stage, job, cost)
   else
     append('reply:' .. job.reply, job, cost)
   end
@@ -90,6 +98,11 @@ end
 local function remove(stream, entry)
   redis.pcall('XACK', run .. stream, GROUP, entry)
   redis.call('XDEL', run .. stream, entry)
+end
+
+local function charge(reply, cost)
+  local load = run .. 'load:' .. reply
+  return redis.call('HINCRBY', load, 'jobs', 1), redis.call('HINCRBY', load, 'bytes', cost)
 end
 
 local function refund(reply, place)
@@ -123,6 +136,7 @@ local function dismiss(stream, consumer)
   redis.call('XGROUP', 'DELCONSUMER', run .. stream, GROUP, consumer)
   redis.call('ZREM', run .. 'leases:' .. stream, consumer)
   redis.call('HDEL', run .. 'info:' .. stream, consumer)
+  redis.call('HDEL', run .. 'wants', consumer)
 end
 
 local function keep_alive(reply, milliseconds)
@@ -130,4 +144,14 @@ local function keep_alive(reply, milliseconds)
   for _, kind in ipairs({ 'ledger:', 'load:', 'reply:' }) do
     redis.call('PEXPIRE', run .. kind .. reply, milliseconds)
   end
+end
+
+local function announced_version()
+  local last = redis.call('XREVRANGE', run .. 'policy', '+', '-', 'COUNT', 1)[1]
+  return last and tonumber(string.match(last[1], '^%d+')) or 0, last and last[2][2]
+end
+
+-- The version that the trainer has reached, even if its files are not complete yet.
+local function current_version()
+  return math.max((announced_version()), tonumber(redis.call('GET', run .. 'promised') or 0))
 end

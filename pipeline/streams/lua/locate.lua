@@ -17,7 +17,7 @@ local places = { now() }
 for i = 5, #ARGV do
   local place = locate(reply, ARGV[i])
   if place then
-    places[#places + 1] = place.stream
+    places[#places + 1] = place.stream == BACKLOG and GENERATE or place.stream
   elseif reply == RESULTS and redis.call('ZSCORE', done, ARGV[i]) then
     places[#places + 1] = 'done'
   else

@@ -14,9 +14,8 @@ for i = 5, #ARGV, 4 do
   elseif jobs > 0 and (jobs >= max_jobs or bytes + tonumber(cost) > max_bytes) then
     break
   else
-    forward({ id = id, reply = reply, route = ARGV[i + 1], body = ARGV[i + 3] }, cost)
-    jobs = redis.call('HINCRBY', run .. 'load:' .. reply, 'jobs', 1)
-    bytes = redis.call('HINCRBY', run .. 'load:' .. reply, 'bytes', cost)
+    forward({ id = id, reply = reply, route = ARGV[i + 1], body = ARGV[i + 3] }, cost, true)
+    jobs, bytes = charge(reply, cost)
     verdicts[#verdicts + 1] = 1
   end
 end

@@ -1,5 +1,5 @@
 -- Reads the state of a run, and changes nothing. ARGV: the streams to describe.
--- Returns the time, the counts, the load of `results`, the number of dead letters, and for each stream
+-- Returns the time, the counts, the load of `results`, the number of dead letters, the version, and for each stream
 -- {length, oldest entry, {{consumer, end of its lease, jobs held, info}, ...}}.
 
 local streams = {}
@@ -17,7 +17,12 @@ for i, stream in ipairs(ARGV) do
     }
   end
   local oldest = redis.call('XRANGE', run .. stream, '-', '+', 'COUNT', 1)[1]
-  streams[i] = { redis.call('XLEN', run .. stream), oldest and oldest[1] or '', consumers }
+  local length = redis.call('XLEN', run .. stream)
+  if stream == GENERATE then
+    oldest = oldest or redis.call('XRANGE', run .. BACKLOG, '-', '+', 'COUNT', 1)[1]
+    length = length + redis.call('XLEN', run .. BACKLOG)
+  end
+  streams[i] = { length, oldest and oldest[1] or '', consumers }
 end
 
 return {
@@ -25,5 +30,6 @@ return {
   redis.call('HGETALL', run .. 'counts'),
   redis.call('HGETALL', run .. 'load:' .. RESULTS),
   redis.call('XLEN', run .. 'dead'),
+  current_version(),
   streams,
 }

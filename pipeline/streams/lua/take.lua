@@ -1,10 +1,12 @@
 -- Hands a consumer jobs: first those whose holder's lease is over, then new ones.
 -- ARGV: stream, consumer, lease in ms, most jobs, most attempts (0: no limit), the attempt from which a
--- job runs alone, and whether to reclaim from the silent (1) or only what was given back (0).
+-- job runs alone, and whether to reclaim from the silent (1) or only what was given back (0). Then, for
+-- a worker, the version that it holds; for a trainer, how many groups may be under way for it (-1: any).
 -- Returns {entry, attempt, id, reply, route, body, code, message} for each.
 
 local stream, consumer, lease, room = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local max_attempts, alone_from, reclaim = tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7] == '1'
+local level = tonumber(ARGV[8])
 local key, leases = run .. stream, run .. 'leases:' .. stream
 local taken = {}
 
@@ -53,6 +55,47 @@ local function take_over(holder)
   dismiss(stream, holder)
 end
 
+local function read_new()
+  if room < 1 then return end
+  local read = redis.call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', room, 'STREAMS', key, '>')
+  for _, item in ipairs(read and read[1] and read[1][2] or {}) do
+    consider(item[1], item[2], 1)
+    room = room - 1
+  end
+end
+
+-- When paced, a group starts only on the current weights, and only if a live trainer will want it in time.
+local function allowance(time)
+  if redis.call('EXISTS', run .. 'paced') == 0 then return room end
+  if level < current_version() then return 0 end
+  local spare = redis.call('XLEN', run .. BACKLOG) - (redis.call('HGET', run .. 'load:' .. RESULTS, 'jobs') or 0)
+  for _, trainer in ipairs(redis.call('ZRANGEBYSCORE', run .. 'leases:reply:' .. RESULTS, time, '+inf')) do
+    spare = spare + (redis.call('HGET', run .. 'wants', trainer) or 0)
+  end
+  return math.min(room, spare)
+end
+
+local function admit(most)
+  if most < 1 then return end
+  for _, item in ipairs(redis.call('XRANGE', run .. BACKLOG, '-', '+', 'COUNT', most)) do
+    local job = fields(item[2])
+    local place = job.id and live(RESULTS, job.id, BACKLOG, item[1])
+    if place then append(GENERATE, job, place.cost) end
+    redis.call('XDEL', run .. BACKLOG, item[1])
+  end
+  read_new()
+end
+
+local function pace()
+  if level < 0 then
+    if redis.call('DEL', run .. 'paced') > 0 then ring(GENERATE) end
+  else
+    redis.call('SET', run .. 'paced', 1)
+    redis.call('HSET', run .. 'wants', consumer, level - #taken)
+    ring(GENERATE)
+  end
+end
+
 ignore_maxmemory()
 ensure_group(stream)
 local time = now()
@@ -61,13 +104,9 @@ redis.call('ZADD', leases, time + lease, consumer)
 for _, holder in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, reclaim and time or 0)) do
   if room > 0 then take_over(holder) end
 end
-if room > 0 then
-  local read = redis.call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', room, 'STREAMS', key, '>')
-  for _, item in ipairs(read and read[1] and read[1][2] or {}) do
-    consider(item[1], item[2], 1)
-    room = room - 1
-  end
-end
+read_new()
+if stream == GENERATE and room > 0 then admit(allowance(time)) end
+if stream == 'reply:' .. RESULTS then pace() end
 
 if room == 0 then ring(stream) else redis.call('DEL', run .. 'bell:' .. stream) end
 return taken

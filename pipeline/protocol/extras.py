@@ -1,0 +1,15 @@
+"""Imports of what only an extra installs."""
+
+from importlib import import_module
+from typing import Any
+
+from pipeline.protocol.errors import InvalidRequest
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InvalidRequest(
+            f"this needs {module}; in Rollstream's folder, run: pip install '.[{extra}]'"
+        ) from None
