@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test lint
+.PHONY: install demo train test lint
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ demo: .venv/installed
 	$(BIN)/rollstream run examples/prompts.jsonl -o out/demo.jsonl --model $(MODEL) --reference $(MODEL) \
 		--chat -n 2 --max-tokens 24 --temperature 0.7 --seed 1
 	@$(BIN)/python examples/show.py out/demo.jsonl
+
+train: .venv/installed
+	$(BIN)/rollstream train --model $(MODEL) --steps 12 --out out/train
 
 test: .venv/developing
 	$(BIN)/pytest

@@ -4,13 +4,15 @@ import argparse
 import asyncio
 import sys
 
-from benchmarks import rollout, scoring
+from benchmarks import rollout, scoring, weights
+from workers.model.loading import quiet
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         rollout.generate,
         scoring.scoring,
+        weights.weights,
     )
 }
 
@@ -33,4 +35,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
+    quiet()
     sys.exit(asyncio.run(main(options)))

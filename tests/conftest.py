@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 
 import hypothesis
@@ -11,7 +12,7 @@ hypothesis.settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("ROLLSTREAM_")]:
     del os.environ[name]
-os.environ["ROLLSTREAM_REDIS"] = ""
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def pytest_addoption(parser):

@@ -44,7 +44,7 @@ async def leftovers(connection):
         key.decode().removeprefix(connection.prefix)
         for key in await connection.redis.keys(f"{connection.prefix}*")
     ]
-    streams = [key for key in keys if key.startswith(("stage:", "reply:"))]
+    streams = [key for key in keys if key.startswith(("stage:", "reply:", "backlog"))]
     full = [key for key in streams if await connection.redis.xlen(connection.prefix + key)]
     return full + [key for key in keys if key.startswith(("ledger:", "load:"))]
 

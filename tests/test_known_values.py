@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from pipeline import Pipeline, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids
-from tests.support.serving import running, serving, state
+from tests.support.serving import Sharing, running, serving, state
 from workers.engine.device import Device
 from workers.engine.native import NativeEngine
 from workers.model.text import Tokenizer
@@ -24,13 +24,6 @@ C_AFTER_Q = [-6.5991, -0.9356]
 
 def near(values):
     return pytest.approx(values, abs=1e-3)
-
-
-class Sharing(Reference):
-    """Scores on an engine that the generate role already runs."""
-
-    async def run(self):
-        await asyncio.Future()
 
 
 @pytest.fixture
@@ -116,7 +109,7 @@ async def test_one_bad_prompt_fails_alone(pipe, any_url, run):
     assert isinstance(bad, PromptTooLong)
     assert first.samples[0].token_ids == last.samples[0].token_ids == [PARIS]
     now = await state(any_url, run)
-    assert (now["stages"]["generate"]["failed"], now["counts"]) == (1, {})
+    assert (now["stages"]["generate"]["failed"], now["counts"]) == (1, {"prompt_too_long": 1})
 
 
 async def test_long_rows_never_make_all_their_logits_at_once(tiny):

@@ -9,22 +9,27 @@ from typing import Annotated, Any, Literal
 import typer
 
 from pipeline.cli import terminal
+from pipeline.cli.crew import cores
 from pipeline.protocol.errors import InvalidRequest, PipelineError
-from pipeline.serving.worker import Role, Worker
+from pipeline.serving.role import Role
+from pipeline.serving.worker import Worker
 from pipeline.streams.connection import DEFAULT_URL, Connection
 from workers.engine.protocol import Scorer
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
+from workers.roles.reward import Reward
 
 app = terminal.new_app()
 
 
 @app.command(no_args_is_help=True)
 def worker(
-    role: Literal["generate", "reference"],
+    role: Literal["generate", "reference", "reward"],
     model: Annotated[str | None, typer.Option(help="A model's name on the hub, or a folder.")] = None,
     engine: Annotated[Literal["native", "stub"], typer.Option(help="What computes.")] = "native",
+    reward: terminal.Reward = None,
+    reward_timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for one call of the reward.")] = 30,
     device: terminal.Device = None,
     dtype: terminal.Dtype = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all cores.")] = None,
@@ -61,8 +66,15 @@ def worker(
             pass
 
     asyncio.run(check_redis())
-    served: Role[Any] = Generate(make_engine()) if role == "generate" else Reference(make_engine())
-    asyncio.run(_serve(Connection(redis, run), served, lease))
+    connection = Connection(redis, run)
+    served: Role[Any]
+    if role == "reward":
+        if not reward:
+            raise InvalidRequest("a reward worker needs --reward")
+        served = Reward(reward, reward_timeout, threads or cores(), model)
+    else:
+        served = Generate(make_engine(), connection) if role == "generate" else Reference(make_engine())
+    asyncio.run(_serve(connection, served, lease))
 
 
 async def _serve(connection: Connection, role: Role[Any], lease: float) -> None:
@@ -80,6 +92,4 @@ async def _serve(connection: Connection, role: Role[Any], lease: float) -> None:
 
 
 if __name__ == "__main__":
-    for name, value in {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}.items():
-        os.environ.setdefault(name, value)
     terminal.launch(app, "rollstream worker")

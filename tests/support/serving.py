@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from pipeline import Group, Sample
 from pipeline.client.status import describe
 from pipeline.protocol.tasks import cancel
+from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from workers.engine import draws, stub
@@ -16,8 +17,11 @@ from workers.roles.reference import Reference
 
 @asynccontextmanager
 async def serving(url, run, *roles, **options):
+    """A role may be a function of the connection."""
     async with Connection(url, run) as connection:
-        workers = [Worker(connection, role, **options) for role in roles]
+        workers = [
+            Worker(connection, role(connection) if callable(role) else role, **options) for role in roles
+        ]
         tasks = [asyncio.create_task(worker.run()) for worker in workers]
         try:
             yield workers
@@ -55,7 +59,7 @@ async def state(url, run):
         return await describe(connection)
 
 
-class Scripted:
+class Scripted(Role):
     """A role that takes `meta["seconds"]` for a job, and notes what it began and what was cancelled."""
 
     stage, job_type = "generate", Group
@@ -78,8 +82,9 @@ class Scripted:
     def room(self, held):
         return self.slots - held
 
+
+class Sharing(Reference):
+    """Scores on an engine that the generate role already runs."""
+
     async def run(self):
         await asyncio.Future()
-
-    def report(self):
-        return {}

@@ -5,6 +5,7 @@ The event loop owns all state. Only the model runs elsewhere, on the engine's on
 
 import asyncio
 import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,7 @@ class NativeEngine:
         self.text: Text = tokenizer
         self.vocabulary, self.context = model.vocabulary, model.context
         self.stop_ids = architecture.stop_ids(model.config) | tokenizer.stop_ids
-        self.version = 0
+        self.version, self.skeleton = 0, model.module
         self._facts = {"engine": "native", **device.report(), "tokenizer": tokenizer.fingerprint}
         self._step_tokens = step_tokens or (512 if on_cpu else 8192)
         self._scheduler: Scheduler[_Request] = Scheduler(
@@ -59,7 +60,9 @@ class NativeEngine:
             max_sequences or (128 if on_cpu else 1024),
         )
         self._work = asyncio.Event()
+        self._stepping = asyncio.Lock()
         self._tokens = 0
+        self._pause = 0.0
 
     async def generate(self, job: Group) -> None:
         prompt, ending, fork = job.prompt_ids, Ending(self, job), len(job.prompt_ids) - 1
@@ -83,6 +86,15 @@ class NativeEngine:
             if sample.token_ids
         )
 
+    async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> None:
+        """Keys and values are computed anew, so each logprob is what a forward pass of its version gives."""
+        async with self._stepping:
+            began = time.monotonic()
+            await self._device.run(lambda: self.model.update({name: weights[name] for name in changed}))
+            if changed:
+                self._scheduler.restart_all()
+            self.version, self._pause = version, time.monotonic() - began
+
     def room(self) -> int:
         return int(self._scheduler.has_room())
 
@@ -92,15 +104,17 @@ class NativeEngine:
             **self._facts,
             "version": self.version,
             "tokens": self._tokens,
+            "swap_seconds": self._pause,
             "cache": 1 - pages.free / pages.count,
         }
 
     async def run(self) -> None:
         while True:
             self._work.clear()
-            if step := self._scheduler.schedule():
-                await self._step(step)
-            elif not self._scheduler.waiting:
+            async with self._stepping:
+                if step := self._scheduler.schedule():
+                    await self._step(step)
+            if not step and not self._scheduler.waiting:
                 self._scheduler.step_tokens = self._step_tokens  # in case memory ran out on the last load
                 await self._work.wait()
 

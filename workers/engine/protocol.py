@@ -18,9 +18,15 @@ class Engine(Protocol):
     vocabulary: int
     context: int
     stop_ids: set[int]
+    version: int
+    skeleton: Any
+    """A torch module with the weights' names and shapes, or None if the engine holds no weights."""
 
     async def generate(self, job: Group) -> None:
         """Extend each unfinished sample in place, until it has a `finish_reason`."""
+
+    async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> None:
+        """Take on new weights between two steps. Samples under way go on."""
 
     def room(self) -> int:
         """How many more jobs could start now."""

@@ -40,6 +40,7 @@ def logprob_of(token: int) -> float:
 
 class StubEngine:
     vocabulary, context = 2**31, 1 << 20
+    skeleton: Any = None
 
     def __init__(self, step_seconds: float = 0.0, max_sequences: int | None = None) -> None:
         self.text: Text = Bytes()
@@ -75,6 +76,9 @@ class StubEngine:
             return True
 
         await self._serve(job, step)
+
+    async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> None:
+        self.version = version
 
     def room(self) -> int:
         sizes = [size for size, _ in self._jobs.values()]

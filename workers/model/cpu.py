@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -59,10 +60,10 @@ class PackedLinear:
         self._padded = self._outputs + -self._outputs % width
         if self._padded > self._outputs:
             weight = nn.functional.pad(weight, (0, 0, 0, self._padded - self._outputs))
-        narrow = weight.bfloat16()
-        self._half = torch.equal(narrow.float(), weight)
+        self._half = all(torch.equal(part.bfloat16().float(), part) for part in weight.split(256))
         if self._half:
-            self._panels = narrow.reshape(-1, 2, width // 2, self._inputs).permute(0, 3, 2, 1).contiguous()
+            pairs = weight.reshape(-1, 2, width // 2, self._inputs).permute(0, 3, 2, 1)
+            self._panels = pairs.to(torch.bfloat16, memory_format=torch.contiguous_format)
         else:
             self._panels = weight.reshape(-1, width, self._inputs).mT.contiguous()
         self._address = self._panels.data_ptr()
@@ -79,9 +80,9 @@ class PackedLinear:
         return y if self._bias is None else y.add_(self._bias)
 
 
-def pack(model: nn.Module, kernels: Kernels | None) -> None:
+def pack(modules: Iterable[nn.Module], kernels: Kernels | None) -> None:
     """Pack every linear layer's weight as it is now. Without kernels, go back to the layers' own code."""
-    for module in model.modules():
+    for module in modules:
         if type(module) in (nn.Linear, Conv1D):
             vars(module).pop("forward", None)
             if kernels:

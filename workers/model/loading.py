@@ -47,9 +47,18 @@ def choose_devices(names: str | None) -> list[torch.device]:
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    if name is not None and name not in DTYPES:
+    return named_dtype(name or ("bfloat16" if device.type == "cuda" else "float32"))
+
+
+def named_dtype(name: str) -> torch.dtype:
+    if name not in DTYPES:
         raise InvalidRequest(f"dtype {name!r}: use one of {', '.join(DTYPES)}")
-    return DTYPES[name or ("bfloat16" if device.type == "cuda" else "float32")]
+    return DTYPES[name]
+
+
+def quiet() -> None:
+    """No bars for reading and writing weights. The hub's bars for downloads stay."""
+    transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
 
 
 def layer_list(model: Any) -> nn.ModuleList:
@@ -64,8 +73,7 @@ def load(config: Any, dtype: torch.dtype, layers: range) -> Any:
     """Only `layers`, with the embedding if they are the first, and the head if they are the last."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ModelRefused(f"{config.name_or_path} ({config.model_type}) is not a causal language model")
-    # No bar for reading weights. The hub's bars for downloads stay.
-    transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+    quiet()
     kind = transformers.AutoModelForCausalLM
     if len(layers) < config.get_text_config().num_hidden_layers:
         kind = _pruned(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], layers)

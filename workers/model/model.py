@@ -137,9 +137,13 @@ class Model:
             ids = torch.zeros(1, len(rows), dtype=torch.long, device=self.device)
             yield self._head(input_ids=ids, use_cache=False).logits[0].float()
 
-    def refresh(self) -> None:
-        """Call after changing a weight, so that no packed copy outlives it."""
-        cpu.pack(self.module, self._kernels)
+    @torch.inference_mode()
+    def update(self, weights: dict[str, Tensor]) -> None:
+        """Copies in place, so tied weights stay tied. No packed copy outlives its weight."""
+        own = self.module.state_dict(keep_vars=True)
+        changed = {id(own[name].copy_(weight)) for name, weight in weights.items()}
+        users = [module for module in self.module.modules() if id(getattr(module, "weight", None)) in changed]
+        cpu.pack(users, self._kernels)
 
     def _decode(self, inputs: Sequence[int] | Tensor, **keywords: Any) -> Tensor:
         if isinstance(inputs, Tensor):
@@ -178,7 +182,7 @@ class Model:
             from workers.model.cuda import CudaAttention as fast
         else:
             return False
-        self.refresh()
+        cpu.pack(self.module.modules(), self._kernels)
         try:
             for self.attention in (fast, Attention):
                 try:
@@ -189,7 +193,7 @@ class Model:
         except Exception as error:
             problem = architecture.one_line(error)
         self.attention, self._kernels = Attention, None
-        self.refresh()
+        cpu.pack(self.module.modules(), None)
         self._probe(ids, expected)
         log.warning("the fast path failed its check (%s), so the model runs on plain torch code", problem)
         return True

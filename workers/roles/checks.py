@@ -2,7 +2,7 @@
 
 import asyncio
 
-from pipeline.protocol.errors import InvalidRequest, PromptTooLong
+from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
 from pipeline.protocol.messages import Group
 from workers.engine.protocol import Engine
 
@@ -33,3 +33,9 @@ def check_length(context: int, prompt: int, completion: int) -> None:
     if prompt + completion > context:
         more = f" and {completion} of completion" if prompt <= context else ""
         raise PromptTooLong(f"{prompt} tokens{more}; the model's context is {context}")
+
+
+def check_variety(job: Group) -> None:
+    rewards = {sample.reward for sample in job.samples} - {None}
+    if job.skip_uniform and len(rewards) == 1:
+        raise UniformRewards(f"every reward is {rewards.pop()}")

@@ -3,11 +3,12 @@
 from typing import Any
 
 from pipeline.protocol.messages import Group
+from pipeline.serving.role import Role
 from workers.engine.protocol import Scorer
-from workers.roles.prompts import check_ids, check_length, encode_prompt
+from workers.roles.checks import check_ids, check_length, check_variety, encode_prompt
 
 
-class Reference:
+class Reference(Role[Group]):
     stage, job_type = "reference", Group
 
     def __init__(self, engine: Scorer) -> None:
@@ -15,6 +16,7 @@ class Reference:
 
     async def handle(self, job: Group) -> Group:
         engine = self._engine
+        check_variety(job)
         await encode_prompt(engine, job)
         for sample in job.samples:
             if not sample.token_ids and sample.text:

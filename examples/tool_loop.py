@@ -1,0 +1,39 @@
+"""A multi-turn episode with a calculator. Token ids only ever grow, so nothing is tokenised twice.
+
+Start a generate worker, then: python examples/tool_loop.py MODEL [REDIS_URL [RUN]]
+"""
+
+import re
+import sys
+
+from transformers import AutoTokenizer
+
+from pipeline import BlockingPipeline, Sampling
+
+SHOWN = "Q: What is 12 + 30?\nA: <add>12 + 30</add> = 42\n"
+
+
+def calculator(text):
+    call = re.search(r"<add>\s*(\d{1,9})\s*\+\s*(\d{1,9})\s*$", text)
+    return f" = {int(call[1]) + int(call[2])}\nQ: And that plus 5?\nA:" if call else " = error\nA:"
+
+
+def episode(pipe, tokenizer, question, turns=2):
+    """Returns ids, a loss mask that is 1 on the policy's own tokens, and their logprobs."""
+    ids = tokenizer.encode(f"{SHOWN}Q: {question}\nA:")
+    mask, logprobs = [0] * len(ids), [0.0] * len(ids)
+    for _ in range(turns):
+        [sample] = pipe.generate(ids, Sampling(max_tokens=24, temperature=0.5, stop="</add>")).samples
+        answer = tokenizer.encode(calculator(sample.text), add_special_tokens=False)
+        ids = ids + sample.token_ids + answer
+        mask += [1] * len(sample.token_ids) + [0] * len(answer)
+        logprobs += sample.logprobs + [0.0] * len(answer)
+    return ids, mask, logprobs
+
+
+if __name__ == "__main__":
+    tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+    with BlockingPipeline(*sys.argv[2:]) as pipe:
+        ids, mask, _ = episode(pipe, tokenizer, "What is 17 + 25?")
+    print(repr(tokenizer.decode(ids)))
+    print("loss mask:", "".join(map(str, mask)))

@@ -1,0 +1,1 @@
+"""For trainers: tensors from batches, a small GRPO, and the TRL adapter."""

@@ -1,0 +1,33 @@
+"""`rollstream publish`."""
+
+from typing import Annotated
+
+import typer
+
+from pipeline.cli import terminal
+from pipeline.streams.connection import DEFAULT_URL
+
+app = terminal.new_app()
+
+
+@app.command(no_args_is_help=True)
+def publish(
+    checkpoint: Annotated[str, typer.Argument(help="A model, a LoRA adapter, or safetensors files.")],
+    store: Annotated[str, typer.Option(metavar="DIR_OR_URL", help="Where all generate workers can read.")],
+    dtype: Annotated[str | None, typer.Option(help="Default: the checkpoint's own.")] = None,
+    redis: terminal.Redis = DEFAULT_URL,
+    run: terminal.Run = "default",
+) -> None:
+    """Announce a checkpoint as the next policy version, and print its number."""
+    from workers.model.loading import named_dtype, quiet
+    from workers.weights.publisher import Publisher
+    from workers.weights.snapshot import read_checkpoint
+
+    quiet()
+    with Publisher(store, redis, run, dtype=named_dtype(dtype) if dtype else None) as publisher:
+        version = publisher.publish(read_checkpoint(checkpoint))
+    print(version)
+
+
+if __name__ == "__main__":
+    terminal.launch(app, "rollstream publish")
