@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import sys
 
-from benchmarks import rollout, scoring, weights
+from benchmarks import rollout, scoring, split, weights
 from workers.model.loading import quiet
 
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
         rollout.generate,
         scoring.scoring,
         weights.weights,
+        split.split,
     )
 }
 

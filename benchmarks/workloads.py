@@ -34,5 +34,14 @@ def scoring(round):
     ]
 
 
+def sixteen(round):
+    """16 separate samples: 8 tokens of prompt and 128 drawn."""
+    return [(ids(8, round, row), Sampling(max_tokens=128, ignore_eos=True, seed=round)) for row in range(16)]
+
+
+def single(round):
+    return [(ids(8, round, "single"), Sampling(max_tokens=128, ignore_eos=True, seed=round))]
+
+
 ROLLOUT_WARM_UP = [(ids(40, "warm", i), Sampling(n=8, max_tokens=4 + i, ignore_eos=True)) for i in range(2)]
 SCORING_WARM_UP = [(ids(64, "warm"), [ids(32, "warm", i) for i in range(4)])]

@@ -51,6 +51,7 @@ async def test_ids_are_never_retokenised(pipe):
 async def test_no_double_bos(pipe, tmp_path):
     adding = AutoTokenizer.from_pretrained(SMOL, add_bos_token=True)
     adding.save_pretrained(tmp_path)
+    (tmp_path / "config.json").symlink_to(hf_hub_download(SMOL, "config.json"))
     ours, text = (
         Tokenizer(str(tmp_path)),
         adding.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False),

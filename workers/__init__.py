@@ -4,18 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workers.split.client import SplitClient
     from workers.training.tensors import Tensors, advantages, to_tensors
     from workers.training.trl import TrlRollouts
     from workers.weights.publisher import Publisher
 
 _HOMES = {
     "Publisher": "weights.publisher",
+    "SplitClient": "split.client",
     "Tensors": "training.tensors",
     "TrlRollouts": "training.trl",
     "advantages": "training.tensors",
     "to_tensors": "training.tensors",
 }
-__all__ = ["Publisher", "Tensors", "TrlRollouts", "advantages", "to_tensors"]
+__all__ = ["Publisher", "SplitClient", "Tensors", "TrlRollouts", "advantages", "to_tensors"]
 
 
 def __getattr__(name: str) -> Any:

@@ -25,9 +25,10 @@ app = terminal.new_app()
 
 @app.command(no_args_is_help=True)
 def worker(
-    role: Literal["generate", "reference", "reward"],
+    role: Literal["generate", "reference", "reward", "split"],
     model: Annotated[str | None, typer.Option(help="A model's name on the hub, or a folder.")] = None,
     engine: Annotated[Literal["native", "stub"], typer.Option(help="What computes.")] = "native",
+    layers: Annotated[str | None, typer.Option(metavar="A:B", help="A split worker's layers.")] = None,
     reward: terminal.Reward = None,
     reward_timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for one call of the reward.")] = 30,
     device: terminal.Device = None,
@@ -37,7 +38,13 @@ def worker(
     max_sequences: Annotated[int | None, typer.Option(min=1, help="The most samples at once.")] = None,
     step_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens in one step.")] = None,
     step_seconds: Annotated[float, typer.Option(min=0, help="The stub engine's time for a step.")] = 0.0,
-    lease: Annotated[float, typer.Option(min=0.2, help="Seconds until a dead worker's jobs move.")] = 30.0,
+    lease: Annotated[
+        float | None,
+        typer.Option(min=0.2, help="Seconds until a dead worker's jobs move: 30, or 5 for split."),
+    ] = None,
+    session_timeout: Annotated[
+        float, typer.Option(min=0.1, help="Seconds until an idle session ends.")
+    ] = 300,
     stall_timeout: Annotated[float, typer.Option(min=0.2, help="Seconds until a step counts as hung.")] = 300,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings.")] = False,
     redis: terminal.Redis = DEFAULT_URL,
@@ -48,17 +55,29 @@ def worker(
         for package in ("pipeline", "workers"):
             logging.getLogger(package).setLevel(logging.WARNING)
 
+    if (role == "split") != bool(layers):
+        raise InvalidRequest("a split worker needs --layers, and no other role takes it")
+    if role == "split" and engine != "native":
+        raise InvalidRequest("split decode runs on the native engine only")
+
+    def load() -> Any:
+        if not model:
+            raise InvalidRequest(f"a {role} worker needs --model")
+        span = terminal.layer_range(layers or ":")
+        if layers and not span.start:
+            raise InvalidRequest("layers: the client holds layer 0, so a split worker begins at 1 or later")
+        from workers.engine.device import Device
+
+        return Device(
+            model, device, dtype, span, cache_gib=cache_gib, threads=threads, stall_timeout=stall_timeout
+        )
+
     def make_engine() -> Scorer:
         if engine == "stub":
             return StubEngine(step_seconds, max_sequences)
-        if not model:
-            raise InvalidRequest(f"a {role} worker needs --model")
-        from workers.engine.device import Device
+        loaded = load()
         from workers.engine.native import NativeEngine
 
-        loaded = Device(
-            model, device, dtype, cache_gib=cache_gib, threads=threads, stall_timeout=stall_timeout
-        )
         return NativeEngine(loaded, max_sequences, step_tokens)
 
     async def check_redis() -> None:
@@ -72,9 +91,14 @@ def worker(
         if not reward:
             raise InvalidRequest("a reward worker needs --reward")
         served = Reward(reward, reward_timeout, threads or cores(), model)
+    elif role == "split":
+        loaded = load()
+        from workers.roles.split import Split
+
+        served = Split(loaded, connection, max_sequences or 256, session_timeout)
     else:
         served = Generate(make_engine(), connection) if role == "generate" else Reference(make_engine())
-    asyncio.run(_serve(connection, served, lease))
+    asyncio.run(_serve(connection, served, lease or (5 if role == "split" else 30)))
 
 
 async def _serve(connection: Connection, role: Role[Any], lease: float) -> None:

@@ -28,6 +28,7 @@ app.command()(status)
 for name, module, summary in [
     ("worker", "workers", "Serve one stage of a run."),
     ("train", "workers.training", "Train a model with GRPO."),
+    ("split", "workers.split", "Decode with the first layers here and the rest on workers."),
     ("publish", "workers.weights", "Announce a checkpoint as the next policy version."),
 ]:
     settings = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}

@@ -33,6 +33,12 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
+def layer_range(text: str) -> slice:
+    if not (found := re.fullmatch(r"(\d{0,6}):(\d{0,6})", text)):
+        raise InvalidRequest(f"layers {text!r}: write a range such as :3, 3:17 or 17:")
+    return slice(*(int(end) if end else None for end in found.groups()))
+
+
 def say(text: object) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 

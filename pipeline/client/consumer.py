@@ -23,7 +23,7 @@ from pipeline.protocol.errors import (
     VersionUnavailable,
 )
 from pipeline.protocol.limits import REMEMBERED_IDS
-from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.messages import STAGES, Failure, Group
 from pipeline.protocol.tasks import cancel
 from pipeline.streams.connection import RESULTS, Connection
 from pipeline.streams.lease import Delivery, Lease
@@ -136,7 +136,7 @@ class Consumer:
                 if self._gathered:
                     return
                 raise JobTimeout(f"no result came in {demand.timeout:g} s")
-            unserved = {name: name for name, queue in state.stages.items() if queue.unserved}
+            unserved: dict[str, str] = {name: name for name in STAGES if state.stages[name].unserved}
             for error in absence.overdue(unserved if state.unconsumed else {}).values():
                 raise error
             if demand.max_staleness is not None:

@@ -15,12 +15,12 @@ from pipeline.protocol.errors import InvalidRequest, PipelineError
 FORMAT = 1
 
 
-def strict_json(value: Any) -> str:
+def strict_json(value: Any, ascii: bool = False) -> str:
     """JSON has no NaN or infinity, so they become null."""
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
+        return json.dumps(value, ensure_ascii=ascii, allow_nan=False, default=str)
     except ValueError:
-        return json.dumps(_finite(value), ensure_ascii=False, default=str)
+        return json.dumps(_finite(value), ensure_ascii=ascii, default=str)
 
 
 def _finite(value: Any) -> Any:

@@ -76,6 +76,12 @@ class VersionUnavailable(PipelineError):
     code = "version_unavailable"
 
 
+class SessionLost(PipelineError):
+    """A split worker does not have the session, or no longer."""
+
+    code = "session_lost"
+
+
 class Dropped(PipelineError):
     """Not a fault: the group was left out on purpose."""
 

@@ -64,8 +64,9 @@ def _queue(now: int, length: int, oldest: bytes, holders: list[Any]) -> Queue:
 async def survey(connection: Connection, stages: Sequence[str] = STAGES) -> Survey:
     streams = [f"reply:{RESULTS}", *(f"stage:{stage}" for stage in stages)]
     now, counts, load, dead, version, found = await connection.call("survey", *streams)
-    results, *queues = (_queue(now, *row) for row in found)
-    by_stage = dict(zip(stages, queues, strict=True))
+    queues = {text(name): _queue(now, *row) for name, *row in sorted(found)}
+    results = queues.pop(streams[0])
+    by_stage = {name.removeprefix("stage:"): queues[name] for name in (*streams[1:], *queues)}
     return Survey(
         now / 1000, by_stage, results, _numbers(load).get("jobs", 0), dead, version, _numbers(counts)
     )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from pipeline.protocol.errors import WorkerError
+from workers.model import architecture
 from workers.model.model import Model
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Device:
         model = self.model
         return {
             "model": model.name,
+            "fingerprint": architecture.fingerprint(model.config),
             "device": ",".join(map(str, model.devices)),
             "dtype": str(model.dtype).removeprefix("torch."),
         }

@@ -1,15 +1,15 @@
 """When a sample ends, and what its text is. Stop strings cut the text, never the ids."""
 
 from pipeline.protocol.messages import Group, Sample
-from workers.engine.protocol import Engine
+from workers.engine.protocol import Text
 
 
 class Ending:
-    def __init__(self, engine: Engine, job: Group) -> None:
+    def __init__(self, text: Text, job: Group) -> None:
         sampling = job.sampling
-        self._text, self._prompt, self._stops = engine.text, job.prompt_ids, sampling.stop
-        self.stop_ids = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else engine.stop_ids)}
-        self.max_tokens = min(sampling.max_tokens, engine.context - len(job.prompt_ids))
+        self._text, self._prompt, self._stops = text, job.prompt_ids, sampling.stop
+        self.stop_ids = {*sampling.stop_token_ids, *([] if sampling.ignore_eos else text.stop_ids)}
+        self.max_tokens = min(sampling.max_tokens, text.context - len(job.prompt_ids))
         # A token has at least one byte, so a stop string that has just ended lies within so many.
         self._reach = max((len(stop.encode()) + 1 for stop in self._stops), default=0)
 

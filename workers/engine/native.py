@@ -20,7 +20,6 @@ from workers.engine.ending import Ending
 from workers.engine.pages import Pages
 from workers.engine.protocol import Text
 from workers.engine.scheduler import Scheduler, Sequence
-from workers.model import architecture
 from workers.model.attention import upload
 from workers.model.chunk import Chunk
 from workers.model.text import Tokenizer
@@ -49,8 +48,6 @@ class NativeEngine:
         model, on_cpu = self.model, self.model.device.type == "cpu"
         tokenizer = Tokenizer(model.name)
         self.text: Text = tokenizer
-        self.vocabulary, self.context = model.vocabulary, model.context
-        self.stop_ids = architecture.stop_ids(model.config) | tokenizer.stop_ids
         self.version, self.skeleton = 0, model.module
         self._facts = {"engine": "native", **device.report(), "tokenizer": tokenizer.fingerprint}
         self._step_tokens = step_tokens or (512 if on_cpu else 8192)
@@ -65,7 +62,7 @@ class NativeEngine:
         self._pause = 0.0
 
     async def generate(self, job: Group) -> None:
-        prompt, ending, fork = job.prompt_ids, Ending(self, job), len(job.prompt_ids) - 1
+        prompt, ending, fork = job.prompt_ids, Ending(self.text, job), len(job.prompt_ids) - 1
         streams = draws.streams(job.seed, prompt, len(job.samples))
         await self._serve(
             _Request(

@@ -6,6 +6,12 @@ from pipeline.protocol.messages import Chat, Group
 
 
 class Text(Protocol):
+    """What a model's tokens are."""
+
+    vocabulary: int
+    context: int
+    stop_ids: set[int]
+
     def encode_prompt(self, prompt: str | Chat) -> list[int]: ...
 
     def encode(self, text: str) -> list[int]: ...
@@ -15,9 +21,6 @@ class Text(Protocol):
 
 class Engine(Protocol):
     text: Text
-    vocabulary: int
-    context: int
-    stop_ids: set[int]
     version: int
     skeleton: Any
     """A torch module with the weights' names and shapes, or None if the engine holds no weights."""

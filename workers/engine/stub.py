@@ -18,6 +18,9 @@ _ALPHABET = b"abcdefghijklmnopqrstuvwxyz 0123456789"
 
 
 class Bytes:
+    def __init__(self) -> None:
+        self.vocabulary, self.context, self.stop_ids = 2**31, 1 << 20, set[int]()
+
     def encode_prompt(self, prompt: str | Chat) -> list[int]:
         if not isinstance(prompt, str):
             prompt = "".join(f"{turn['role']}: {turn.get('content')}\n" for turn in prompt)
@@ -39,12 +42,10 @@ def logprob_of(token: int) -> float:
 
 
 class StubEngine:
-    vocabulary, context = 2**31, 1 << 20
     skeleton: Any = None
 
     def __init__(self, step_seconds: float = 0.0, max_sequences: int | None = None) -> None:
         self.text: Text = Bytes()
-        self.stop_ids: set[int] = set()
         self.version = 0
         self._step_seconds, self._max_sequences = step_seconds, max_sequences or 256
         self._jobs: dict[asyncio.Future[None], tuple[int, Callable[[], bool]]] = {}
@@ -52,7 +53,7 @@ class StubEngine:
         self._tokens = 0
 
     async def generate(self, job: Group) -> None:
-        ending, streams = Ending(self, job), draws.streams(job.seed, job.prompt_ids, len(job.samples))
+        ending, streams = Ending(self.text, job), draws.streams(job.seed, job.prompt_ids, len(job.samples))
         count = job.sampling.top_logprobs
 
         def step() -> bool:

@@ -1,11 +1,16 @@
-"""What a model's configuration says about its attention, its context and its stop tokens."""
+"""What a checkpoint says about its attention, its context, its stop tokens and its identity."""
 
+import hashlib
+import json
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
 from transformers import AutoConfig, GenerationConfig
+from transformers.utils import cached_file
 
 from pipeline.protocol.errors import ModelRefused
 from pipeline.protocol.limits import TOKENS
@@ -49,13 +54,13 @@ def check_layer_types(config: Any) -> None:
         raise refusal(config, f"it has {', '.join(sorted(others))} layers")
 
 
-def context(config: Any, *, cached: bool = True) -> int:
+def context(config: Any) -> int:
     """Past its original length, longrope changes the rotation of keys that a cache already holds."""
     config = config.get_text_config()
     length = int(getattr(config, "max_position_embeddings", None) or TOKENS)
     rope = getattr(config, "rope_parameters", None) or {}
     for part in (rope, *(part for part in rope.values() if isinstance(part, dict))):
-        if cached and part.get("rope_type") == "longrope":
+        if part.get("rope_type") == "longrope":
             length = min(length, part.get("original_max_position_embeddings") or length)
     return length
 
@@ -66,3 +71,19 @@ def stop_ids(config: Any) -> set[int]:
     with suppress(OSError):
         found.append(GenerationConfig.from_pretrained(config.name_or_path).eos_token_id)
     return {id for ids in found if ids is not None for id in ([ids] if isinstance(ids, int) else ids)}
+
+
+def fingerprint(config: Any) -> str:
+    """The same for every copy of a model, wherever it lies and however it is sharded."""
+    folder, firsts = Path(cached_file(config.name_or_path, "config.json")).parent, {}
+    if not any(folder.glob("*.safetensors")) and not Path(config.name_or_path).is_dir():
+        folder = Path(snapshot_download(config.name_or_path, allow_patterns="model*.safetensors"))
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as weights:
+            for name in weights.keys():  # noqa: SIM118
+                part = weights.get_slice(name)
+                firsts[name] = part[:1].flatten()[:64].bfloat16().tolist() if part.get_shape() else []
+    rope = getattr(config.get_text_config(), "rope_parameters", None)
+    return hashlib.sha256(json.dumps([config.model_type, rope, firsts], sort_keys=True).encode()).hexdigest()[
+        :12
+    ]

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Chat
+from workers.model import architecture
 from workers.model.architecture import one_line
 
 
@@ -22,7 +23,11 @@ class Tokenizer:
             loaded, self._problem = None, one_line(error)
         # Without files, transformers may make up a tokenizer that has only special tokens.
         self._loaded = loaded if loaded and len(loaded) > len(loaded.all_special_tokens) + 2 else None
-        self.stop_ids = {self._loaded.eos_token_id} - {None} if self._loaded else set()
+        config = architecture.load_config(name)
+        self.vocabulary: int = config.get_text_config().vocab_size
+        self.context, self.stop_ids = architecture.context(config), architecture.stop_ids(config)
+        if self._loaded and self._loaded.eos_token_id is not None:
+            self.stop_ids.add(self._loaded.eos_token_id)
         vocabulary = sorted(self._loaded.get_vocab().items()) if self._loaded else []
         self.fingerprint = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:12]
 

@@ -6,10 +6,9 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.tasks import first_of
 from pipeline.serving.role import Role
 from pipeline.streams.connection import Connection
-from workers.engine import draws
+from workers.engine.checks import prepare
 from workers.engine.ending import Ending
 from workers.engine.protocol import Engine
-from workers.roles.checks import check_ids, check_length, encode_prompt
 from workers.weights.follower import Follower
 
 
@@ -26,20 +25,13 @@ class Generate(Role[Group]):
         return self._engine.version
 
     async def handle(self, job: Group) -> Group:
-        engine, sampling = self._engine, job.sampling
-        await encode_prompt(engine, job)
-        check_length(engine.context, len(job.prompt_ids), 1)
-        check_ids(engine.vocabulary, sampling.stop_token_ids)
-        if sampling.stop:
-            engine.text.encode("")  # stop strings need a tokenizer
-        job.samples = job.samples or [draws.blank(sampling) for _ in range(sampling.n)]
-        for sample in job.samples:
-            check_ids(engine.vocabulary, sample.token_ids)
+        engine = self._engine
+        await prepare(engine.text, job)
         if self._follower:
             spans = [span.version for sample in job.samples for span in sample.versions]
             await self._follower.reach(max([job.min_version, *spans]))
         await engine.generate(job)
-        ending = Ending(engine, job)
+        ending = Ending(engine.text, job)
         for sample in job.samples:
             sample.text = ending.text(sample)
         return job

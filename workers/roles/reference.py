@@ -4,8 +4,8 @@ from typing import Any
 
 from pipeline.protocol.messages import Group
 from pipeline.serving.role import Role
+from workers.engine.checks import check_ids, check_length, check_variety, encode_prompt
 from workers.engine.protocol import Scorer
-from workers.roles.checks import check_ids, check_length, check_variety, encode_prompt
 
 
 class Reference(Role[Group]):
@@ -17,12 +17,12 @@ class Reference(Role[Group]):
     async def handle(self, job: Group) -> Group:
         engine = self._engine
         check_variety(job)
-        await encode_prompt(engine, job)
+        await encode_prompt(engine.text, job)
         for sample in job.samples:
             if not sample.token_ids and sample.text:
                 sample.token_ids = engine.text.encode(sample.text)
-            check_length(engine.context, len(job.prompt_ids), len(sample.token_ids))
-            check_ids(engine.vocabulary, sample.token_ids)
+            check_length(engine.text.context, len(job.prompt_ids), len(sample.token_ids))
+            check_ids(engine.text.vocabulary, sample.token_ids)
         await engine.score(job)
         return job
 

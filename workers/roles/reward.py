@@ -7,10 +7,10 @@ from typing import Any
 
 from pipeline.protocol.messages import Group, Sample
 from pipeline.serving.role import Role
+from workers.engine.checks import check_variety
 from workers.engine.protocol import Text
 from workers.rewards.function import Outcome, RewardFunction
 from workers.rewards.pool import Pool
-from workers.roles.checks import check_variety
 
 log = logging.getLogger(__name__)
 

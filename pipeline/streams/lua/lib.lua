@@ -7,6 +7,8 @@
 --   load:REPLY     hash    the jobs and bytes that count against that reply's budget
 --   leases:STREAM  zset    consumer -> when its lease on all that it holds ends
 --   info:STREAM    hash    consumer -> JSON for `status`
+--   served         set     the streams that have a holder
+--   inbox:NAME     stream  the steps of split sessions, or their answers
 --   bell:STREAM    list    at most one item; wakes one idle consumer
 --   policy         stream  the latest version's announcement, under the id VERSION-0
 --   promised       string  the version that a publisher is writing now
@@ -137,6 +139,7 @@ local function dismiss(stream, consumer)
   redis.call('ZREM', run .. 'leases:' .. stream, consumer)
   redis.call('HDEL', run .. 'info:' .. stream, consumer)
   redis.call('HDEL', run .. 'wants', consumer)
+  if redis.call('EXISTS', run .. 'leases:' .. stream) == 0 then redis.call('SREM', run .. 'served', stream) end
 end
 
 local function keep_alive(reply, milliseconds)

@@ -35,6 +35,7 @@ end
 if lease > 0 then
   redis.call('ZADD', leases, now() + lease, consumer)
   redis.call('HSET', run .. 'info:' .. stream, consumer, ARGV[4])
+  redis.call('SADD', run .. 'served', stream)
 else
   dismiss(stream, consumer)
 end

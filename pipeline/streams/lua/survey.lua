@@ -1,9 +1,13 @@
--- Reads the state of a run, and changes nothing. ARGV: the streams to describe.
+-- Reads the state of a run, and changes nothing. ARGV: streams to describe, besides those served.
 -- Returns the time, the counts, the load of `results`, the number of dead letters, the version, and for each stream
--- {length, oldest entry, {{consumer, end of its lease, jobs held, info}, ...}}.
+-- {name, length, oldest entry, {{consumer, end of its lease, jobs held, info}, ...}}.
 
-local streams = {}
-for i, stream in ipairs(ARGV) do
+local names, streams = redis.call('SMEMBERS', run .. 'served'), {}
+for _, stream in ipairs(ARGV) do
+  if redis.call('SISMEMBER', run .. 'served', stream) == 0 then names[#names + 1] = stream end
+end
+
+for i, stream in ipairs(names) do
   local held, consumers = {}, {}
   local summary = redis.pcall('XPENDING', run .. stream, GROUP)
   for _, line in ipairs(type(summary) == 'table' and summary[4] or {}) do held[line[1]] = tonumber(line[2]) end
@@ -22,7 +26,7 @@ for i, stream in ipairs(ARGV) do
     oldest = oldest or redis.call('XRANGE', run .. BACKLOG, '-', '+', 'COUNT', 1)[1]
     length = length + redis.call('XLEN', run .. BACKLOG)
   end
-  streams[i] = { length, oldest and oldest[1] or '', consumers }
+  streams[i] = { stream, length, oldest and oldest[1] or '', consumers }
 end
 
 return {

@@ -4,24 +4,37 @@ import asyncio
 
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
 from pipeline.protocol.messages import Group
-from workers.engine.protocol import Engine
+from workers.engine import draws
+from workers.engine.protocol import Text
 
 _LONGEST_TOKEN = 256  # characters; text longer than the context in such tokens is refused unread
 _QUICK_TEXT = 20_000
 
 
-async def encode_prompt(engine: Engine, job: Group) -> None:
+async def prepare(text: Text, job: Group) -> None:
+    """Makes a job ready for generation."""
+    await encode_prompt(text, job)
+    check_length(text.context, len(job.prompt_ids), 1)
+    check_ids(text.vocabulary, job.sampling.stop_token_ids)
+    if job.sampling.stop:
+        text.encode("")  # stop strings need a tokenizer
+    job.samples = job.samples or [draws.blank(job.sampling) for _ in range(job.sampling.n)]
+    for sample in job.samples:
+        check_ids(text.vocabulary, sample.token_ids)
+
+
+async def encode_prompt(text: Text, job: Group) -> None:
     if not job.prompt_ids and job.prompt:
         size = len(str(job.prompt))
-        if size > _LONGEST_TOKEN * engine.context:
-            raise PromptTooLong(f"{size} characters; the model's context is {engine.context} tokens")
-        encode = engine.text.encode_prompt
+        if size > _LONGEST_TOKEN * text.context:
+            raise PromptTooLong(f"{size} characters; the model's context is {text.context} tokens")
+        encode = text.encode_prompt
         job.prompt_ids = (
             encode(job.prompt) if size < _QUICK_TEXT else await asyncio.to_thread(encode, job.prompt)
         )
     if not job.prompt_ids:
         raise InvalidRequest("the prompt is empty")
-    check_ids(engine.vocabulary, job.prompt_ids)
+    check_ids(text.vocabulary, job.prompt_ids)
 
 
 def check_ids(vocabulary: int, ids: list[int]) -> None:

@@ -1,0 +1,38 @@
+"""Split decode with 3 of 30 layers on the client, beside unsplit generation."""
+
+from benchmarks import memory, workloads
+from benchmarks.harness import MODEL, RUN, Line, fleet, rates, speedup
+from benchmarks.rollout import Ours
+from pipeline.cli.crew import Post, cores
+from workers import SplitClient
+
+
+async def split(options):
+    # Only one of the two workers is busy at a time, so each may use all cores.
+    both = {"model": MODEL, "threads": cores()}
+    async with (
+        fleet(Post("generate", both), Post("split", {**both, "layers": "3:"})) as pipe,
+        SplitClient(MODEL, 3, pipe.url, RUN, threads=1) as client,
+    ):
+        contenders = {"unsplit": Ours(pipe.generate), "split": Ours(client.generate)}
+        one = await rates(contenders, workloads.single, options.rounds + 2, workloads.ROLLOUT_WARM_UP)
+        del contenders["unsplit"]
+        many = await rates(contenders, workloads.sixteen, options.rounds, [])
+    times, ratio = (
+        [f"{1000 / one[name]:.1f} ms" for name in ("split", "unsplit")],
+        one["unsplit"] / one["split"],
+    )
+    yield Line(
+        "Split against unsplit, time per token", *times, f"{ratio:.2f}x", "1.15x or less", ratio <= 1.15
+    )
+    yield speedup("Split, 16 sessions against one", many["split"], one["split"], 4)
+    whole = memory.measure("side", 0, 30)
+    for name, layers in [("client", (0, 3)), ("worker", (3, 30))]:
+        used, weights = memory.measure("side", *layers)
+        shares = f"{used / whole[0]:.0%} of the memory for {weights / whole[1]:.0%} of the weights"
+        yield Line(
+            f"Split {name} against the whole model",
+            f"{used / 1e6:.0f} MB",
+            f"{whole[0] / 1e6:.0f} MB",
+            shares,
+        )

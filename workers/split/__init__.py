@@ -1,0 +1,1 @@
+"""Split decode: the first layers on a client, the rest on workers."""

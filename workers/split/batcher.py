@@ -1,0 +1,113 @@
+"""Runs the waiting steps of all sessions through a range of layers as one batch. Both sides use it."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.protocol.errors import NonFinite, SessionLost, TooLarge
+from workers.engine import sampler
+from workers.engine.device import Device, OutOfMemory
+from workers.engine.draws import Draw, Pick
+from workers.engine.pages import Pages
+from workers.model.attention import upload
+from workers.model.chunk import Chunk
+
+_BATCH_TOKENS = 2048
+
+
+class _Step(NamedTuple):
+    chunk: Chunk
+    inputs: list[int] | Tensor
+    draw: Draw | None
+    done: asyncio.Future[Any]
+
+
+class Batcher:
+    def __init__(self, device: Device) -> None:
+        self._device, self.model = device, device.model
+        self.pages = Pages(self.model.store.pages, self.model.store.page_size)
+        self.tokens = 0
+        self._waiting: deque[_Step] = deque()
+        self._work = asyncio.Event()
+
+    def fits(self, length: int) -> bool:
+        """Whether a session could have its pages now."""
+        if self.pages.needed(length) > self.pages.count:
+            most = self.pages.count * self.pages.size
+            raise TooLarge(f"the session needs {length} tokens, and the KV budget holds {most}")
+        return self.pages.needed(length) <= self.pages.free
+
+    @contextmanager
+    def reserve(self, length: int) -> Iterator[list[int]]:
+        """All at once, because a session's inputs are not kept here and could not be computed again."""
+        pages = [self.pages.take() for _ in range(self.pages.needed(length))]
+        try:
+            yield pages
+        finally:
+            self.pages.release(pages)
+
+    def step(
+        self, pages: list[int], start: int, inputs: list[int] | Tensor, draw: Draw | None = None
+    ) -> asyncio.Future[Any]:
+        """Gives hidden states or, with the head, the `Pick` of `draw`. Cancel it before freeing `pages`."""
+        chunk = Chunk(pages[: self.pages.needed(start + len(inputs))], start, len(inputs))
+        self._waiting.append(step := _Step(chunk, inputs, draw, asyncio.Future()))
+        self._work.set()
+        return step.done
+
+    async def run(self) -> None:
+        most = _BATCH_TOKENS
+        while True:
+            batch: list[_Step] = []
+            size = 0
+            while self._waiting and (not batch or size + self._waiting[0].chunk.size <= most):
+                if not (step := self._waiting.popleft()).done.done():
+                    batch.append(step)
+                    size += step.chunk.size
+            if not batch:
+                self._work.clear()
+                await self._work.wait()
+                continue
+            try:
+                outcomes = await self._device.run(partial(self._compute, batch))
+            except OutOfMemory:
+                if len(batch) > 1:
+                    self._waiting.extendleft(reversed(batch))
+                    most = size // 2
+                    continue
+                outcomes = [TooLarge("the worker ran out of memory on one step of this session")]
+            except Exception as error:
+                for step in (*batch, *self._waiting):
+                    if not step.done.done():
+                        step.done.set_exception(SessionLost(f"the model failed: {error}"))
+                raise
+            self.tokens += size
+            for step, outcome in zip(batch, outcomes, strict=True):
+                if not step.done.done():
+                    (step.done.set_exception if isinstance(outcome, Exception) else step.done.set_result)(
+                        outcome
+                    )
+
+    def _compute(self, batch: list[_Step]) -> list[Any]:
+        parts: list[Any] = [step.inputs for step in batch]
+        inputs = torch.cat(parts) if self.model.layers.start else [id for part in parts for id in part]
+        hidden = self.model.forward([step.chunk for step in batch], inputs)
+        sizes, broken = (
+            [step.chunk.size for step in batch],
+            NonFinite("the model's output held NaN or infinity"),
+        )
+        if not self.model.has_head:
+            return [part if part.isfinite().all() else broken for part in hidden.cpu().split(sizes)]
+        rows = [end - 1 for step, end in zip(batch, accumulate(sizes), strict=True) if step.draw]
+        draws = [step.draw for step in batch if step.draw]
+        picks = iter(sampler.pick(self.model, hidden[upload(rows, hidden.device)], draws))
+        found: list[Pick | None] = [next(picks) if step.draw else None for step in batch]
+        return [broken if pick and not math.isfinite(pick.logprob) else pick for pick in found]
