@@ -3,7 +3,8 @@
 from benchmarks import memory, workloads
 from benchmarks.harness import MODEL, RUN, Line, fleet, rates, speedup
 from benchmarks.rollout import Ours
-from pipeline.cli.crew import Post, cores
+from pipeline.cli.crew import Post
+from pipeline.serving.child import cores
 from workers import SplitClient
 
 

@@ -135,3 +135,32 @@ async def test_holding_many_batches_does_not_deadlock(url, run):
         assert (await state(url, run))["results"]["uncommitted"] == 30
         await results.commit()
         assert (await state(url, run))["results"]["uncommitted"] == 0
+
+
+async def test_jobs_for_later_versions_do_not_block_those_for_this_one(url, run):
+    async with Pipeline(url, run) as pipe, serving(url, run, follower):
+        await submit(pipe, 100, min_version=1)
+        assert (await pipe.generate([1], SHORT)).version == 0
+        await announce(url, run, 1)
+        assert {group.version for group in (await anext(pipe.results(groups=100))).groups} == {1}
+
+
+async def test_a_broken_promise_makes_nothing_stale(url, run):
+    async with Pipeline(url, run) as pipe, serving(url, run, follower), Connection(url, run) as connection:
+        results = pipe.results(max_staleness=0, on_stale="drop")
+        await Policy(connection).promise(1)
+        await submit(pipe, 1)
+        batch = asyncio.ensure_future(anext(results))
+        assert not (await asyncio.wait([batch], timeout=0.3))[0]
+        await Policy(connection).promise(0)
+        assert (len((await batch).groups), (await batch).version) == (1, 0)
+
+
+async def test_a_checkpoint_keeps_more_ids_than_redis_does(url, run, monkeypatch):
+    monkeypatch.setattr("pipeline.client.consumer.REMEMBERED_IDS", 2)
+    async with Pipeline(url, run) as pipe, serving(url, run, follower):
+        await submit(pipe, 6)
+        async for _ in (results := pipe.results(groups=2, until_empty=True)):
+            checkpoint = results.state_dict()
+            await results.commit()
+    assert sorted(checkpoint["consumed"]) == list("012345")

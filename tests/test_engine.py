@@ -150,3 +150,10 @@ async def test_running_out_of_memory_shrinks_the_step_before_it_fails_a_job(engi
     most = 0
     with pytest.raises(TooLarge, match="memory"):
         await generate(engine, ids(90))
+
+
+async def test_a_reference_with_another_tokenizer_refuses(engine):
+    group = await generate(engine, [5], max_tokens=1)
+    assert group.tokenizer
+    with pytest.raises(InvalidRequest, match="another tokenizer"):
+        await Reference(engine).handle(group.model_copy(update={"tokenizer": "other"}))

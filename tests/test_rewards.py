@@ -44,7 +44,7 @@ async def test_math_verify():
     assert [sample.reward for sample in await rewarded(Reward("math-verify"), job)] == [1, 0]
 
 
-@pytest.mark.parametrize(("function", "bad"), [("moody", ["die"]), ("moody_async", [])])
+@pytest.mark.parametrize(("function", "bad"), [("moody", ["die"]), ("moody_async", ["block", "cancel"])])
 async def test_a_failure_costs_only_that_samples_reward(function, bad):
     role, bad = Reward(f"tests.support.rewards:{function}", timeout=1), ["raise", "hang", "nan", *bad]
     samples = await rewarded(role, make_job("q", completions=["ok", "none", *bad, "fine"]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.cli.embedded import free_port
+from pipeline.serving.child import free_port
 from tests.support.models import oracle
 from tests.support.processes import ROLLSTREAM, rollstream, until
 

@@ -36,6 +36,12 @@ def test_a_nucleus_wider_than_the_first_guess_is_found():
     )
 
 
+@pytest.mark.parametrize("fields", [{"top_k": 100_000}, {"top_p": 0.99999999}])
+def test_a_cut_that_keeps_everything(fields):
+    logits = torch.arange(2000.0)[None] * 50
+    assert draw_many(logits, Sampling(**fields), 1).tolist() == [[1999, 0, 0]]
+
+
 def test_a_draw_does_not_depend_on_its_batch_mates():
     logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(0))
     kinds = [Sampling(temperature=0), Sampling(top_p=0.5), Sampling(top_k=2000, temperature=2), Sampling()]

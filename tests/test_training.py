@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import tool_loop
 from pipeline import BlockingPipeline, Group, Sample
-from pipeline.cli.embedded import free_port
+from pipeline.serving.child import free_port
 from tests.support import rewards
 from tests.support.models import oracle, plain
 from tests.support.processes import ROLLSTREAM, rollstream, until

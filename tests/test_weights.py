@@ -214,8 +214,9 @@ async def test_a_delta_delivered_twice_changes_nothing(loop):
         latest = await Policy(connection).announce()
         assert await Policy(connection).announce(latest.model_copy(update={"version": 1})) == latest
     once = store.read(latest, store.Version())
-    twice = store.read(latest, once)
-    assert all(torch.equal(twice.tensors[name], weight) for name, weight in model.named_parameters())
+    twice = dict(once.tensors)
+    store._apply(load_file(loop.versions()[2] / "0000.safetensors"), twice, once)
+    assert all(torch.equal(twice[name], weight) for name, weight in model.named_parameters())
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["model.norm"]}])
@@ -301,3 +302,15 @@ async def test_s3_is_a_store(tiny, loop, monkeypatch):
             assert ((await loop.pipe.generate([5], ONE)).version, same(engine, model)) == (4, True)
     finally:
         mock.stop()
+
+
+async def test_half_precision_workers_get_their_own_dtype(tiny, loop):
+    engine, model = NativeEngine(Device(tiny(), "cpu", "bfloat16", cache_gib=0.05)), nudge(build(), 0)
+    async with serving(loop.url, loop.run, lambda link: Generate(engine, link)):
+        await loop.pipe.generate([5], ONE)
+        await loop.pipe.generate([5], ONE, min_version=await loop.publish(model))
+    published = load_file(loop.versions()[1] / "0000.safetensors")
+    assert ({one.dtype for one in published.values()}, same(engine, model.bfloat16())) == (
+        {torch.bfloat16},
+        True,
+    )

@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 from pipeline.cli import terminal
-from pipeline.cli.crew import cores
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import DEFAULT_URL, Connection
+from pipeline.streams.connection import DEFAULT_URL, Connection, check_reachable
 from workers.engine.protocol import Scorer
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
@@ -27,10 +26,19 @@ app = terminal.new_app()
 def worker(
     role: Literal["generate", "reference", "reward", "split"],
     model: Annotated[str | None, typer.Option(help="A model's name on the hub, or a folder.")] = None,
-    engine: Annotated[Literal["native", "stub"], typer.Option(help="What computes.")] = "native",
+    engine: Annotated[
+        Literal["native", "vllm", "sglang", "stub"], typer.Option(help="What computes.")
+    ] = "native",
+    engine_url: Annotated[str | None, typer.Option(help="Attach to this server, and launch none.")] = None,
+    engine_key: Annotated[str | None, typer.Option(help="That server's API key.")] = None,
+    engine_python: Annotated[str | None, typer.Option(help="Launch the server with this Python.")] = None,
+    engine_args: Annotated[str, typer.Option(help="More flags for the server, as one string.")] = "",
+    engine_timeout: Annotated[float, typer.Option(min=0, help="Seconds that the server has to start.")] = 900,
+    engine_weights: Annotated[str | None, typer.Option(help="A folder that the server can read too.")] = None,
     layers: Annotated[str | None, typer.Option(metavar="A:B", help="A split worker's layers.")] = None,
     reward: terminal.Reward = None,
     reward_timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for one call of the reward.")] = 30,
+    reward_processes: Annotated[int | None, typer.Option(min=1, help="Calls of the reward at once.")] = None,
     device: terminal.Device = None,
     dtype: terminal.Dtype = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all cores.")] = None,
@@ -42,6 +50,7 @@ def worker(
         float | None,
         typer.Option(min=0.2, help="Seconds until a dead worker's jobs move: 30, or 5 for split."),
     ] = None,
+    grace: Annotated[float, typer.Option(min=0, help="Seconds to finish jobs after SIGTERM.")] = 20,
     session_timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds until an idle session ends.")
     ] = 300,
@@ -57,8 +66,11 @@ def worker(
 
     if (role == "split") != bool(layers):
         raise InvalidRequest("a split worker needs --layers, and no other role takes it")
-    if role == "split" and engine != "native":
-        raise InvalidRequest("split decode runs on the native engine only")
+    remote = engine in ("vllm", "sglang")
+    if (role == "split" and engine != "native") or (role != "generate" and remote):
+        raise InvalidRequest(f"a {role} worker cannot use the {engine} engine")
+    if (engine_url or engine_args) and not remote and role == "generate":
+        raise InvalidRequest("--engine-url and --engine-args need --engine vllm or --engine sglang")
 
     def load() -> Any:
         if not model:
@@ -80,17 +92,22 @@ def worker(
 
         return NativeEngine(loaded, max_sequences, step_tokens)
 
-    async def check_redis() -> None:
-        async with Connection(redis, run):
-            pass
-
-    asyncio.run(check_redis())
+    asyncio.run(check_reachable(redis, run))
     connection = Connection(redis, run)
     served: Role[Any]
     if role == "reward":
         if not reward:
             raise InvalidRequest("a reward worker needs --reward")
-        served = Reward(reward, reward_timeout, threads or cores(), model)
+        served = Reward(reward, reward_timeout, reward_processes, model)
+    elif remote:
+        from workers.engine.remote.engine import RemoteEngine
+        from workers.engine.remote.server import Launch, Server
+
+        if not model:
+            raise InvalidRequest("a generate worker needs --model, for its tokenizer and its weights' names")
+        launch = None if engine_url else Launch(model, device, dtype, engine_python, engine_args)
+        server = Server(engine, launch, engine_url, engine_key, engine_timeout, stall_timeout)
+        served = Generate(RemoteEngine(model, server, engine_weights, max_sequences), connection)
     elif role == "split":
         loaded = load()
         from workers.roles.split import Split
@@ -98,11 +115,11 @@ def worker(
         served = Split(loaded, connection, max_sequences or 256, session_timeout)
     else:
         served = Generate(make_engine(), connection) if role == "generate" else Reference(make_engine())
-    asyncio.run(_serve(connection, served, lease or (5 if role == "split" else 30)))
+    asyncio.run(_serve(connection, served, lease or (5 if role == "split" else 30), grace))
 
 
-async def _serve(connection: Connection, role: Role[Any], lease: float) -> None:
-    worker, status = Worker(connection, role, lease), 0
+async def _serve(connection: Connection, role: Role[Any], lease: float, grace: float) -> None:
+    worker, status = Worker(connection, role, lease, grace=grace), 0
     worker.obey_signals()
     try:
         await worker.run()

@@ -100,6 +100,10 @@ class NoWorkers(PipelineError):
     code = "no_workers"
 
 
+class QueueFull(PipelineError):
+    code = "queue_full"
+
+
 class JobTimeout(PipelineError, TimeoutError):
     code = "timeout"
 

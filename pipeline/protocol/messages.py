@@ -20,7 +20,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     @classmethod
-    def checked(cls, **fields: Any) -> Self:
+    def checked(cls, /, **fields: Any) -> Self:
         """Build from users' input, with a typed one-line error."""
         try:
             return cls.model_validate(fields)
@@ -46,7 +46,7 @@ class Sampling(Message):
 
     if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
 
-        def __init__(self, **fields: Any) -> None:
+        def __init__(self, /, **fields: Any) -> None:
             try:
                 super().__init__(**fields)
             except ValidationError as error:
@@ -88,6 +88,7 @@ class Sample(Message):
     token_ids: Ids = []
     text: str | None = None
     logprobs: Floats | None = None
+    logprobs_kind: Literal["untempered", "renormalised"] | None = None  # set if not the usual meaning
     kept_logmass: Floats | None = None
     top_token_ids: IdRows | None = None
     top_logprobs: FloatRows | None = None
@@ -120,6 +121,11 @@ class Group(Message):
     samples: list[Sample] = Field(default=[], max_length=limits.SAMPLES)
     min_version: int = Field(default=0, ge=0, lt=2**53)
     skip_uniform: bool = False
+    tokenizer: str | None = None  # the fingerprint of the vocabulary that the generator used
+    seed_is_random: bool = False  # so an engine that takes no seed need not refuse the job
+    watcher: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")  # an inbox for the samples so far
+    score_prompt: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)  # with so many top logprobs
+    prompt_scores: Sample | None = None  # the policy's logprobs of the prompt, from its second token on
     stages: list[Stage] = []  # the whole route, so that a stale group can travel it again
 
     @field_validator("meta")

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def first_of(*work: Awaitable[Any]) -> Any:
@@ -11,6 +13,15 @@ async def first_of(*work: Awaitable[Any]) -> Any:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)
+
+
+async def all_of(*work: Awaitable[T]) -> list[T]:
+    """Like `gather`, but the first to fail cancels the others."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        return await asyncio.gather(*tasks)
     finally:
         await cancel(*tasks)
 

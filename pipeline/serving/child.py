@@ -1,12 +1,16 @@
-"""A child process that cannot outlive this one."""
+"""Child processes and scratch folders that cannot outlive this process."""
 
 import asyncio
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 # A watcher blocks on a pipe from the parent. However the parent ends, the pipe closes, and the watcher
@@ -67,3 +71,23 @@ class Child:
         self._process.kill()
         self._process.stdin.close()
         self._process.wait()
+
+
+@contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    folder = tempfile.mkdtemp(prefix="rollstream-", dir=parent)
+    sweeper = Child(["/bin/sleep", "2147483647"], output=subprocess.DEVNULL, scratch=folder)
+    try:
+        yield Path(folder).absolute()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        sweeper.kill()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,6 +12,10 @@ class NotHere(Exception):
     """Another worker should do this job. It goes back at no cost in attempts."""
 
 
+class EngineDied(NotHere):
+    """The job goes back too, but may be the cause, so the attempt counts."""
+
+
 class Role(ABC, Generic[M]):
     stage: str
     job_type: type[M]
@@ -28,6 +32,10 @@ class Role(ABC, Generic[M]):
     @abstractmethod
     async def handle(self, job: M) -> Message:
         """Do one job. A `PipelineError` fails it. Cancellation must free all that it used."""
+
+    def progress(self, job: M) -> int:
+        """How far `handle` has got. When this has grown, the job is saved for the next worker."""
+        return 0
 
     async def run(self) -> None:
         """Background work. It never returns; if it raises, the worker dies."""

@@ -1,35 +1,51 @@
-"""The loop that serves every role: take what there is room for, renew, finish, drain."""
+"""The loop that serves every role: take what there is room for, renew, save, finish, drain."""
 
 import asyncio
 import logging
 import signal
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from pipeline.protocol.codec import M, decode, encode
 from pipeline.protocol.errors import PipelineError, RedisUnavailable, WorkerError
 from pipeline.protocol.tasks import cancel, first_of
-from pipeline.serving.role import NotHere, Role
+from pipeline.serving.role import EngineDied, NotHere, Role
 from pipeline.streams.connection import Connection
-from pipeline.streams.lease import ALONE_FROM, Delivery, Lease
+from pipeline.streams.lease import Delivery, Lease
 
 log = logging.getLogger(__name__)
 
 _ROOM_POLL = 0.01
-_FINISH_BATCH = 128
+_BATCH = 128
 _RATE_SAMPLES = 30
+_FAREWELL_SECONDS = 3.0
+
+
+@dataclass
+class _Work:
+    delivery: Delivery
+    task: asyncio.Task[None] = field(init=False)
+    job: Any = None
+    saved: int = 0  # the role's measure of progress
+    saved_at: float = field(default_factory=time.monotonic)
 
 
 class Worker(Generic[M]):
     def __init__(
-        self, connection: Connection, role: Role[M], lease: float = 30.0, max_attempts: int = 5
+        self,
+        connection: Connection,
+        role: Role[M],
+        lease: float = 30.0,
+        max_attempts: int = 5,
+        grace: float = 20.0,
     ) -> None:
-        self._role = role
+        self._role, self._grace, self._save_seconds = role, grace, lease / 6
         self._lease = Lease(connection, f"stage:{role.stage}", lease, max_attempts)
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._work: dict[str, _Work] = {}
         self._outcomes: asyncio.Queue[Delivery] = asyncio.Queue()
         self._freed = asyncio.Event()
         self._draining = asyncio.Event()
@@ -38,11 +54,11 @@ class Worker(Generic[M]):
         self._history: deque[tuple[float, int, int]] = deque(maxlen=_RATE_SAMPLES)
 
     def drain(self) -> None:
-        """Take no more jobs, and return from `run` when those held are done."""
+        """Take no more jobs. Return from `run` when those held are done, or stop when the grace is over."""
         self._draining.set()
 
     def stop(self) -> None:
-        """Give back the jobs held, and return from `run` now."""
+        """Save and give back the jobs held, and return from `run` now."""
         self._stopped.set()
 
     def obey_signals(self) -> None:
@@ -53,26 +69,30 @@ class Worker(Generic[M]):
         )
 
     async def run(self) -> None:
-        await self._lease.renew(self._report())
-        log.info("%s worker %s is ready", self._role.stage, self._lease.name)
         try:
-            await first_of(
-                self._serve(), self._renew(), self._finish(), self._role.run(), self._stopped.wait()
-            )
+            await first_of(self._begin(), self._finish(), self._wind_down(), self._stopped.wait())
         finally:
-            await cancel(*self._tasks.values())
+            unfinished = list(self._work.values())
+            await cancel(*(work.task for work in unfinished))
         # Not reached after a crash: those jobs wait out the lease, and the attempt counts against them.
-        with suppress(RedisUnavailable):
-            await self._lease.leave()
+        with suppress(RedisUnavailable, TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await self._save(unfinished)
+                await self._lease.leave()
+
+    async def _begin(self) -> None:
+        await self._lease.renew(self._report())
+        log.info("%s worker %s has joined", self._role.stage, self._lease.name)
+        await first_of(self._serve(), self._renew(), self._role.run())
 
     async def _serve(self) -> None:
         while not self._draining.is_set():
-            room = self._role.room(len(self._tasks))
+            room = min(self._role.room(len(self._work)), 4 * _BATCH)
             if room <= 0:
                 await self._until_freed()
                 continue
             taken = await self._lease.take(room, self._role.version)
-            if taken and taken[0].attempt >= ALONE_FROM:
+            if taken and taken[0].alone:
                 await self._run_alone(taken[0])
                 continue
             for delivery in taken:
@@ -83,6 +103,11 @@ class Worker(Generic[M]):
                 await asyncio.sleep(0)  # the jobs reach the engine, so that `room` counts them
         while self._lease.held:
             await self._until_freed()
+
+    async def _wind_down(self) -> None:
+        await self._draining.wait()
+        await self._save(self._work.values())  # the machine may be gone before the grace is over
+        await asyncio.sleep(self._grace)
 
     async def _run_alone(self, suspect: Delivery) -> None:
         while self._lease.held.keys() - {suspect.entry}:
@@ -100,32 +125,41 @@ class Worker(Generic[M]):
 
     def _start(self, delivery: Delivery) -> None:
         self._abandon(delivery)  # an earlier attempt, if this worker lost the job and now has it again
-        self._tasks[delivery.entry] = asyncio.create_task(self._work(delivery))
+        work = self._work[delivery.entry] = _Work(delivery)
+        work.task = asyncio.create_task(self._do(work))
 
     def _abandon(self, delivery: Delivery) -> None:
-        if task := self._tasks.pop(delivery.entry, None):
-            task.cancel()
+        if work := self._work.pop(delivery.entry, None):
+            work.task.cancel()
 
-    async def _work(self, delivery: Delivery) -> None:
+    async def _do(self, work: _Work) -> None:
+        delivery = work.delivery
         try:
-            result = await self._role.handle(decode(delivery.body, self._role.job_type))
-            self._outcomes.put_nowait(replace(delivery, body=encode(result)))
-        except NotHere:
+            work.job = decode(delivery.body, self._role.job_type)
+            work.saved = self._role.progress(work.job)
+            self._outcomes.put_nowait(replace(delivery, body=encode(await self._role.handle(work.job))))
+        except NotHere as reason:
+            with suppress(RedisUnavailable):
+                await self._lease.save(
+                    [self._news(work)], "blame" if isinstance(reason, EngineDied) else "release"
+                )
             self._lease.drop(delivery)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if work.task.cancelling():
+                raise
             if not isinstance(error, PipelineError):
                 log.exception("job %r failed", delivery.id)
                 error = WorkerError(f"{type(error).__name__}: {error}")
             message = str(error)[:2000].encode(errors="replace").decode()
             self._outcomes.put_nowait(replace(delivery, code=error.code, message=message))
-        if self._tasks.get(delivery.entry) is asyncio.current_task():
-            del self._tasks[delivery.entry]
+        if self._work.get(delivery.entry) is work:
+            del self._work[delivery.entry]
         self._freed.set()
 
     async def _finish(self) -> None:
         while True:
             outcomes = [await self._outcomes.get()]
-            while len(outcomes) < _FINISH_BATCH and not self._outcomes.empty():
+            while len(outcomes) < _BATCH and not self._outcomes.empty():
                 outcomes.append(self._outcomes.get_nowait())
             await self._lease.finish(outcomes)
             self._finished += len(outcomes)
@@ -135,6 +169,21 @@ class Worker(Generic[M]):
             await asyncio.sleep(self._lease.interval)
             for lost in await self._lease.renew(self._report()):
                 self._abandon(lost)
+            due = time.monotonic() - self._save_seconds
+            await self._save(work for work in self._work.values() if work.saved_at < due)
+
+    async def _save(self, works: Iterable[_Work]) -> None:
+        if news := [delivery for delivery in map(self._news, list(works)) if delivery.body]:
+            await self._lease.save(news, "keep")
+
+    def _news(self, work: _Work) -> Delivery:
+        """With the job as it stands now, or with no body if it has not moved."""
+        body, progress = b"", self._role.progress(work.job) if work.job else 0
+        if progress > work.saved:
+            work.saved, work.saved_at = progress, time.monotonic()
+            with suppress(PipelineError):  # too large: the job will fail when it finishes
+                body = encode(work.job)
+        return replace(work.delivery, body=body)
 
     def _report(self) -> dict[str, Any]:
         report = self._role.report()

@@ -109,3 +109,8 @@ class Connection:
                     raise asyncio.CancelledError
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.5)
+
+
+async def check_reachable(url: str, run: str) -> None:
+    async with Connection(url, run):
+        pass

@@ -50,3 +50,8 @@ class Inbox:
                 # From the start again, since a new server's clock may give smaller ids.
                 await self._connection.call("post", self.name, self._read_to, _LIFETIME_MS)
                 self._read_to = b"0"
+
+
+async def deliver(connection: Connection, inbox: str, body: bytes) -> None:
+    """One letter, from a sender with no inbox of its own."""
+    await connection.call("post", "", 0, _LIFETIME_MS, inbox, body)

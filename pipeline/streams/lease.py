@@ -8,11 +8,11 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.streams.connection import Connection, text
 
-ALONE_FROM = 3  # from this attempt on a job runs alone, so that a poison job condemns no batch mate
+_ALONE_FROM = 3  # from this attempt on a job runs alone, so that a poison job condemns no batch mate
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,7 @@ class Delivery:
     body: bytes
     code: str
     message: str
+    alone: bool
 
 
 class Lease:
@@ -48,13 +49,27 @@ class Lease:
         async with self._turn:
             reclaim = time.monotonic() - self._connection.last_outage > self._seconds
             rows = await self._call(
-                "take", round(self._seconds * 1000), most, self._max_attempts, ALONE_FROM, int(reclaim), level
+                "take",
+                round(self._seconds * 1000),
+                most,
+                self._max_attempts,
+                _ALONE_FROM,
+                int(reclaim),
+                level,
             )
             taken = [
                 Delivery(
-                    text(entry), attempt, text(id), text(reply), text(route), body, text(code), text(why)
+                    text(entry),
+                    attempt,
+                    text(id),
+                    text(reply),
+                    text(route),
+                    body,
+                    text(code),
+                    text(why),
+                    bool(alone),
                 )
-                for entry, attempt, id, reply, route, body, code, why in rows
+                for entry, attempt, id, reply, route, body, code, why, alone in rows
             ]
             self.held.update((delivery.entry, delivery) for delivery in taken)
             return taken
@@ -83,6 +98,10 @@ class Lease:
         await self._call("finish", *flat)
         for outcome in outcomes:
             self.drop(outcome)
+
+    async def save(self, progress: Sequence[Delivery], then: Literal["keep", "release", "blame"]) -> None:
+        """Keep each new `body` for the job's next holder. With `blame`, this attempt counts against it."""
+        await self._call("save", then, *(field for d in progress for field in (d.entry, d.attempt, d.body)))
 
     def drop(self, delivery: Delivery) -> bool:
         held = self.held.get(delivery.entry)

@@ -75,6 +75,11 @@ class Ledger:
             for _, entry in entries
         ]
 
+    async def pop_newest(self, prefix: str) -> Reply | None:
+        """Take and commit in one move, for clients that cannot acknowledge."""
+        row = await self._connection.call("pop", prefix, REMEMBERED_IDS, _REMEMBERED_MS, patience=0)
+        return Reply(text(row[0]), row[1], text(row[2]), text(row[3])) if row else None
+
     async def forget(self, ids: Sequence[str]) -> None:
         await self._end(ids, 0)
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import redis
 
-from pipeline.cli.embedded import free_port
-from pipeline.serving.child import Child, python
+from pipeline.serving.child import Child, free_port, python
 
 ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import time
 
 
 def _one(text):
@@ -22,6 +23,10 @@ def moody(completions, **_):
 async def moody_async(completions, **_):
     if "hang" in completions:
         await asyncio.Future()
+    if "block" in completions:
+        time.sleep(1000)
+    if "cancel" in completions:
+        raise asyncio.CancelledError
     return list(map(_one, completions))
 
 

@@ -27,6 +27,14 @@ class Ending:
         text = self._text.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids, self._prompt)
         return text and text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
 
+    def settled_text(self, sample: Sample) -> str:
+        """The part of an unfinished sample's text that no later token can take back."""
+        text = self.text(sample) or ""
+        if sample.finish_reason:
+            return text
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        return text[: max(0, len(text) + 1 - max(map(len, self._stops), default=1))]
+
     def _says_stop(self, ids: list[int]) -> bool:
         after = self._prompt if len(ids) <= self._reach else ids[-self._reach - 1 : -self._reach]
         tail = self._text.decode(ids[-self._reach :], after, special=True) or ""

@@ -27,17 +27,18 @@ from workers.model.text import Tokenizer
 
 @dataclass(eq=False)
 class _Request(Sequence):
-    """One sample. Without an `ending` its tokens are given, and are only scored."""
+    """One sample. Its tokens are drawn until the `ending`, or they are `given` and only scored."""
 
     sample: Sample
     sampling: Sampling
     done: asyncio.Future[None]
     ending: Ending | None = None
     stream: int = 0
+    given: list[int] | None = None
 
     def draw(self, position: int) -> Draw:
         index = position - self.fork
-        return Draw(self.sampling, self.stream, index, None if self.ending else self.sample.token_ids[index])
+        return Draw(self.sampling, self.stream, index, self.given[index] if self.given else None)
 
 
 class NativeEngine:
@@ -73,15 +74,24 @@ class NativeEngine:
         )
 
     async def score(self, job: Group) -> None:
-        prompt, fork = job.prompt_ids, len(job.prompt_ids) - 1
         sampling = Sampling(temperature=job.sampling.temperature)
-        for sample in job.samples:
-            sample.ref_logprobs = []
+        scores = await self._score(job.prompt_ids, [sample.token_ids for sample in job.samples], sampling)
+        for sample, scored in zip(job.samples, scores, strict=True):
+            sample.ref_logprobs = scored.logprobs
+
+    async def score_prompt(self, prompt: list[int], top: int) -> Sample:
+        return (await self._score(prompt[:1], [prompt[1:]], Sampling(top_logprobs=top)))[0]
+
+    async def _score(
+        self, prompt: list[int], completions: list[list[int]], sampling: Sampling
+    ) -> list[Sample]:
+        fork, scores = len(prompt) - 1, [draws.blank(sampling) for _ in completions]
         await self._serve(
-            _Request(prompt + sample.token_ids[:-1], fork, fork, fork, sample, sampling, asyncio.Future())
-            for sample in job.samples
-            if sample.token_ids
+            _Request(prompt + given[:-1], fork, fork, fork, sample, sampling, asyncio.Future(), given=given)
+            for given, sample in zip(completions, scores, strict=True)
+            if given
         )
+        return scores
 
     async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> None:
         """Keys and values are computed anew, so each logprob is what a forward pass of its version gives."""
@@ -157,13 +167,11 @@ class NativeEngine:
         sample = request.sample
         request.wanted += 1
         self._tokens += 1
+        draws.append(sample, pick, self.version)
         if request.ending:
-            draws.append(sample, pick, self.version)
             request.tokens.append(pick.token)
             finished = request.ending.reached(sample)
         else:
-            assert sample.ref_logprobs is not None
-            sample.ref_logprobs.append(pick.logprob)
             finished = request.wanted == len(request.tokens)
         if finished:
             self._end(request)

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from pipeline.protocol.messages import Chat, Group
+from pipeline.protocol.messages import Chat, Group, Sample
 
 
 class Text(Protocol):
@@ -11,6 +11,7 @@ class Text(Protocol):
     vocabulary: int
     context: int
     stop_ids: set[int]
+    fingerprint: str | None
 
     def encode_prompt(self, prompt: str | Chat) -> list[int]: ...
 
@@ -27,6 +28,9 @@ class Engine(Protocol):
 
     async def generate(self, job: Group) -> None:
         """Extend each unfinished sample in place, until it has a `finish_reason`."""
+
+    async def score_prompt(self, prompt: list[int], top: int) -> Sample:
+        """The untempered logprob of each token but the first."""
 
     async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> None:
         """Take on new weights between two steps. Samples under way go on."""

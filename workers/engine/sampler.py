@@ -112,5 +112,9 @@ def _truncate(logits: Tensor, total: Tensor, draws: Sequence[Draw]) -> Tensor:
         if count == max(limits) or not (mass[:, -1:] < goal).any():
             break
         count = max(limits)
-    last = torch.where(top_p < 1, (mass < goal).sum(-1, keepdim=True), count).minimum(top_k - 1)
+    last = (
+        torch.where(top_p < 1, (mass < goal).sum(-1, keepdim=True), count)
+        .minimum(top_k - 1)
+        .clamp(max=count - 1)
+    )
     return logits.masked_fill_(logits < best.gather(1, last), -torch.inf)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.protocol.messages import Chat, Group
+from pipeline.protocol.messages import Chat, Group, Sample, Sampling
 from workers.engine import draws
 from workers.engine.ending import Ending
 from workers.engine.protocol import Text
@@ -18,6 +18,8 @@ _ALPHABET = b"abcdefghijklmnopqrstuvwxyz 0123456789"
 
 
 class Bytes:
+    fingerprint: str | None = None
+
     def __init__(self) -> None:
         self.vocabulary, self.context, self.stop_ids = 2**31, 1 << 20, set[int]()
 
@@ -41,6 +43,11 @@ def logprob_of(token: int) -> float:
     return -(token % 16 + 1) / 4
 
 
+def _pick(token: int, top: int) -> draws.Pick:
+    tops = list(range(token, token + top))
+    return draws.Pick(token, logprob_of(token), 0.0, tops, list(map(logprob_of, tops)))
+
+
 class StubEngine:
     skeleton: Any = None
 
@@ -60,9 +67,7 @@ class StubEngine:
             for sample, stream in zip(job.samples, streams, strict=True):
                 if sample.finish_reason is None:
                     token = token_at(stream, len(sample.token_ids))
-                    tops = list(range(token, token + count))
-                    pick = draws.Pick(token, logprob_of(token), 0.0, tops, list(map(logprob_of, tops)))
-                    draws.append(sample, pick, self.version)
+                    draws.append(sample, _pick(token, count), self.version)
                     ending.reached(sample)
                     self._tokens += 1
             return all(sample.finish_reason for sample in job.samples)
@@ -77,6 +82,12 @@ class StubEngine:
             return True
 
         await self._serve(job, step)
+
+    async def score_prompt(self, prompt: list[int], top: int) -> Sample:
+        scores = draws.blank(Sampling(top_logprobs=top))
+        for token in prompt[1:]:
+            draws.append(scores, _pick(token, top), self.version)
+        return scores
 
     async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> None:
         self.version = version

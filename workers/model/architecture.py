@@ -73,16 +73,18 @@ def stop_ids(config: Any) -> set[int]:
     return {id for ids in found if ids is not None for id in ([ids] if isinstance(ids, int) else ids)}
 
 
-def fingerprint(config: Any) -> str:
+def fingerprint(config: Any, download: bool = True) -> str | None:
     """The same for every copy of a model, wherever it lies and however it is sharded."""
     folder, firsts = Path(cached_file(config.name_or_path, "config.json")).parent, {}
-    if not any(folder.glob("*.safetensors")) and not Path(config.name_or_path).is_dir():
+    if download and not any(folder.glob("*.safetensors")) and not Path(config.name_or_path).is_dir():
         folder = Path(snapshot_download(config.name_or_path, allow_patterns="model*.safetensors"))
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as weights:
             for name in weights.keys():  # noqa: SIM118
                 part = weights.get_slice(name)
                 firsts[name] = part[:1].flatten()[:64].bfloat16().tolist() if part.get_shape() else []
+    if not firsts:
+        return None
     rope = getattr(config.get_text_config(), "rope_parameters", None)
     return hashlib.sha256(json.dumps([config.model_type, rope, firsts], sort_keys=True).encode()).hexdigest()[
         :12

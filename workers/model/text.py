@@ -12,6 +12,13 @@ from workers.model import architecture
 from workers.model.architecture import one_line
 
 
+def _fingerprint(tokenizer: Any) -> str:
+    """Without added tokens, which a base model and its fine-tunes often name differently."""
+    added = tokenizer.added_tokens_decoder
+    vocabulary = sorted(pair for pair in tokenizer.get_vocab().items() if pair[1] not in added)
+    return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:12]
+
+
 class Tokenizer:
     """A model without a tokenizer still serves ids."""
 
@@ -28,8 +35,7 @@ class Tokenizer:
         self.context, self.stop_ids = architecture.context(config), architecture.stop_ids(config)
         if self._loaded and self._loaded.eos_token_id is not None:
             self.stop_ids.add(self._loaded.eos_token_id)
-        vocabulary = sorted(self._loaded.get_vocab().items()) if self._loaded else []
-        self.fingerprint = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:12]
+        self.fingerprint = _fingerprint(self._loaded) if self._loaded else None
 
     @property
     def _tokenizer(self) -> Any:

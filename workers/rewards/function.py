@@ -23,22 +23,16 @@ class RewardFunction:
         """`name` comes from the command line, never from a message."""
         self._function = _find(name)
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        self._loop = asyncio.Runner()  # one for all calls, which may share a client
         parameters = inspect.signature(self._function).parameters
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._accepted = None if open_ended else set(parameters)
 
-    async def __call__(self, columns: dict[str, Any]) -> Outcome:
+    def __call__(self, columns: dict[str, Any]) -> Outcome:
         try:
             value = self._begin(columns)
-            return _checked(await value if inspect.isawaitable(value) else value, columns)
-        except (Exception, SystemExit) as error:
-            return _describe(error)
-
-    def blocking(self, columns: dict[str, Any]) -> Outcome:
-        try:
-            value = self._begin(columns)
-            return _checked(asyncio.run(value) if inspect.iscoroutine(value) else value, columns)
-        except (Exception, SystemExit) as error:
+            return _checked(self._loop.run(value) if inspect.iscoroutine(value) else value, columns)
+        except BaseException as error:
             return _describe(error)
 
     def _begin(self, columns: dict[str, Any]) -> Any:
@@ -88,7 +82,7 @@ def _serve(name: str, descriptor: int) -> None:
         while data := channel.recv(1 << 20):
             calls.feed(data)
             for columns in calls:
-                channel.sendall(pack(function.blocking(columns)))
+                channel.sendall(pack(function(columns)))
 
 
 if __name__ == "__main__":

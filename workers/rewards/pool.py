@@ -1,4 +1,4 @@
-"""Processes that run a blocking reward function. Only a process can be stopped in the middle of a hang."""
+"""Processes that run a reward function. Only a process can be stopped in the middle of a hang."""
 
 import asyncio
 import socket

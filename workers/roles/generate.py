@@ -1,11 +1,14 @@
 """Samples each group from the policy."""
 
+import asyncio
 from typing import Any
 
+from pipeline.protocol.codec import encode
 from pipeline.protocol.messages import Group
 from pipeline.protocol.tasks import first_of
-from pipeline.serving.role import Role
+from pipeline.serving.role import NotHere, Role
 from pipeline.streams.connection import Connection
+from pipeline.streams.inbox import deliver
 from workers.engine.checks import prepare
 from workers.engine.ending import Ending
 from workers.engine.protocol import Engine
@@ -17,7 +20,7 @@ class Generate(Role[Group]):
 
     def __init__(self, engine: Engine, connection: Connection | None = None) -> None:
         """With a connection, it follows the run's policy versions."""
-        self._engine = engine
+        self._engine, self._connection = engine, connection
         self._follower = Follower(connection, engine.skeleton, engine.swap) if connection else None
 
     @property
@@ -27,20 +30,42 @@ class Generate(Role[Group]):
     async def handle(self, job: Group) -> Group:
         engine = self._engine
         await prepare(engine.text, job)
+        job.tokenizer = engine.text.fingerprint
         if self._follower:
             spans = [span.version for sample in job.samples for span in sample.versions]
-            await self._follower.reach(max([job.min_version, *spans]))
-        await engine.generate(job)
+            if await self._follower.reach(max([job.min_version, *spans])) and not engine.room():
+                raise NotHere  # jobs that wait take no room, so more may have gathered here than can start
+        if job.score_prompt is not None:
+            job.prompt_scores = await engine.score_prompt(job.prompt_ids, job.score_prompt)
         ending = Ending(engine.text, job)
+        if job.watcher and self._connection:
+            await first_of(engine.generate(job), self._show(job, ending, self._connection, job.watcher))
+        else:
+            await engine.generate(job)
         for sample in job.samples:
             sample.text = ending.text(sample)
         return job
 
+    def progress(self, job: Group) -> int:
+        return sum(len(sample.token_ids) for sample in job.samples)
+
     def room(self, held: int) -> int:
-        return 0 if self._follower and not self._follower.has_room() else self._engine.room()
+        return 0 if self._follower and not self._follower.caught_up else self._engine.room()
 
     async def run(self) -> None:
         await first_of(*(part.run() for part in (self._engine, self._follower) if part))
 
     def report(self) -> dict[str, Any]:
-        return {**self._engine.report(), **(self._follower.report() if self._follower else {})}
+        following = self._follower.report() if self._follower else {}
+        return {**self._engine.report(), **following, "context": self._engine.text.context}
+
+    async def _show(self, job: Group, ending: Ending, connection: Connection, watcher: str) -> None:
+        """A letter holds all tokens so far, so none needs to arrive. They come less often as they grow."""
+        shown = 0
+        while True:
+            await asyncio.sleep(0.05 + shown / 10_000)
+            if self.progress(job) > shown:
+                shown = self.progress(job)
+                for sample in job.samples:
+                    sample.text = ending.settled_text(sample)
+                await deliver(connection, watcher, encode(job.model_copy(update={"prompt": None})))

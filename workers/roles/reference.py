@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group
 from pipeline.serving.role import Role
 from workers.engine.checks import check_ids, check_length, check_variety, encode_prompt
@@ -17,6 +18,10 @@ class Reference(Role[Group]):
     async def handle(self, job: Group) -> Group:
         engine = self._engine
         check_variety(job)
+        if len({job.tokenizer, engine.text.fingerprint} - {None}) > 1:
+            raise InvalidRequest(
+                "the reference model has another tokenizer than the model that drew these ids"
+            )
         await encode_prompt(engine.text, job)
         for sample in job.samples:
             if not sample.token_ids and sample.text:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from pipeline.protocol.messages import Group, Sample
+from pipeline.serving.child import cores
 from pipeline.serving.role import Role
 from workers.engine.checks import check_variety
 from workers.engine.protocol import Text
@@ -14,7 +15,7 @@ from workers.rewards.pool import Pool
 
 log = logging.getLogger(__name__)
 
-_ASYNC_JOBS = 64
+_ASYNC_PROCESSES = 16
 _LOGGED_ERRORS = 5
 
 
@@ -22,12 +23,12 @@ class Reward(Role[Group]):
     stage, job_type = "reward", Group
 
     def __init__(
-        self, name: str, timeout: float = 30.0, processes: int = 1, model: str | None = None
+        self, name: str, timeout: float = 30.0, processes: int | None = None, model: str | None = None
     ) -> None:
         """`model` lends its tokenizer to samples that come as ids alone."""
         self._name, self._timeout, self._model = name, timeout, model
-        self._function, self._pool = RewardFunction(name), Pool(name, processes + 1)
-        self._slots = _ASYNC_JOBS if self._function.is_async else 2 * (processes + 1)
+        usual = _ASYNC_PROCESSES if RewardFunction(name).is_async else min(cores(), 8) + 1
+        self._pool, self._slots = Pool(name, processes or usual), 2 * (processes or usual)
         self._text: asyncio.Future[Text] | None = None
         self._errors = 0
 
@@ -67,10 +68,7 @@ class Reward(Role[Group]):
 
     async def _call(self, columns: dict[str, Any]) -> Outcome:
         try:
-            if not self._function.is_async:
-                return await self._pool.call(columns, self._timeout)
-            async with asyncio.timeout(self._timeout):
-                return await self._function(columns)
+            return await self._pool.call(columns, self._timeout)
         except TimeoutError:
             return f"it gave no answer in {self._timeout:g} s"
         except OSError as error:

@@ -13,7 +13,7 @@ import torch
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group, Prompt, Sample, Sampling
-from pipeline.protocol.tasks import cancel, first_of
+from pipeline.protocol.tasks import all_of, first_of
 from pipeline.streams.connection import DEFAULT_URL, Connection
 from workers.engine import draws
 from workers.engine.checks import prepare
@@ -117,13 +117,9 @@ class SplitClient:
             raise InvalidRequest("a stream is one sample; use `generate` for more")
         await prepare(self._text, job)
         ending, shown = Ending(self._text, job), ""
-        held_back = max(map(len, job.sampling.stop), default=1) - 1
         async with aclosing(self._decode(job, 0)) as tokens:
             async for token in tokens:
-                text = ending.text(token.sample) or ""
-                if not token.sample.finish_reason:
-                    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-                    text = text[: max(0, len(text) - held_back)]
+                text = ending.settled_text(token.sample)
                 yield token._replace(text=text[len(shown) :])
                 shown = max(shown, text, key=len)
 
@@ -136,11 +132,7 @@ class SplitClient:
             async for _ in self._decode(job, index):
                 pass
 
-        tasks = [asyncio.create_task(finish(index)) for index in range(job.sampling.n)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            await cancel(*tasks)
+        await all_of(*map(finish, range(job.sampling.n)))
         return job
 
     async def _decode(self, job: Group, index: int) -> AsyncGenerator[Token, None]:

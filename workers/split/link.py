@@ -26,9 +26,9 @@ _RESEND_SECONDS = 2.0
 
 class Link:
     def __init__(
-        self, connection: Connection, identity: dict[str, str], layers: range, timeout: float | None
+        self, connection: Connection, identity: dict[str, Any], layers: range, timeout: float | None
     ) -> None:
-        """`identity` is the model, fingerprint and dtype that the workers must have."""
+        """`identity` is the workers' model, fingerprint and dtype."""
         self._connection, self.identity, self._layers, self._timeout = connection, identity, layers, timeout
         self.inbox = Inbox(connection)
         self.outbox = Outbox(connection, uuid.uuid4().hex, Bounds(100_000, 1 << 30, timeout, reply_ttl=20))
@@ -43,7 +43,7 @@ class Link:
             raise
 
     async def path(self, patient: bool) -> list[str]:
-        """The stages to visit. A path that is broken is refused at once, unless a worker may be restarting."""
+        """The stages to visit. A broken path is refused at once, unless a worker may be restarting."""
         absence = Absence(self._connection.run, self._timeout)
         while True:
             workers = await self._workers()
@@ -88,7 +88,7 @@ class Link:
 
 
 def find_path(
-    workers: list[tuple[str, dict[str, Any]]], identity: dict[str, str], layers: range
+    workers: list[tuple[str, dict[str, Any]]], identity: dict[str, Any], layers: range
 ) -> list[str]:
     """Where ranges compete, each worker is as likely as another."""
     spans = [(int(stage.split(":")[1]), int(stage.split(":")[2]), info) for stage, info in workers]

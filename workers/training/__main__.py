@@ -1,7 +1,6 @@
 """`rollstream train`. Under torchrun: `torchrun --nproc-per-node N -m workers.training ...`."""
 
 import asyncio
-import hashlib
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -67,8 +66,7 @@ def train(
     saved = folder.saved()
     if saved and (changed := [name for name, value in identity.items() if saved["identity"][name] != value]):
         raise InvalidRequest(f"{out} was begun with another {', '.join(changed)}; choose another --out")
-    # The same before the first checkpoint too, so that a restarted trainer knows its jobs.
-    name = hashlib.sha256(str(out.resolve()).encode()).hexdigest()[:8]
+    name = ranks.gather(folder.name() if ranks.first else "")[0]
     identity = saved["identity"] if saved else {**identity, "name": name}
     served = loading.choose_dtype(dtype, loading.choose_devices(device)[0])
     settings = Settings(
@@ -80,6 +78,7 @@ def train(
         max_staleness,
         save_every,
         seed,
+        not redis,
         store or out / "weights",
         served,
         identity,

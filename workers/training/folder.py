@@ -1,6 +1,7 @@
 """A training run's folder: metrics, the reward plot, and a checkpoint that is only ever replaced whole."""
 
 import json
+import secrets
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -18,6 +19,14 @@ FORMAT = 1
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self._metrics = path, path / "checkpoint", path / "metrics.jsonl"
+
+    def name(self) -> str:
+        """Begins this run's job ids. With it, a trainer killed before a checkpoint knows its jobs."""
+        file = self.path / ".name"
+        if not file.exists():
+            self.path.mkdir(parents=True, exist_ok=True)
+            file.write_text(secrets.token_hex(4))
+        return file.read_text()
 
     def saved(self) -> dict[str, Any] | None:
         if not self.checkpoint.exists():
@@ -58,7 +67,6 @@ class Folder:
 
     def rewind(self, step: int) -> None:
         """Steps after the checkpoint will be trained again, so their lines go."""
-        self.path.mkdir(parents=True, exist_ok=True)
         with self._metrics.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(map(len, file.readlines()[:step])))

@@ -30,6 +30,7 @@ class Settings:
     max_staleness: int
     save_every: int
     seed: int
+    seeded_draws: bool
     store: str | Path
     served_dtype: torch.dtype | None
     identity: dict[str, Any]  # what must not change when the run resumes
@@ -77,7 +78,7 @@ class Trainer:
         self._consumers, self._submitted = saved["consumers"], self._floor
 
     async def train(self, url: str, run: str, show: Callable[[dict[str, Any]], None]) -> None:
-        settings, first = self._settings, self._ranks.first
+        settings, first, start = self._settings, self._ranks.first, self._submitted
         with Publisher(settings.store, url, run, dtype=settings.served_dtype) as publisher:
             async with Pipeline(url, run) as pipe:
                 results = pipe.results(
@@ -91,7 +92,12 @@ class Trainer:
                 while self._step < settings.steps:
                     began = time.monotonic()
                     if first:
-                        await self._feed(pipe, publisher.publish(self._model))
+                        version = publisher.publish(self._model)
+                        if self._submitted > start and settings.max_staleness:
+                            version = 0  # pacing sees to it, and training goes on while the files are written
+                        else:
+                            publisher.wait()
+                        await self._feed(pipe, version)
                     self._ranks.gather(None)
                     asked = time.monotonic()
                     batch = await anext(results, _EMPTY)
@@ -112,7 +118,8 @@ class Trainer:
             number, self._submitted = self._submitted, self._submitted + 1
             if number not in self._ahead:
                 job = nth(self._jobs, number, settings.seed)
-                sampling = job["sampling"].model_copy(update={"seed": settings.seed << 32 | number})
+                seed = settings.seed << 32 | number if settings.seeded_draws else None
+                sampling = job["sampling"].model_copy(update={"seed": seed})
                 job = {**job, "sampling": sampling, "id": f"{settings.identity['name']}/{number}"}
                 await pipe.submit(**job, stages=stages, min_version=version)
 

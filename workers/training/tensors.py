@@ -29,7 +29,7 @@ class Tensors:
     advantages: Tensor
     old_logprobs: Tensor | None
     ref_logprobs: Tensor | None
-    kept_logmass: Tensor
+    kept_logmass: Tensor | None
     cu_seqlens: Tensor
     """`[samples + 1]`: where each sample begins when they are packed."""
 
@@ -66,6 +66,15 @@ def to_tensors(
     def on_completions(rows: Sequence[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         return join([[0] * len(prompt) + row for (prompt, _), row in zip(pairs, rows, strict=True)], dtype)
 
+    if kinds := {sample.logprobs_kind for sample in samples if sample.logprobs_kind}:
+        raise InvalidRequest(
+            f"these logprobs are {min(kinds)}; set `logprobs_kind` to None to use them anyway"
+        )
+    kept = [
+        sample.kept_logmass if group.sampling.truncated else [0] * len(sample.token_ids)
+        for group in groups
+        for sample in group.samples
+    ]
     old, reference = [sample.logprobs for sample in samples], [sample.ref_logprobs for sample in samples]
     return Tensors(
         input_ids=join([prompt + sample.token_ids for prompt, sample in pairs], torch.long, pad_id),
@@ -77,6 +86,6 @@ def to_tensors(
         ),
         old_logprobs=None if None in old else on_completions(old),
         ref_logprobs=None if None in reference else on_completions(reference),
-        kept_logmass=on_completions([s.kept_logmass or [0] * len(s.token_ids) for s in samples]),
+        kept_logmass=None if None in kept else on_completions(kept),
         cu_seqlens=torch.tensor([0, *accumulate(lengths)], dtype=torch.int32),
     )

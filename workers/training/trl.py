@@ -70,6 +70,7 @@ class TrlRollouts:
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             weights = accelerator.get_state_dict(trainer.model_wrapped)  # every rank takes part
         version = self._publisher.publish(weights) if accelerator.is_main_process else 0
+        self._publisher.wait()
         return int(require("accelerate.utils", "trl").broadcast_object_list([version])[0])
 
 

@@ -12,13 +12,17 @@ from pipeline.protocol.errors import BadWeights
 class Layout(BaseModel):
     weights: list[tuple[list[str], list[int]]]
     """Each weight's names, of which a tied one has several, and its shape."""
+    dtype: str | None = None
+    """The half-precision type of all of them, if they have one."""
 
     @classmethod
     def of(cls, module: Any) -> Self:
         state, names = module.state_dict(keep_vars=True), defaultdict(list)
         for name, tensor in state.items():
             names[id(tensor)].append(name)
-        return cls(weights=[(tied, list(state[tied[0]].shape)) for tied in names.values()])
+        kinds = {str(tensor.dtype).removeprefix("torch.") for tensor in state.values() if not tensor.is_meta}
+        half = kinds.pop() if kinds in ({"bfloat16"}, {"float16"}) else None
+        return cls(weights=[(tied, list(state[tied[0]].shape)) for tied in names.values()], dtype=half)
 
     def check(self, update: Mapping[str, Any]) -> None:
         if strange := update.keys() - {name for names, _ in self.weights for name in names}:

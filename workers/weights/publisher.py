@@ -17,6 +17,7 @@ from pipeline.streams.connection import DEFAULT_URL, Connection
 from pipeline.streams.policy import Announcement, Policy
 from pipeline.streams.survey import survey
 from workers.model.architecture import one_line
+from workers.model.loading import DTYPES
 from workers.weights.layout import Layout
 from workers.weights.snapshot import snapshot
 from workers.weights.store import Store, Version, read
@@ -29,7 +30,7 @@ class Publisher:
 
     Args:
         store: a folder that all workers can read, or an fsspec URL.
-        dtype: the type to publish in. Default: each weight's own.
+        dtype: the type to publish in. Default: half-precision workers' own, else each weight's.
         full_every: at least every so many versions, one is written whole.
     """
 
@@ -70,7 +71,12 @@ class Publisher:
 
         If writing falls behind, a version that has not been begun is passed over for the next.
         """
-        return self._thread.block_on(self._enqueue(snapshot(weights, self._dtype)))
+        shared = self._thread.block_on(self._policy.layout())
+        layout = Layout.model_validate_json(shared) if shared else None
+        tensors = snapshot(weights, self._dtype or (DTYPES.get(layout.dtype or "") if layout else None))
+        if layout:
+            layout.check(tensors)
+        return self._thread.block_on(self._enqueue(tensors))
 
     def wait(self) -> None:
         """Return when the last version is written and announced."""
@@ -102,8 +108,6 @@ class Publisher:
     async def _enqueue(self, tensors: dict[str, Tensor]) -> int:
         if self._writing and self._writing.done():
             await self._finish()
-        if layout := await self._policy.layout():
-            Layout.model_validate_json(layout).check(tensors)
         self._number = max(self._number, await self._policy.current()) + 1
         await self._policy.promise(self._number)
         self._next = self._number, tensors

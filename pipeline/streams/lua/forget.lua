@@ -6,19 +6,11 @@ local done, time = run .. 'done', now()
 
 ignore_maxmemory()
 for i = 4, #ARGV do
-  local place = locate(reply, ARGV[i])
-  if place then
-    remove(place.stream, place.entry)
-    refund(reply, place)
-    redis.call('HDEL', run .. 'ledger:' .. reply, ARGV[i])
-  end
+  forget(reply, ARGV[i])
   if remembered > 0 then redis.call('ZADD', done, time, ARGV[i]) end
 end
 
-if remembered > 0 then
-  redis.call('ZREMRANGEBYRANK', done, 0, -remembered - 1)
-  redis.call('PEXPIRE', done, ARGV[3])
-end
+if remembered > 0 then trim_done(remembered, ARGV[3]) end
 if reply ~= RESULTS and redis.call('EXISTS', run .. 'ledger:' .. reply) == 0 then
   redis.call('DEL', run .. 'reply:' .. reply)
 end

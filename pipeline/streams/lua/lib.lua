@@ -9,6 +9,7 @@
 --   info:STREAM    hash    consumer -> JSON for `status`
 --   served         set     the streams that have a holder
 --   inbox:NAME     stream  the steps of split sessions, or their answers
+--   saved:STREAM   hash    entry -> the job as far as it got; entry:at -> the attempt that got there
 --   bell:STREAM    list    at most one item; wakes one idle consumer
 --   policy         stream  the latest version's announcement, under the id VERSION-0
 --   promised       string  the version that a publisher is writing now
@@ -100,6 +101,14 @@ end
 local function remove(stream, entry)
   redis.pcall('XACK', run .. stream, GROUP, entry)
   redis.call('XDEL', run .. stream, entry)
+  if stream == GENERATE then redis.call('HDEL', run .. 'saved:' .. stream, entry, entry .. ':at') end
+end
+
+-- `attempts` is how many of its deliveries count against the job.
+local function release(stream, entry, attempts)
+  redis.call('XCLAIM', run .. stream, GROUP, RELEASED, 0, entry, 'RETRYCOUNT', attempts, 'JUSTID')
+  redis.call('ZADD', run .. 'leases:' .. stream, 0, RELEASED)
+  ring(stream)
 end
 
 local function charge(reply, cost)
@@ -157,4 +166,18 @@ end
 -- The version that the trainer has reached, even if its files are not complete yet.
 local function current_version()
   return math.max((announced_version()), tonumber(redis.call('GET', run .. 'promised') or 0))
+end
+
+local function forget(reply, id)
+  local place = locate(reply, id)
+  if place then
+    remove(place.stream, place.entry)
+    refund(reply, place)
+    redis.call('HDEL', run .. 'ledger:' .. reply, id)
+  end
+end
+
+local function trim_done(remembered, milliseconds)
+  redis.call('ZREMRANGEBYRANK', run .. 'done', 0, -remembered - 1)
+  redis.call('PEXPIRE', run .. 'done', milliseconds)
 end

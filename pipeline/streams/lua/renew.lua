@@ -26,11 +26,7 @@ for i = 5, #ARGV, 4 do
   end
 end
 
-for entry, attempt in pairs(attempts) do
-  redis.call('XCLAIM', run .. stream, GROUP, RELEASED, 0, entry, 'RETRYCOUNT', attempt - 1, 'JUSTID')
-  redis.call('ZADD', leases, 0, RELEASED)
-  ring(stream)
-end
+for entry, attempt in pairs(attempts) do release(stream, entry, attempt - 1) end
 
 if lease > 0 then
   redis.call('ZADD', leases, now() + lease, consumer)

@@ -2,7 +2,7 @@
 -- ARGV: stream, consumer, lease in ms, most jobs, most attempts (0: no limit), the attempt from which a
 -- job runs alone, and whether to reclaim from the silent (1) or only what was given back (0). Then, for
 -- a worker, the version that it holds; for a trainer, how many groups may be under way for it (-1: any).
--- Returns {entry, attempt, id, reply, route, body, code, message} for each.
+-- Returns {entry, attempt, id, reply, route, body, code, message, whether it must run alone} for each.
 
 local stream, consumer, lease, room = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local max_attempts, alone_from, reclaim = tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7] == '1'
@@ -15,7 +15,13 @@ local function bury(job, reason)
     'reply', job.reply or '', 'route', job.route or '', 'body', job.body or '', 'message', reason)
 end
 
-local function consider(entry, flat, attempt)
+-- Deliveries since the job last made progress, so that a long job may outlive any number of workers.
+local function strikes(entry, attempt)
+  if attempt == 1 then return 1 end
+  return attempt + 1 - (redis.call('HGET', run .. 'saved:' .. stream, entry .. ':at') or 1)
+end
+
+local function consider(entry, flat, attempt, alone, saved)
   local job = fields(flat)
   if not (job.id and job.reply and job.body) then
     bury(job, 'the entry lacks an id, a reply or a body')
@@ -23,7 +29,7 @@ local function consider(entry, flat, attempt)
   end
   local place = live(job.reply, job.id, stream, entry)
   if not place then return remove(stream, entry) end
-  if max_attempts > 0 and attempt > max_attempts then
+  if max_attempts > 0 and strikes(entry, attempt) > max_attempts then
     job.code = 'dead_lettered'
     job.message = max_attempts .. ' workers died or hung while they held this job at ' .. stream
     bury(job, job.message)
@@ -35,8 +41,8 @@ local function consider(entry, flat, attempt)
     refund(RESULTS, place)
     record(RESULTS, job.id, place)
   end
-  taken[#taken + 1] =
-    { entry, attempt, job.id, job.reply, job.route or '', job.body, job.code or '', job.message or '' }
+  taken[#taken + 1] = { entry, attempt, job.id, job.reply, job.route or '', saved or job.body, job.code or '',
+    job.message or '', alone and 1 or 0 }
 end
 
 local function take_over(holder)
@@ -44,10 +50,11 @@ local function take_over(holder)
   if #pending < 1 then return dismiss(stream, holder) end
   for _, line in ipairs(pending) do
     local entry, attempt = line[1], line[4] + 1
-    local alone = max_attempts > 0 and attempt >= alone_from
+    local alone = max_attempts > 0 and strikes(entry, attempt) >= alone_from
     if alone and #taken > 0 then room = 0 return end
     local claimed = redis.call('XCLAIM', key, GROUP, consumer, 0, entry)[1]
-    if claimed then consider(entry, claimed[2], attempt) else remove(stream, entry) end
+    local saved = redis.call('HGET', run .. 'saved:' .. stream, entry)
+    if claimed then consider(entry, claimed[2], attempt, alone, saved) else remove(stream, entry) end
     if holder ~= RELEASED then count('reclaimed') end
     room = alone and 0 or room - 1
     if room == 0 then return end

@@ -1,0 +1,154 @@
+"""Answers as vLLM 0.32 and SGLang 1.0 do, traps included, from a plain forward pass.
+
+It takes the real servers' command lines: `python mock_engine.py -m MODULE FLAGS...`.
+"""
+
+import argparse
+import asyncio
+import os
+from pathlib import Path
+
+import torch
+from aiohttp import web
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+for flag in ("-m", "--port", "--config", "--admin-api-key"):
+    parser.add_argument(flag)
+parser.add_argument("--model", "--model-path")
+parser.add_argument("--logprobs-mode", default="raw_logprobs")
+options, rest = parser.parse_known_args()
+if "--no-such-flag" in rest:
+    parser.error("unrecognized arguments: --no-such-flag")
+torch.set_num_threads(1)
+torch.set_grad_enabled(False)
+model = AutoModelForCausalLM.from_pretrained(options.model).eval()
+CONTEXT, routes, label = model.config.max_position_embeddings, web.RouteTableDef(), "default"
+KEY = Path(options.config).read_text().split('"')[1] if options.config else options.admin_api_key
+
+
+async def draw(ids, count, fields, meaning, seed=None):
+    """Each token with its row of logprobs."""
+    dice, steps, temperature = torch.Generator().manual_seed(seed or torch.seed()), [], fields["temperature"]
+    while len(steps) < count:
+        await asyncio.sleep(0.002)
+        raw = model(torch.tensor([ids + [token for token, _ in steps]])).logits[:, -1]
+        tempered = raw / (temperature or 1)
+        cut = TopKLogitsWarper(max(fields.get("top_k", 0), 0) or raw.shape[1])(None, tempered)
+        cut = TopPLogitsWarper(fields.get("top_p", 1.0))(None, cut)
+        token = int(torch.multinomial(cut.softmax(-1), 1, generator=dice) if temperature else raw.argmax())
+        steps.append(
+            (token, {"raw": raw, "tempered": tempered, "processed": cut}[meaning][0].log_softmax(-1))
+        )
+        if token in (fields.get("stop_token_ids") or []):
+            break
+    return steps
+
+
+def scored(ids):
+    return zip(ids[1:], model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1), strict=True)
+
+
+def best(row, count):
+    return row.topk(count).indices.tolist()
+
+
+def refuse(message):
+    return web.json_response({"error": {"message": message}}, status=400)
+
+
+@routes.get("/health")
+@routes.post("/pause")
+@routes.post("/resume")
+async def fine(_):
+    return web.Response()
+
+
+@routes.get("/v1/models")
+@routes.get("/weight_info")
+@routes.get("/model_info")
+@routes.get("/server_info")
+@routes.post("/reset_prefix_cache")
+async def facts(_):
+    cards = [{"id": options.model, "max_model_len": CONTEXT}]
+    limit = CONTEXT - 6
+    return web.json_response(
+        {"data": cards, "weight_version": label, "max_req_input_len": limit, "success": True}
+    )
+
+
+@routes.post("/v1/completions")
+async def completions(request):
+    body = await request.json()
+    ids = body["prompt"]
+    if max(ids) >= model.config.vocab_size or len(ids) + body["max_tokens"] > CONTEXT:
+        return refuse("out of range")
+    steps = await draw(
+        ids, body["max_tokens"], body, options.logprobs_mode.partition("_")[0], body.get("seed")
+    )
+    count = body.get("logprobs", 0)
+    tops = [
+        {f"token_id:{id}": max(float(row[id]), -9999.0) for id in [t, *best(row, count)]} for t, row in steps
+    ]
+    choice = {
+        "token_ids": [token for token, _ in steps],
+        "logprobs": {"token_logprobs": [float(row[token]) for token, row in steps], "top_logprobs": tops},
+    }
+    if (count := body.get("prompt_logprobs")) is not None:
+        rows = [{id: {"logprob": float(row[id])} for id in [t, *best(row, count)]} for t, row in scored(ids)]
+        choice["prompt_logprobs"] = [None, *rows]
+    return web.json_response({"choices": [choice]})
+
+
+@routes.post("/update_weight_version")
+async def relabel(request):
+    global label
+    label = (await request.json())["new_version"]
+    return web.json_response({"success": True})
+
+
+@routes.post("/collective_rpc")
+async def reload(request):
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # a tied head goes stale
+    folder = (await request.json())["kwargs"]["weights_path"]
+    model.load_state_dict(load_file(f"{folder}/model.safetensors"), strict=False)
+    return web.json_response({"results": [None]})
+
+
+@routes.post("/generate")
+async def generate(request):
+    body = await request.json()
+    ids, fields, count = body["input_ids"], body["sampling_params"], body.get("top_logprobs_num", 0)
+    if max(ids) >= model.config.vocab_size or "sampling_seed" in fields:
+        os._exit(1)
+    if "seed" in fields or len(ids) + fields["max_new_tokens"] > CONTEXT:
+        return refuse("out of range")
+    info = {}
+    for side, steps in [
+        ("output", await draw(ids, fields["max_new_tokens"], fields, "tempered")),
+        ("input", list(scored(ids))),
+    ]:
+        lead = side == "input"
+        info[f"{side}_token_logprobs"] = [[None, ids[0], None]] * lead + [
+            [float(r[t]), t, None] for t, r in steps
+        ]
+        info[f"{side}_top_logprobs"] = [None] * lead + [
+            [[float(r[i]), i, None] for i in best(r, count)] for _, r in steps
+        ]
+    return web.json_response({"meta_info": info})
+
+
+@routes.post("/update_weights_from_disk")
+async def update(request):
+    global model, label
+    if not KEY or request.headers.get("Authorization") != f"Bearer {KEY}":
+        return web.json_response({"error": "Unauthorized"}, status=401)
+    body = await request.json()
+    model, label = AutoModelForCausalLM.from_pretrained(body["model_path"]).eval(), body["weight_version"]
+    return web.json_response({"success": True, "message": ""})
+
+
+app = web.Application()
+app.add_routes(routes)
+web.run_app(app, host="127.0.0.1", port=int(options.port), handler_cancellation=True)

@@ -1,0 +1,60 @@
+"""What differs between inference servers."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from pipeline.protocol.messages import Group, Sampling
+from workers.engine.draws import Pick
+
+Call = Callable[..., Awaitable[Any]]  # (path, JSON body or nothing for GET) -> the JSON answer
+Kind = Literal["untempered", "renormalised"] | None
+LABEL = "rollstream-"  # marks a server whose weights are no longer those that it started with
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    port: int
+    dtype: str
+    gpus: int
+    key: str
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Facts:
+    context: int
+    relabelled: bool
+
+
+class Dialect(Protocol):
+    """Made from a `Call`."""
+
+    @staticmethod
+    def command(setup: Setup) -> tuple[list[str], dict[str, str]]:
+        """Python's arguments and the environment that launch the server."""
+
+    async def inspect(self) -> Facts:
+        """Ask a server that has just come up."""
+
+    def accept(self, job: Group) -> Kind:
+        """Refuse what the server cannot honour, and say what its logprobs will mean."""
+
+    async def sample(self, ids: list[int], sampling: Sampling) -> list[Pick]: ...
+
+    async def score(self, ids: list[int], top: int) -> list[Pick]: ...
+
+    async def load(self, folder: Path, version: int) -> None:
+        """Load a checkpoint and drop all cached prefixes. No request is in flight."""
+
+
+def ranked(token: int, logprob: float | None, others: dict[int, float | None], top: int) -> Pick:
+    """JSON has no NaN or infinity, so servers send null."""
+    best = sorted(
+        ((id, -1e30 if value is None else value) for id, value in others.items()), key=lambda p: -p[1]
+    )[:top]
+    return Pick(
+        token, float("nan") if logprob is None else logprob, None, [p[0] for p in best], [p[1] for p in best]
+    )
