@@ -1,6 +1,7 @@
 """Rollstream's light half: submit jobs and consume their results. Imports no torch."""
 
 from pipeline.client.blocking import BlockingPipeline
+from pipeline.client.executor import Executor
 from pipeline.client.pipeline import Pipeline
 from pipeline.client.results import Batch
 from pipeline.protocol.errors import (
@@ -14,6 +15,7 @@ from pipeline.protocol.errors import (
     NoWorkers,
     PipelineError,
     PromptTooLong,
+    QueueFull,
     RedisUnavailable,
     VersionUnavailable,
     WorkerError,
@@ -27,6 +29,7 @@ __all__ = [
     "BlockingPipeline",
     "DeadLettered",
     "Dropped",
+    "Executor",
     "Failure",
     "Group",
     "InvalidRequest",
@@ -36,6 +39,7 @@ __all__ = [
     "Pipeline",
     "PipelineError",
     "PromptTooLong",
+    "QueueFull",
     "RedisUnavailable",
     "Sample",
     "Sampling",

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import socket
 import time
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.protocol.tasks import first_of
-from pipeline.serving.child import Child, python
+from pipeline.serving.child import Child, cores, python
 from pipeline.streams.connection import Connection
 from pipeline.streams.survey import survey
 
@@ -30,10 +29,6 @@ class Post:
 
     role: str
     options: dict[str, Any] = field(default_factory=dict)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Crew:
@@ -58,7 +53,12 @@ class Crew:
             while not self._ready:
                 await asyncio.sleep(0.05)
                 queues = (await survey(connection)).stages.values()
-                live = {holder.name.rpartition("-")[0] for queue in queues for holder in queue.live}
+                live = {
+                    holder.name.rpartition("-")[0]
+                    for queue in queues
+                    for holder in queue.live
+                    if not holder.info.get("starting")
+                }
                 self._ready = all(f"{socket.gethostname()}-{c.pid}" in live for c in self._children.values())
 
     async def _keep(self, index: int) -> None:

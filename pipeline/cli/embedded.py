@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import shutil
-import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -13,7 +11,7 @@ from functools import partial
 
 from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.tasks import cancel
-from pipeline.serving.child import Child, python
+from pipeline.serving.child import Child, free_port, python, scratch_folder
 from pipeline.streams.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -21,27 +19,19 @@ log = logging.getLogger(__name__)
 _SOCKET_PATH = 100  # bytes; the system's limit is a little more
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 @asynccontextmanager
 async def redis_or_private(url: str | None) -> AsyncIterator[str]:
     if url:
         yield url
         return
-    folder = tempfile.mkdtemp(prefix="rollstream-")
-    url, command = _plan(folder)
-    sweeper = Child(["/bin/sleep", "2147483647"], output=subprocess.DEVNULL, scratch=folder)
-    keeper = asyncio.create_task(_keep(partial(Child, command, output=subprocess.DEVNULL)))
-    try:
-        await _until_up(url, command[0])
-        yield url
-    finally:
-        await cancel(keeper)
-        shutil.rmtree(folder, ignore_errors=True)
-        sweeper.kill()
+    with scratch_folder() as folder:
+        url, command = _plan(str(folder))
+        keeper = asyncio.create_task(_keep(partial(Child, command, output=subprocess.DEVNULL)))
+        try:
+            await _until_up(url, command[0])
+            yield url
+        finally:
+            await cancel(keeper)
 
 
 def _plan(folder: str) -> tuple[str, list[str]]:

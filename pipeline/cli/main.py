@@ -7,6 +7,7 @@ import typer
 
 from pipeline.cli import terminal
 from pipeline.cli.run import run
+from pipeline.cli.serve import serve
 from pipeline.cli.status import status
 from pipeline.serving.child import python
 
@@ -24,6 +25,7 @@ def _hand_over(module: str) -> Callable[[typer.Context], None]:
 
 
 app.command()(run)
+app.command()(serve)
 app.command()(status)
 for name, module, summary in [
     ("worker", "workers", "Serve one stage of a run."),

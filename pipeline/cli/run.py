@@ -45,6 +45,7 @@ def run(
     system: terminal.System = None,
     stages: Annotated[str | None, typer.Option(help="Default: those whose workers it starts.")] = None,
     engine: Annotated[str, typer.Option(help="As for `rollstream worker`.")] = "native",
+    engine_url: Annotated[str | None, typer.Option(help="As for `rollstream worker`.")] = None,
     device: terminal.Device = None,
     dtype: terminal.Dtype = None,
     worker_timeout: Annotated[float, typer.Option(help="Seconds to wait on a stage with no worker.")] = 300,
@@ -64,7 +65,9 @@ def run(
     )
     posts, hardware = [], {"device": device, "dtype": dtype}
     if model or engine != "native":
-        posts.append(Post("generate", {"model": model, "engine": engine, **hardware}))
+        posts.append(
+            Post("generate", {"model": model, "engine": engine, "engine_url": engine_url, **hardware})
+        )
     if reward:
         posts.append(Post("reward", {"reward": reward, "model": model or reference}))
     if reference:

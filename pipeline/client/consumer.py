@@ -65,6 +65,7 @@ class Consumer:
         self._gathered: dict[str, Group | Failure] = {}  # taken, and not yet given to the trainer
         self._uncommitted: set[str] = set()
         self._committed: OrderedDict[str, None] = OrderedDict()
+        self._checkpointed = False  # then no id is forgotten: the producer may start over after a restart
         self._started = time.monotonic()
         self._gathering = asyncio.Lock()
         self._renewals: asyncio.Task[None] | None = None
@@ -91,11 +92,13 @@ class Consumer:
         return batch
 
     async def consumed(self) -> list[str]:
+        self._checkpointed = True
         return [*self._committed, *self._uncommitted]
 
     async def restore(self, consumed: list[str]) -> None:
         """A checkpoint holds these, but the trainer may have died before it committed them."""
         self._restored += consumed
+        self._checkpointed |= bool(consumed)
         self._committed.update(dict.fromkeys(consumed))
 
     async def commit(self, ids: Sequence[str] | None = None) -> None:
@@ -104,7 +107,7 @@ class Consumer:
         ended = set(ids)
         self._uncommitted -= ended
         self._committed.update(dict.fromkeys(ids))
-        while len(self._committed) > REMEMBERED_IDS:
+        while len(self._committed) > REMEMBERED_IDS and not self._checkpointed:
             self._committed.popitem(last=False)
         for delivery in [held for held in self._lease.held.values() if held.id in ended]:
             self._lease.drop(delivery)
@@ -175,7 +178,7 @@ class Consumer:
 
     async def _weed(self, demand: Demand) -> None:
         """Send stale groups back: to be generated again, or to return as dropped."""
-        self.version = max(self.version, await self._policy.current())
+        self.version = await self._policy.current()
         oldest = self.version - (self.version if demand.max_staleness is None else demand.max_staleness)
         stale = []
         for held in self._lease.held.values() if oldest > 0 else []:

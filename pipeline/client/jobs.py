@@ -26,12 +26,14 @@ def make_job(
     logprobs: Sequence[Sequence[float]] | None = None,
     min_version: int = 0,
     skip_uniform: bool = False,
+    score_prompt: int | None = None,
+    watcher: str | None = None,
 ) -> Group:
     samples = _samples(text=completions, token_ids=completion_ids, reward=rewards, logprobs=logprobs)
     sampling = sampling or Sampling()
     if not isinstance(sampling, Sampling):
         raise InvalidRequest("sampling: expected a Sampling")
-    if sampling.seed is None and not samples:
+    if seed_is_random := sampling.seed is None and not samples:
         # 53 bits, so that every reader of JSON keeps the seed exact.
         sampling = sampling.model_copy(update={"seed": secrets.randbits(53)})
     is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
@@ -42,6 +44,9 @@ def make_job(
         samples=samples,
         min_version=min_version,
         skip_uniform=skip_uniform,
+        seed_is_random=seed_is_random,
+        score_prompt=score_prompt,
+        watcher=watcher,
         **{"prompt" if is_chat or isinstance(prompt, str) else "prompt_ids": prompt},
     )
 

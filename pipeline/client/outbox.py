@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.client.absence import Absence
-from pipeline.protocol.errors import PipelineError, RedisUnavailable
+from pipeline.protocol.errors import PipelineError, QueueFull, RedisUnavailable
 from pipeline.protocol.tasks import first_of
 from pipeline.streams.connection import RESULTS, Connection
 from pipeline.streams.ledger import Ledger, Parcel, Reply
@@ -33,6 +33,7 @@ class Bounds:
     max_bytes: int
     worker_timeout: float | None
     reply_ttl: float
+    wait_when_full: bool = True
 
 
 @dataclass
@@ -140,6 +141,9 @@ class Outbox:
         verdicts = await self._ledger.submit([t.parcel for t in batch], bounds.max_jobs, bounds.max_bytes)
         for ticket, new in zip(batch, verdicts, strict=False):
             self._accepted(ticket, new)
+        if not bounds.wait_when_full:
+            for ticket in batch[len(verdicts) :]:
+                self._fail(ticket.parcel.id, QueueFull("the queue is full; try again later"))
         if len(verdicts) < len(batch):
             self._blocked_since = self._blocked_since or time.monotonic()
             if time.monotonic() - self._blocked_since > _BUDGET_NOTICE:

@@ -22,6 +22,7 @@ class Pipeline:
     Args:
         max_jobs, max_bytes: submitting waits while this much is unconsumed. What `submit` sends has one
             budget for the whole run; what `generate` and `score` send has one for each client.
+        wait_when_full: if False, a job over that budget raises `QueueFull` instead.
         worker_timeout: seconds to wait on a stage with no live worker before `NoWorkers`. None: for ever.
         redis_timeout: seconds to wait for Redis to come back before `RedisUnavailable`.
         reply_ttl: seconds after which the awaited jobs of a silent client are cancelled and deleted.
@@ -35,6 +36,7 @@ class Pipeline:
         *,
         max_jobs: int = 10_000,
         max_bytes: int = 1 << 30,
+        wait_when_full: bool = True,
         worker_timeout: float | None = 300.0,
         redis_timeout: float = 120.0,
         reply_ttl: float = 300.0,
@@ -43,7 +45,7 @@ class Pipeline:
         if min(max_jobs, max_bytes, reply_ttl, lease) <= 0:
             raise InvalidRequest("max_jobs, max_bytes, reply_ttl and lease must be above 0")
         self._connection = Connection(url, run, redis_timeout)
-        bounds = Bounds(max_jobs, max_bytes, worker_timeout, reply_ttl)
+        bounds = Bounds(max_jobs, max_bytes, worker_timeout, reply_ttl, wait_when_full)
         self._awaited = Outbox(self._connection, uuid.uuid4().hex, bounds)
         self._streamed = Outbox(self._connection, RESULTS, bounds)
         self._lease, self._worker_timeout = lease, worker_timeout

@@ -1,0 +1,51 @@
+"""`rollstream serve`."""
+
+import asyncio
+import ipaddress
+import socket
+from typing import Annotated
+
+import typer
+
+from pipeline.cli import terminal
+from pipeline.protocol.errors import InvalidRequest
+from pipeline.streams.connection import DEFAULT_URL, check_reachable
+
+
+def serve(
+    host: Annotated[
+        str, typer.Option(help="Beyond loopback, it needs --api-key or --no-auth.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Names tokens in logprobs. Default: the workers'.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="Safer in the environment than here.")] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who can reach the port.")] = False,
+    max_jobs: Annotated[int, typer.Option(min=1, help="Jobs under way before it answers 429.")] = 4096,
+    max_body: Annotated[int, typer.Option(min=1, help="Bytes in a request before it answers 413.")] = 16
+    << 20,
+    redis: terminal.Redis = DEFAULT_URL,
+    run: terminal.Run = "default",
+) -> None:
+    """Serve the OpenAI, SGLang, Atropos and simple_GRPO dialects, and Prometheus metrics."""
+    import uvicorn
+
+    from pipeline.gateway.app import create
+    from pipeline.gateway.backend import Backend
+    from pipeline.gateway.openai import token_names
+
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except OSError as error:
+        raise InvalidRequest(f"--host {host!r}: {error.strerror}") from None
+    if not (api_key or no_auth or ipaddress.ip_address(address[0]).is_loopback):
+        raise InvalidRequest(f"{host} is not loopback: set ROLLSTREAM_API_KEY, or pass --no-auth")
+    if tokenizer and not token_names(tokenizer):
+        raise InvalidRequest(f"cannot load the tokenizer.json of {tokenizer!r}")
+    asyncio.run(check_reachable(redis, run))
+    listener = socket.create_server(address, family=family, backlog=4096)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    terminal.say(f"rollstream: serving run {run!r} on http://{host}:{listener.getsockname()[1]}")
+    app = create(Backend(redis, run, tokenizer, max_jobs, max_body), api_key)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=20)).run([listener])
