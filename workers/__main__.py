@@ -26,9 +26,7 @@ app = terminal.new_app()
 def worker(
     role: Literal["generate", "reference", "reward", "split"],
     model: Annotated[str | None, typer.Option(help="A model's name on the hub, or a folder.")] = None,
-    engine: Annotated[
-        Literal["native", "vllm", "sglang", "stub"], typer.Option(help="What computes.")
-    ] = "native",
+    engine: terminal.Engine = "native",
     engine_url: Annotated[str | None, typer.Option(help="Attach to this server, and launch none.")] = None,
     engine_key: Annotated[str | None, typer.Option(help="That server's API key.")] = None,
     engine_python: Annotated[str | None, typer.Option(help="Launch the server with this Python.")] = None,
@@ -43,6 +41,7 @@ def worker(
     dtype: terminal.Dtype = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all cores.")] = None,
     cache_gib: Annotated[float | None, typer.Option(min=0, help="The KV budget on each device.")] = None,
+    cache_share: Annotated[float, typer.Option(min=0, max=1, help="Or this share of the spare memory.")] = 1,
     max_sequences: Annotated[int | None, typer.Option(min=1, help="The most samples at once.")] = None,
     step_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens in one step.")] = None,
     step_seconds: Annotated[float, typer.Option(min=0, help="The stub engine's time for a step.")] = 0.0,
@@ -81,7 +80,14 @@ def worker(
         from workers.engine.device import Device
 
         return Device(
-            model, device, dtype, span, cache_gib=cache_gib, threads=threads, stall_timeout=stall_timeout
+            model,
+            device,
+            dtype,
+            span,
+            cache_gib=cache_gib,
+            cache_share=cache_share,
+            threads=threads,
+            stall_timeout=stall_timeout,
         )
 
     def make_engine() -> Scorer:

@@ -30,6 +30,10 @@ class Post:
     role: str
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def device(self) -> str | None:
+        return self.options.get("device")
+
 
 class Crew:
     def __init__(self, url: str, run: str, posts: Sequence[Post], max_crashes: int | None = 10) -> None:
@@ -38,15 +42,16 @@ class Crew:
         self._threads = max(1, cores() // max(1, sum(post.role != "reward" for post in posts)))
         self._children: dict[int, Child] = {}
         self._ready = False
+        self.farewell = signal.SIGINT
 
-    async def attend(self, work: Awaitable[T], farewell: signal.Signals = signal.SIGINT) -> T:
+    async def attend(self, work: Awaitable[T]) -> T:
         """Keep the workers alive while `work` runs, and then stop them."""
         try:
             result: T = await first_of(work, *map(self._keep, range(len(self._posts))))
             return result
         finally:
-            patience = 3.0 if farewell == signal.SIGINT else 3600.0
-            await asyncio.gather(*(child.stop(farewell, patience) for child in self._children.values()))
+            patience = 4.0 if self.farewell == signal.SIGINT else 3600.0
+            await asyncio.gather(*(child.stop(self.farewell, patience) for child in self._children.values()))
 
     async def ready(self) -> None:
         async with Connection(self._url, self._run) as connection:
@@ -80,12 +85,15 @@ class Crew:
             await asyncio.sleep(pause)
 
     def _start(self, post: Post) -> Child:
-        options = {"run": self._run, "threads": self._threads, **post.options}
+        mates = [one for one in self._posts if one.role != "reward" and one.device == post.device]
+        options = {
+            "run": self._run,
+            "threads": self._threads,
+            "cache_share": 1 / max(1, len(mates)),
+            **post.options,
+        }
         flags = [
-            f"--{name.replace('_', '-')}={value}"
-            for name, given in options.items()
-            for value in (given if isinstance(given, list) else [given])
-            if value is not None
+            f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None
         ]
         # By environment, since the URL may hold a password and anyone can read a command line.
         return Child(python("workers", post.role, "--quiet", *flags), {"ROLLSTREAM_REDIS": self._url})

@@ -9,6 +9,8 @@ from pipeline.cli import terminal
 from pipeline.cli.run import run
 from pipeline.cli.serve import serve
 from pipeline.cli.status import status
+from pipeline.cli.up import up
+from pipeline.cli.upkeep import dead, delete
 from pipeline.serving.child import python
 
 app = terminal.new_app("Rollouts and reference logprobs for RL post-training, on Redis streams.")
@@ -24,9 +26,8 @@ def _hand_over(module: str) -> Callable[[typer.Context], None]:
     return command
 
 
-app.command()(run)
-app.command()(serve)
-app.command()(status)
+for command in (run, up, serve, status, dead, delete):
+    app.command()(command)
 for name, module, summary in [
     ("worker", "workers", "Serve one stage of a run."),
     ("train", "workers.training", "Train a model with GRPO."),

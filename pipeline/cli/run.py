@@ -44,7 +44,7 @@ def run(
     chat: terminal.Chat = False,
     system: terminal.System = None,
     stages: Annotated[str | None, typer.Option(help="Default: those whose workers it starts.")] = None,
-    engine: Annotated[str, typer.Option(help="As for `rollstream worker`.")] = "native",
+    engine: terminal.Engine = "native",
     engine_url: Annotated[str | None, typer.Option(help="As for `rollstream worker`.")] = None,
     device: terminal.Device = None,
     dtype: terminal.Dtype = None,
@@ -91,8 +91,7 @@ def run(
     async def roll_out(tally: _Tally) -> None:
         async with redis_or_private(redis) as url:
             crew = Crew(url, run, [post for post in posts if post.role in route])
-            patience = None if {post.role for post in posts} >= set(route) else worker_timeout
-            async with Pipeline(url, run, worker_timeout=patience, reply_ttl=20) as pipe:
+            async with Pipeline(url, run, worker_timeout=worker_timeout, reply_ttl=20) as pipe:
                 rows = (row for row in reading.rows(source) if row.id not in out.done)
                 await crew.attend(_pump(crew, pipe, rows, route, tally))
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
@@ -23,6 +23,7 @@ Reward = Annotated[
 PromptColumn = Annotated[str | None, typer.Option(help="The column that holds the prompt.")]
 Chat = Annotated[bool, typer.Option("--chat", help="Wrap text in the model's chat template.")]
 System = Annotated[str | None, typer.Option(help="A system message. Implies --chat.")]
+Engine = Annotated[Literal["native", "vllm", "sglang", "stub"], typer.Option(help="What generates.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

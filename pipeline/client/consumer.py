@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from pipeline.client.absence import Absence
 from pipeline.protocol.codec import decode_outcome, encode
@@ -34,6 +35,7 @@ from pipeline.streams.survey import Survey, survey
 log = logging.getLogger(__name__)
 
 _IDLE_NOTICE = 10.0
+_RESUBMIT_SECONDS = 5.0  # after an outage, how long producers may need to send lost jobs again
 _FAILURES_NOTICED, _DROPS_NOTICED = 16, 1024
 
 
@@ -66,6 +68,7 @@ class Consumer:
         self._uncommitted: set[str] = set()
         self._committed: OrderedDict[str, None] = OrderedDict()
         self._checkpointed = False  # then no id is forgotten: the producer may start over after a restart
+        self._mended = connection.last_outage
         self._started = time.monotonic()
         self._gathering = asyncio.Lock()
         self._renewals: asyncio.Task[None] | None = None
@@ -129,7 +132,7 @@ class Consumer:
                 continue
             state = await survey(self._connection)
             waited = time.monotonic() - began
-            if self._nothing_comes(state):
+            if self._nothing_comes(state) and await self._settled():
                 if demand.until_empty or len(self._gathered) >= demand.groups:
                     return
                 if waited > _IDLE_NOTICE and not said:
@@ -164,6 +167,11 @@ class Consumer:
             for holder in state.results.holders
             if holder.name != self._lease.name
         )
+
+    async def _settled(self) -> bool:
+        """An empty run may be a Redis that has just lost its data."""
+        await asyncio.shield(self._renew_once())
+        return time.monotonic() - self._connection.last_outage > _RESUBMIT_SECONDS
 
     async def _take(self, demand: Demand, missing: int) -> bool:
         # Beyond this batch, as many more may be under way as can be trained on before they are too stale.
@@ -203,9 +211,16 @@ class Consumer:
     async def _renew(self) -> None:
         while True:
             with suppress(RedisUnavailable):
-                for lost in await self._lease.renew({"staleness": self._staleness}):
-                    self._gathered.pop(lost.id, None)
+                await self._renew_once()
             await asyncio.sleep(self._lease.interval)
+
+    async def _renew_once(self) -> None:
+        for lost in await self._lease.renew({"staleness": self._staleness}):
+            self._gathered.pop(lost.id, None)
+        if self._mended < (outage := self._connection.last_outage):
+            # Redis may have lost commits. This consumer would drop the repeats, but another rank would not.
+            await self._ledger.commit(list(islice(reversed(self._committed), REMEMBERED_IDS)))
+            self._mended = outage
 
 
 def _check_followed(state: Survey) -> None:

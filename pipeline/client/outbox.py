@@ -41,6 +41,7 @@ class _Ticket:
     """`answer` is the acceptance for a job bound for `results`, and the reply for any other."""
 
     parcel: Parcel
+    losses: int = 0  # the ledger's count when the job was last known to be in Redis
     answer: asyncio.Future[Any] = field(default_factory=asyncio.Future)
 
 
@@ -85,9 +86,8 @@ class Outbox:
         await asyncio.wait([self._task])
         outstanding = [*self._withdrawn, *self._sent, *self._unsent]
         self._fail_all(PipelineError("the pipeline was closed"))
-        if self._awaited:
-            with suppress(RedisUnavailable):
-                await self._ledger.forget(outstanding)
+        with suppress(RedisUnavailable):
+            await (self._ledger.forget(outstanding) if self._awaited else self._ledger.close())
 
     def _enqueue(self, parcel: Parcel) -> _Ticket:
         if not self._task or self._task.done():
@@ -137,9 +137,10 @@ class Outbox:
             self._blocked_since = None
             await self._changed.wait()
             return
-        bounds = self._bounds
+        bounds, losses = self._bounds, self._ledger.losses
         verdicts = await self._ledger.submit([t.parcel for t in batch], bounds.max_jobs, bounds.max_bytes)
         for ticket, new in zip(batch, verdicts, strict=False):
+            ticket.losses = losses
             self._accepted(ticket, new)
         if not bounds.wait_when_full:
             for ticket in batch[len(verdicts) :]:
@@ -181,15 +182,20 @@ class Outbox:
 
     async def _watch(self) -> None:
         await asyncio.sleep(min(1.0, self._bounds.reply_ttl / 4))
+        losses = self._ledger.losses
         places = await self._ledger.locate(list(self._sent))
         stages: dict[str, list[str]] = {}
         for id, place in places.items():
-            if place in ("done", "lost"):
-                ticket = self._sent.pop(id, None)
-                if ticket and place == "lost":
+            if not (ticket := self._sent.get(id)):
+                continue
+            if place in ("done", "unknown"):
+                del self._sent[id]
+                if place == "unknown" and (self._awaited or ticket.losses != self._ledger.losses):
                     self._unsent.setdefault(id, ticket)
                     self._changed.set()
-            elif place.startswith("stage:"):
+                continue
+            ticket.losses = losses
+            if place.startswith("stage:"):
                 stages[id] = [place.removeprefix("stage:")]
         stages.update((id, ticket.parcel.route.split(",")) for id, ticket in self._unsent.items())
 

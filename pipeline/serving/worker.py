@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from pipeline.protocol.codec import M, decode, encode
-from pipeline.protocol.errors import PipelineError, RedisUnavailable, WorkerError
+from pipeline.protocol.errors import ModelRefused, PipelineError, RedisUnavailable, WorkerError
 from pipeline.protocol.tasks import cancel, first_of
 from pipeline.serving.role import EngineDied, NotHere, Role
 from pipeline.streams.connection import Connection
 from pipeline.streams.lease import Delivery, Lease
+from pipeline.streams.survey import survey
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _ROOM_POLL = 0.01
 _BATCH = 128
 _RATE_SAMPLES = 30
 _FAREWELL_SECONDS = 3.0
+_SHARED_FACTS = {"tokenizer": "tokenizer", "fingerprint": "model", "reward": "reward"}
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Worker(Generic[M]):
         grace: float = 20.0,
     ) -> None:
         self._role, self._grace, self._save_seconds = role, grace, lease / 6
+        self._connection = connection
         self._lease = Lease(connection, f"stage:{role.stage}", lease, max_attempts)
         self._work: dict[str, _Work] = {}
         self._outcomes: asyncio.Queue[Delivery] = asyncio.Queue()
@@ -82,8 +85,21 @@ class Worker(Generic[M]):
 
     async def _begin(self) -> None:
         await self._lease.renew(self._report())
+        await self._check_peers()
         log.info("%s worker %s has joined", self._role.stage, self._lease.name)
         await first_of(self._serve(), self._renew(), self._role.run())
+
+    async def _check_peers(self) -> None:
+        """After joining, so that two workers that join at once cannot both miss the other."""
+        mine, stage = self._role.report(), self._role.stage
+        for peer in (await survey(self._connection, [stage])).stages[stage].live:
+            for fact, what in _SHARED_FACTS.items():
+                if len({mine.get(fact), peer.info.get(fact)} - {None}) > 1:
+                    await self._lease.leave()
+                    raise ModelRefused(
+                        f"{peer.name} serves {stage} in run {self._connection.run!r} with another {what} "
+                        f"({peer.info.get('model')}); stop it and wait one lease, or use another --run"
+                    )
 
     async def _serve(self) -> None:
         while not self._draining.is_set():

@@ -6,26 +6,30 @@ redis-py's own retries are off. Everything sent through `retry` is safe to send 
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
 
-from pipeline.protocol.errors import InvalidRequest, RedisUnavailable
+from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.limits import check_run_name
+from pipeline.streams.address import DEFAULT_URL as DEFAULT_URL
+from pipeline.streams.address import SOCKET_TIMEOUT, Address
 
 log = logging.getLogger(__name__)
 
-DEFAULT_URL = "redis://127.0.0.1:6379"
 RESULTS = "results"
-_POOL_SIZE = 6
-_SOCKET_TIMEOUT = 10.0
-_TRANSIENT = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
+_AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
+_MOVING = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterError)
+_UNWELL = re.compile(
+    r"\b(UNBLOCKED|MISCONF|NOREPLICAS|BUSY|READONLY|NOSCRIPT)\b|non local key|cluster is down"
+)
+_warned: set[str] = set()
 
 T = TypeVar("T")
 
@@ -47,24 +51,13 @@ class Connection:
         self.prefix = f"rollstream:{{{run}}}:"
         self.last_outage = -math.inf
         self._scripts: dict[str, Any] = {}
-        try:
-            parts = urlsplit(url)
-            self.address = parts.netloc.rpartition("@")[2] or parts.path  # never the password
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=_POOL_SIZE,
-                timeout=None,
-                protocol=2,
-                socket_timeout=_SOCKET_TIMEOUT,
-                socket_connect_timeout=5,
-            )
-        except ValueError:
-            raise InvalidRequest(f"the Redis URL is malformed; it should look like {DEFAULT_URL}") from None
-        self.redis: Any = Redis.from_pool(pool)
+        self._address = Address(url, self.prefix)
+        self.address, self.redis = self._address.name, self._address.connect()
 
     async def __aenter__(self) -> "Connection":
         try:
             await self.redis.ping()
+            await self._check_eviction()
         except (exceptions.RedisError, OSError) as error:
             await self.close()
             raise RedisUnavailable(f"cannot reach Redis at {self.address}: {error}") from None
@@ -92,23 +85,36 @@ class Connection:
                 return await command()
             except exceptions.AuthenticationError as error:
                 raise RedisUnavailable(f"Redis at {self.address} refused the login: {error}") from None
-            except _TRANSIENT as error:
+            except exceptions.OutOfMemoryError:
+                raise
+            except (exceptions.RedisError, OSError) as error:
+                if not (isinstance(error, _AWAY + _MOVING) or _UNWELL.search(str(error))):
+                    raise RedisUnavailable(f"Redis at {self.address} refused a command: {error}") from error
+                if isinstance(error, exceptions.MovedError):
+                    self._address.kind = "cluster"
+                with suppress(exceptions.RedisError, OSError):  # the master may be another now
+                    await self.redis.connection_pool.disconnect(inuse_connections=False)
                 now = time.monotonic()
                 if now >= deadline:
                     raise RedisUnavailable(f"lost Redis at {self.address}: {error}") from None
-                if now - self.last_outage > 2 * _SOCKET_TIMEOUT:
+                if now - self.last_outage > 2 * SOCKET_TIMEOUT:
                     log.warning("Redis at %s does not answer (%s); trying again", self.address, error)
                 self.last_outage = now
-            except exceptions.OutOfMemoryError:
-                raise
-            except exceptions.RedisError as error:
-                raise RedisUnavailable(f"Redis at {self.address} refused a command: {error}") from error
             finally:
                 # Python 3.11's `wait_for`, which redis-py sends through, can swallow a cancellation.
                 if task.cancelling() > cancellations:
                     raise asyncio.CancelledError
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.5)
+
+    async def _check_eviction(self) -> None:
+        with suppress(exceptions.ResponseError):  # not every server has INFO, or allows it
+            policy = (await self.redis.info("memory")).get("maxmemory_policy", "noeviction")
+            if policy != "noeviction" and self.address not in _warned:
+                _warned.add(self.address)
+                log.warning(
+                    "Redis evicts keys when it is full (%s), which loses jobs; set noeviction", policy
+                )
 
 
 async def check_reachable(url: str, run: str) -> None:

@@ -42,6 +42,7 @@ class Lease:
         self._seconds, self._max_attempts = seconds, max_attempts
         # A renewal that overtook a take would give back the jobs that the take is bringing.
         self._turn = asyncio.Lock()
+        self._joined = False
 
     async def take(self, most: int, level: int = 0) -> list[Delivery]:
         """`level` is a worker's version, or how many groups may be under way for a trainer (-1: any)."""
@@ -85,7 +86,10 @@ class Lease:
             held = dict(self.held)
             flat = [field for d in held.values() for field in (d.entry, d.attempt, d.reply, d.id)]
             info_json = json.dumps({**info, "lease": self._seconds})
-            entries = await self._call("renew", round(self._seconds * 1000), info_json, *flat)
+            known, entries = await self._call("renew", round(self._seconds * 1000), info_json, *flat)
+            if self._joined and not known:  # a restart can be too quick for any command to fail
+                self._connection.last_outage = time.monotonic()
+            self._joined = True
             return [held[text(entry)] for entry in entries if self.drop(held[text(entry)])]
 
     async def finish(self, outcomes: Sequence[Delivery]) -> None:

@@ -1,7 +1,9 @@
 """The owner's side of delivery: put jobs in, see where they are, read outcomes, and end them."""
 
+import itertools
+import uuid
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redis.exceptions import OutOfMemoryError
 
@@ -37,33 +39,35 @@ class Ledger:
 
     def __init__(self, connection: Connection, reply: str = RESULTS, lifetime: float = 0) -> None:
         self._connection, self.reply, self._lifetime_ms = connection, reply, round(lifetime * 1000)
-        self._located_at = 0
+        self.losses = 0  # how often Redis was found to have lost this owner's writes
+        self._name, self._calls, self._last_call = uuid.uuid4().hex, itertools.count(1), 0
 
     async def submit(self, parcels: Sequence[Parcel], max_jobs: int, max_bytes: int) -> list[bool]:
         """Whether each job was new, for as many as the budget and Redis's memory let in."""
         flat = [field for parcel in parcels for field in parcel]
-        if not self._located_at and self.reply == RESULTS:
-            self._located_at = (await self._locate([]))[0]
         try:
-            verdicts = await self._connection.call(
-                "submit", self.reply, self._lifetime_ms, max_jobs, max_bytes, *flat
-            )
+            return list(map(bool, await self._witnessed("submit", max_jobs, max_bytes, *flat)))
         except OutOfMemoryError:
             return []
-        return [bool(verdict) for verdict in verdicts]
 
     async def locate(self, ids: Sequence[str]) -> dict[str, str]:
-        """Each job's stream, or `done`, or `lost`."""
-        answers = [await self._locate(some) for some in _slices(ids)]
-        if answers:
-            self._located_at = answers[0][0]
-        return dict(zip(ids, (text(place) for _, places in answers for place in places), strict=True))
+        """Each job's stream, or `done`, or `unknown`."""
+        places = [text(place) for some in _slices(ids) for place in await self._witnessed("locate", *some)]
+        return dict(zip(ids, places, strict=True))
 
-    async def _locate(self, ids: Sequence[str]) -> tuple[int, list[bytes]]:
-        now, *places = await self._connection.call(
-            "locate", self.reply, self._lifetime_ms, REMEMBERED_IDS, self._located_at, *ids
-        )
-        return now, places
+    async def close(self) -> None:
+        if self._last_call:
+            key = f"{self._connection.prefix}witness:{self._name}"
+            await self._connection.retry(lambda: self._connection.redis.delete(key))
+
+    async def _witnessed(self, script: str, *args: str | bytes | int) -> list[Any]:
+        while True:
+            call = next(self._calls)
+            head = self.reply, self._lifetime_ms, self._name, self._last_call, call
+            if (answer := await self._connection.call(script, *head, *args)) is not None:
+                self._last_call = max(self._last_call, call) if self.reply == RESULTS else 0
+                return answer
+            self.losses, self._last_call = self.losses + 1, 0
 
     async def read(self) -> list[Reply]:
         """Wait up to a second for outcomes. Each comes again until it is forgotten."""

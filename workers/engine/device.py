@@ -26,6 +26,7 @@ class Device:
         self,
         *model: Any,
         cache_gib: float | None = None,
+        cache_share: float = 1.0,
         threads: int | None = None,
         stall_timeout: float | None = None,
         **options: Any,
@@ -37,7 +38,7 @@ class Device:
         if threads:
             self._thread.submit(torch.set_num_threads, threads).result()
         self.model = self._thread.submit(Model, *model, **options).result()
-        self._thread.submit(self.model.allocate, cache_gib).result()
+        self._thread.submit(self.model.allocate, cache_gib, cache_share).result()
 
     async def run(self, work: Callable[[], T]) -> T:
         try:

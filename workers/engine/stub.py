@@ -98,7 +98,13 @@ class StubEngine:
         return max(1, min(spare // max(sizes), len(sizes))) if sizes and spare > 0 else int(spare > 0)
 
     def report(self) -> dict[str, Any]:
-        return {"engine": "stub", "model": "stub", "version": self.version, "tokens": self._tokens}
+        return {
+            "engine": "stub",
+            "model": "stub",
+            "fingerprint": "stub",
+            "version": self.version,
+            "tokens": self._tokens,
+        }
 
     async def run(self) -> None:
         due = 0.0

@@ -107,13 +107,13 @@ class Model:
         self.attention, self.store = Attention, Store(0, 0)
         self._verify(plain)
 
-    def allocate(self, gibibytes: float | None = None) -> None:
-        """Make the KV store: so much on each device, or by default what the devices can spare."""
+    def allocate(self, gibibytes: float | None = None, share: float = 1.0) -> None:
+        """Make the KV store: so much on each device, or else a share of what each can spare."""
         token_bytes: Counter[torch.device] = Counter()
         for stores in self.store.layers.values():
             token_bytes[stores[0].device] += sum(store[0, 0].nbytes for store in stores)
         tokens = min(
-            (_spare_bytes(device) if gibibytes is None else gibibytes * 2**30) / size
+            (share * _spare_bytes(device) if gibibytes is None else gibibytes * 2**30) / size
             for device, size in token_bytes.items()
         )
         size = self.attention.page_size

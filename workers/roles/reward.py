@@ -51,7 +51,7 @@ class Reward(Role[Group]):
             self._pool.close()
 
     def report(self) -> dict[str, Any]:
-        return {"model": self._name, "reward_errors": self._errors}
+        return {"model": self._name, "reward": self._name, "reward_errors": self._errors}
 
     async def _reward(self, job: Group, samples: list[Sample]) -> None:
         """The whole group in one call. If that fails, each sample alone."""

@@ -83,9 +83,9 @@ def train(
         served,
         identity,
     )
-    engine = {"model": model, "device": device, "dtype": dtype}
+    engine: dict[str, Any] = {"model": model, "device": device, "dtype": dtype}
     if device is None and ranks.device != "cpu":
-        engine["cache_gib"] = "4"  # the GPU is shared with the trainer
+        engine["cache_share"] = 0.1  # the GPU is shared with the trainer
     posts = [Post("generate", engine), Post("reward", {"reward": reward or tasks.ARITHMETIC_REWARD})]
     posts += [Post("reference", engine)] if beta else []
 

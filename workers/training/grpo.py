@@ -163,7 +163,7 @@ class Trainer:
         prefix = f"{self._settings.identity['name']}/"
         if strange := [id for id in ids if not id.startswith(prefix)]:
             raise PipelineError(f"job {strange[0]!r} is not this trainer's; give it a --run of its own")
-        numbers = sorted(int(id.removeprefix(prefix)) for id in ids)
+        numbers = sorted(int(id.removeprefix(prefix)) for id in ids if "~" not in id)  # not retries
         self._ahead.update(numbers)
         while self._floor in self._ahead:
             self._ahead.remove(self._floor)

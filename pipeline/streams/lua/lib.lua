@@ -16,6 +16,7 @@
 --   layout         string  the names and shapes of the generate workers' weights
 --   paced          string  present if the trainers bound staleness
 --   wants          hash    trainer -> how many groups may be under way for it
+--   witness:NAME   string  the number of a producer's latest call
 --   done           zset    the ids committed last
 --   dead           stream  dead letters
 --   counts         hash    totals for `status`
@@ -180,4 +181,16 @@ end
 local function trim_done(remembered, milliseconds)
   redis.call('ZREMRANGEBYRANK', run .. 'done', 0, -remembered - 1)
   redis.call('PEXPIRE', run .. 'done', milliseconds)
+end
+
+-- Writes reach a replica or a file in order. So if a producer's last call is here, all its jobs once were,
+-- and one that is gone now was committed, not lost.
+local function intact(producer, last_call)
+  return tonumber(redis.call('GET', run .. 'witness:' .. producer) or 0) >= tonumber(last_call)
+end
+
+local function witness(reply, producer, call)
+  if reply == RESULTS and not intact(producer, call) then
+    redis.call('SET', run .. 'witness:' .. producer, call, 'EX', 86400)
+  end
 end

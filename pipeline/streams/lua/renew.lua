@@ -1,7 +1,7 @@
 -- Extends a consumer's lease and squares Redis's list of what it holds with its own. What it does not list
 -- is given back at no cost in attempts: it let the job go, or never saw the reply that carried it.
 -- ARGV: stream, consumer, lease in ms (0: leave), info; then entry, attempt, reply, id for each job held.
--- Returns the entries that it has lost: taken over, or cancelled.
+-- Returns whether Redis knew the consumer, and the entries that it has lost: taken over, or cancelled.
 
 local stream, consumer, lease = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local leases = run .. 'leases:' .. stream
@@ -9,6 +9,7 @@ local leases = run .. 'leases:' .. stream
 ignore_maxmemory()
 ensure_group(stream)
 
+local known = redis.call('HEXISTS', run .. 'info:' .. stream, consumer)
 local attempts, lost = {}, {}
 local pending = held_by(stream, consumer, 1000000)
 for _, line in ipairs(pending) do attempts[line[1]] = line[4] end
@@ -35,4 +36,4 @@ if lease > 0 then
 else
   dismiss(stream, consumer)
 end
-return lost
+return { known, lost }

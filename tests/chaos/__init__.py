@@ -1,0 +1,1 @@
+"""A seeded chaos harness: `python -m tests.chaos --help`."""

@@ -1,0 +1,179 @@
+"""Redis set-ups and the faults that each can suffer. A fault is an async method named in `faults`."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+
+import redis
+
+from pipeline.serving.child import free_port
+from tests.support.processes import Server, until
+
+_REPLICATION = "--repl-diskless-sync-delay", 0
+
+
+async def eventually(condition, seconds=60):
+    def tolerant():
+        with suppress(redis.RedisError):
+            return condition()
+
+    return await until(tolerant, seconds)
+
+
+class Setup(AsyncExitStack):
+    def __init__(self, program, folder):
+        super().__init__()
+        self.program, self.folder = program, folder
+
+    def server(self, name, *options, kind=Server):
+        return self.enter_context(kind(self.program, self.folder / name, *options))
+
+    async def fill_memory(self):
+        await eventually(lambda: self.master.client.config_set("maxmemory", 1))
+        await asyncio.sleep(0.5)
+        self.master.client.config_set("maxmemory", 0)
+
+    async def cut_connections(self):
+        await eventually(lambda: self.master.client.client_kill_filter(_type="normal") >= 0)
+
+
+class Single(Setup):
+    """One server, behind a proxy that can swallow replies."""
+
+    faults = ("restart", "restart_empty", "fill_memory", "cut_connections", "drop_replies")
+
+    async def __aenter__(self):
+        self.master, self._to_drop = self.server("master"), 0
+        proxy = await asyncio.start_server(self._relay, "127.0.0.1", 0)
+        self.callback(proxy.close)
+        self.url = f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        return self
+
+    async def restart(self):
+        self.master.restart()
+
+    async def restart_empty(self):
+        self.master.restart(empty=True)
+
+    async def drop_replies(self, count=12):
+        """Redis runs these commands, and their senders never learn it."""
+        self._to_drop = count
+
+    async def _relay(self, reader, writer):
+        async def copy(source, sink, lossy):
+            with suppress(OSError):
+                while data := await source.read(1 << 18):
+                    if lossy and self._to_drop and data not in (b"+OK\r\n", b"*-1\r\n"):
+                        self._to_drop -= 1
+                        break
+                    sink.write(data)
+                    await sink.drain()
+            sink.close()
+
+        with suppress(OSError, asyncio.CancelledError):
+            inner = await asyncio.open_connection("127.0.0.1", self.master.port)
+            await asyncio.gather(copy(reader, inner[1], False), copy(inner[0], writer, True))
+        writer.close()
+
+
+class Replicated(Setup):
+    faults = ("fail_over", "fail_over_lagging", "fill_memory", "cut_connections")
+
+    async def fail_over(self):
+        await self._in_step()
+        await self._replace_master()
+
+    async def fail_over_lagging(self):
+        """The replica misses the master's last second."""
+        await self._in_step()
+        self.replica.client.config_set("masterauth", "wrong")
+        self.replica.client.client_kill_filter(_type="master")
+        await asyncio.sleep(1)
+        ahead = self.master.client.info("replication")["master_repl_offset"]
+        assert self.replica.client.info("replication")["master_repl_offset"] < ahead
+        await self._replace_master()
+
+    async def _in_step(self):
+        await eventually(lambda: self.replica.client.info("replication").get("master_link_status") == "up")
+        await eventually(self._replica_known)
+
+    async def _replace_master(self):
+        self.master.kill()
+        self.replica.client.config_set("masterauth", "")
+        await eventually(self._promoted)
+        self.master, self.replica = self.replica, self.master
+        self._rejoin()
+
+
+class _Sentinel(Server):
+    def command(self):
+        self.folder.mkdir(parents=True)
+        lines = ["bind 127.0.0.1", f"port {self.port}", f"dir {self.folder}", *self.options]
+        (self.folder / "sentinel.conf").write_text("\n".join(lines))
+        return [self.program, str(self.folder / "sentinel.conf"), "--sentinel"]
+
+
+class Sentinel(Replicated):
+    async def __aenter__(self):
+        self.master, self.replica = self.server("a", *_REPLICATION), self.server("b", *_REPLICATION)
+        self.replica.client.replicaof("127.0.0.1", self.master.port)
+        await eventually(lambda: self.master.client.info("replication")["connected_slaves"])
+        settings = f"monitor main 127.0.0.1 {self.master.port} 1", "down-after-milliseconds main 1000"
+        lines = [f"sentinel {line}" for line in (*settings, "failover-timeout main 3000")]
+        self.sentinel = self.server("sentinel", *lines, kind=_Sentinel)
+        self.url = f"redis+sentinel://127.0.0.1:{self.sentinel.port}/main"
+        return self
+
+    def _replica_known(self):
+        return any(one["flags"] == "slave" for one in self.sentinel.client.sentinel_slaves("main"))
+
+    def _promoted(self):
+        return self.sentinel.client.sentinel_master("main")["port"] == self.replica.port
+
+    def _rejoin(self):
+        self.replica.options = [*map(str, _REPLICATION), "--replicaof", "127.0.0.1", str(self.master.port)]
+        self.replica.start()
+
+
+class Cluster(Replicated):
+    """One master has every run's slot. Two more are there to vote."""
+
+    async def __aenter__(self):
+        options = (
+            "--cluster-enabled",
+            "yes",
+            "--cluster-node-timeout",
+            1000,
+            "--cluster-replica-validity-factor",
+            0,
+        )
+        buses = [free_port() for _ in range(4)]
+        self.nodes = [self.server(str(bus), *options, *_REPLICATION, "--cluster-port", bus) for bus in buses]
+        self.master, self.replica, *voters = self.nodes
+        for epoch, (node, slots) in enumerate(
+            [(self.master, (2, 16383)), (voters[0], (0, 0)), (voters[1], (1, 1))], 1
+        ):
+            node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", epoch)
+        for node in self.nodes[1:]:
+            node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", self.master.port, buses[0])
+        name = self.master.client.execute_command("CLUSTER", "MYID")
+        await eventually(lambda: self.replica.client.execute_command("CLUSTER", "REPLICATE", name))
+        await eventually(self._replica_known)
+        self.url = f"redis+cluster://127.0.0.1:{voters[0].port}"
+        return self
+
+    def _replica_known(self):
+        return all(
+            "cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO")
+            and node.client.execute_command("CLUSTER", "NODES").count(" slave ") + (node is self.replica) == 1
+            for node in self.nodes
+        )
+
+    def _promoted(self):
+        return self.replica.client.info("replication")["role"] == "master"
+
+    def _rejoin(self):
+        self.replica.start()
+
+
+SETUPS = {"single": Single, "sentinel": Sentinel, "cluster": Cluster}

@@ -1,0 +1,17 @@
+"""Short chaos runs. `python -m tests.chaos` makes long ones."""
+
+import pytest
+
+from tests.chaos.harness import CLEAN, chaos
+
+
+async def test_every_kind_of_fault_once(program, tmp_path):
+    verdict, facts = await chaos(program, tmp_path, jobs=4000, faults=14)
+    assert (verdict, len(facts["faults"])) == (CLEAN, 14)
+
+
+@pytest.mark.parametrize("setup", ["sentinel", "cluster"])
+async def test_failover_also_to_a_lagging_replica(program, tmp_path, setup):
+    kinds = ["fail_over", "fail_over_lagging"]
+    verdict, _ = await chaos(program, tmp_path, jobs=4000, faults=2, setup=setup, kinds=kinds)
+    assert verdict == CLEAN
