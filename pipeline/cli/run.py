@@ -16,8 +16,7 @@ from pipeline.cli.embedded import redis_or_private
 from pipeline.client.jobs import check_stages
 from pipeline.client.pipeline import Pipeline
 from pipeline.files.output import Output
-from pipeline.files.records import Source
-from pipeline.files.rows import Reading, Row
+from pipeline.files.rows import Row, Rows
 from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, RedisUnavailable
 from pipeline.protocol.messages import Failure, Group, Sampling
 from pipeline.protocol.tasks import cancel
@@ -27,8 +26,8 @@ _SHOWN_FAILURES = 5
 
 
 def run(
-    file: Annotated[str, typer.Argument(help="The prompts.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Rows are added as they finish.")],
+    file: Annotated[str, typer.Argument(help="JSONL, JSON, CSV, TSV, Parquet, text, a dataset, or -.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="JSONL, Parquet, or -.")],
     model: Annotated[str | None, typer.Option(help="Start a generate worker on this model.")] = None,
     reference: Annotated[str | None, typer.Option(help="Start a reference worker on this model.")] = None,
     reward: terminal.Reward = None,
@@ -41,6 +40,7 @@ def run(
     stop: Annotated[list[str] | None, typer.Option(help="End a sample at this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos")] = False,
     prompt_column: terminal.PromptColumn = None,
+    encoding: terminal.Encoding = None,
     chat: terminal.Chat = False,
     system: terminal.System = None,
     stages: Annotated[str | None, typer.Option(help="Default: those whose workers it starts.")] = None,
@@ -74,11 +74,11 @@ def run(
         scorer = "stub" if engine == "stub" else "native"
         posts.append(Post("reference", {"model": reference, "engine": scorer, **hardware}))
     route = _route(stages, posts, shared=bool(redis))
-    source, reading = Source(file), Reading(sampling, prompt_column, chat, system)
-    total = sum(1 for _ in reading.rows(source))
+    rows = Rows(file, sampling, prompt_column, chat, system, encoding)
     settings = {
         **{
-            "input": source.fingerprint,
+            "input": rows.source.fingerprint,
+            "encoding": encoding,
             "model": model,
             "reference": reference,
             "reward": reward,
@@ -92,16 +92,27 @@ def run(
         async with redis_or_private(redis) as url:
             crew = Crew(url, run, [post for post in posts if post.role in route])
             async with Pipeline(url, run, worker_timeout=worker_timeout, reply_ttl=20) as pipe:
-                rows = (row for row in reading.rows(source) if row.id not in out.done)
-                await crew.attend(_pump(crew, pipe, rows, route, tally))
+                open_rows = (row for row in rows if row.id not in out.done)
+                await crew.attend(_pump(crew, pipe, open_rows, route, tally))
 
-    with Output(output, settings) as out:
-        tally = _Tally(out, total)
-        if len(out.done) < total:
+    with _open(output, settings) as out:
+        tally = _Tally(out, rows.count)
+        if len(out.done) < rows.count:
             with tally.bar:
                 asyncio.run(roll_out(tally))
+        out.finish()
     terminal.say(tally.summary())
     raise typer.Exit(1 if out.failed else 0)
+
+
+def _open(path: Path, settings: dict[str, Any]) -> Output:
+    if path.suffix.lower() in (".csv", ".tsv", ".gz", ".xlsx"):
+        raise InvalidRequest(f"{path}: the output is JSONL, or Parquet if its name ends in .parquet")
+    if path.suffix.lower() != ".parquet":
+        return Output(Path("/dev/stdout") if str(path) == "-" else path, settings)
+    from pipeline.files.parquet import ParquetOutput
+
+    return ParquetOutput(path, settings)
 
 
 def _route(stages: str | None, posts: list[Post], shared: bool) -> list[str]:

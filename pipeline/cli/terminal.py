@@ -1,5 +1,6 @@
 """What every command shares: safe printing, one-line errors, and options from the environment."""
 
+import io
 import logging
 import os
 import re
@@ -21,6 +22,7 @@ Reward = Annotated[
     str | None, typer.Option(metavar="NAME", help="exact_match, last_number, math_verify or module:function.")
 ]
 PromptColumn = Annotated[str | None, typer.Option(help="The column that holds the prompt.")]
+Encoding = Annotated[str | None, typer.Option(help="Default: UTF-8, UTF-16 or Windows-1252, as it looks.")]
 Chat = Annotated[bool, typer.Option("--chat", help="Wrap text in the model's chat template.")]
 System = Annotated[str | None, typer.Option(help="A system message. Implies --chat.")]
 Engine = Annotated[Literal["native", "vllm", "sglang", "stub"], typer.Option(help="What generates.")]
@@ -61,6 +63,8 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def launch(app: typer.Typer, name: str) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for package in ("pipeline", "workers"):
         logger = logging.getLogger(package)

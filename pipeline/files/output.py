@@ -13,6 +13,7 @@ from typing import Any, Self
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 
 FORMAT = 1
+_STREAMS = Path("/dev"), Path("/dev/fd")
 
 
 def strict_json(value: Any, ascii: bool = False) -> str:
@@ -40,8 +41,8 @@ class Output:
         except OSError as error:
             raise InvalidRequest(f"cannot write {path}: {error.strerror}") from None
         try:
-            if path.is_file() and path.parts[:2] != ("/", "dev"):
-                self._resume(json.loads(strict_json(settings)))
+            if path.is_file() and path.parent not in _STREAMS:
+                self._resume(settings)
         except BaseException:
             self._file.close()
             raise
@@ -63,6 +64,9 @@ class Output:
             ) from None
         self.failed += "error" in row
 
+    def finish(self) -> None:
+        """Call when every row is there."""
+
     def _resume(self, settings: dict[str, Any]) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -71,9 +75,9 @@ class Output:
         except OSError:
             pass  # some network file systems have no locks
         whole = self._read_rows()
-        note = self.path.with_name(f".{self.path.name}.rollstream")
+        note = note_of(self.path)
         if whole and note.exists():
-            self._compare(note, settings)
+            check_settings(note, settings, self.path)
         else:
             note.write_text(json.dumps({"format": FORMAT, "settings": settings}))
         os.truncate(self.path, whole)
@@ -101,17 +105,20 @@ class Output:
                         )
         return whole
 
-    def _compare(self, note: Path, settings: dict[str, Any]) -> None:
-        try:
-            stored = json.loads(note.read_bytes())
-            earlier = dict(stored["settings"]) if stored["format"] == FORMAT else None
-        except (ValueError, KeyError, TypeError):
-            earlier = None
-        if earlier is None:
-            raise InvalidRequest(
-                f"{note} is damaged or from a newer release; delete it to continue unchecked"
-            )
-        if changed := [name for name, value in earlier.items() if settings.get(name) != value]:
-            raise InvalidRequest(
-                f"{self.path} was begun with another {', '.join(changed)}; delete it or choose another output"
-            )
+
+def note_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.rollstream")
+
+
+def check_settings(note: Path, settings: dict[str, Any], output: Path) -> None:
+    try:
+        stored = json.loads(note.read_bytes())
+        earlier = dict(stored["settings"]) if stored["format"] == FORMAT else None
+    except (ValueError, KeyError, TypeError):
+        earlier = None
+    if earlier is None:
+        raise InvalidRequest(f"{note} is damaged or from a newer release; delete it to continue unchecked")
+    if changed := [name for name, value in earlier.items() if settings.get(name) != value]:
+        raise InvalidRequest(
+            f"{output} was begun with another {', '.join(changed)}; delete it or choose another output"
+        )

@@ -12,8 +12,7 @@ from pipeline.cli import terminal
 from pipeline.cli.crew import Crew, Post
 from pipeline.cli.embedded import redis_or_private
 from pipeline.client.jobs import make_job
-from pipeline.files.records import Source
-from pipeline.files.rows import Reading
+from pipeline.files.rows import Rows
 from workers.training import tasks
 
 app = terminal.new_app()
@@ -36,6 +35,7 @@ def train(
     save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 4,
     seed: Annotated[int, typer.Option(min=0, max=2**20)] = 0,
     prompt_column: terminal.PromptColumn = None,
+    encoding: terminal.Encoding = None,
     chat: terminal.Chat = False,
     system: terminal.System = None,
     store: Annotated[str | None, typer.Option(metavar="DIR_OR_URL", help="Default: DIR/weights.")] = None,
@@ -48,11 +48,8 @@ def train(
     if file and not reward and not redis:
         raise InvalidRequest("a prompt file needs --reward")
     sampling = Sampling(n=n, max_tokens=max_tokens or (256 if file else 16), temperature=temperature)
-    source = Source(file) if file else None
-    if source:
-        jobs = _read(source, Reading(sampling, prompt_column, chat, system))
-    else:
-        jobs = [{**job, "sampling": sampling} for job in tasks.arithmetic()]
+    rows = Rows(file, sampling, prompt_column, chat, system, encoding) if file else None
+    jobs = _read(rows) if rows else [{**job, "sampling": sampling} for job in tasks.arithmetic()]
 
     from workers.model import architecture, loading
     from workers.training.folder import Folder
@@ -62,7 +59,7 @@ def train(
     loading.quiet()
     architecture.load_config(model)
     folder, ranks = Folder(out), Ranks()
-    identity = {"model": model, "input": source and source.fingerprint, "seed": seed}
+    identity = {"model": model, "input": rows and rows.source.fingerprint, "seed": seed}
     saved = folder.saved()
     if saved and (changed := [name for name, value in identity.items() if saved["identity"][name] != value]):
         raise InvalidRequest(f"{out} was begun with another {', '.join(changed)}; choose another --out")
@@ -115,9 +112,9 @@ def train(
         terminal.say(f"{out}: checkpoint, metrics.jsonl and reward.png")
 
 
-def _read(source: Source, reading: Reading) -> list[dict[str, Any]]:
+def _read(rows: Rows) -> list[dict[str, Any]]:
     jobs = []
-    for row in reading.rows(source):
+    for row in rows:
         if isinstance(row, Failure):
             terminal.say(f"skipped {row.message}")
             continue
@@ -128,7 +125,7 @@ def _read(source: Source, reading: Reading) -> list[dict[str, Any]]:
         except InvalidRequest as error:
             terminal.say(f"skipped {row.where}: {error}")
     if not jobs:
-        raise InvalidRequest(f"{source.name} has no prompt to train on")
+        raise InvalidRequest(f"{rows.source.name} has no prompt to train on")
     return jobs
 
 
