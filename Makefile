@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo train test lint
+.PHONY: install demo train test lint bench gpu
 
 install: .venv/installed
 
@@ -33,3 +33,10 @@ lint: .venv/developing
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: .venv/developing
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks gpu

@@ -3,26 +3,21 @@
 import argparse
 import asyncio
 import sys
+from pathlib import Path
 
-from benchmarks import rollout, scoring, split, weights
+from benchmarks import gpu, plumbing, rollout, scoring, split, weights
 from workers.model.loading import quiet
 
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for benchmark in (
-        rollout.generate,
-        scoring.scoring,
-        weights.weights,
-        split.split,
-    )
-}
+USUAL = [rollout.rollout, rollout.generate, rollout.single, scoring.scoring, rollout.two_workers]
+USUAL += [plumbing.scaling, plumbing.queue, split.split, weights.weights]
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*USUAL, plumbing.soak, gpu.gpu)}
 
 
 async def main(options):
     print("| Measure | Rollstream | Peer | Result | Target |\n|---|---|---|---|---|")
     missed = False
-    for name in options.names or BENCHMARKS:
-        async for line in BENCHMARKS[name](options):
+    for benchmark in [BENCHMARKS[name] for name in options.names] or USUAL:
+        async for line in benchmark(options):
             verdict = {True: ": met", False: ": missed", None: ""}[line.met]
             print("|", " | ".join(line[:5]) + verdict, "|", flush=True)
             missed |= line.met is False
@@ -33,6 +28,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender; the median counts")
+    parser.add_argument("--vllm-python", help="the Python of an environment with vLLM")
+    parser.add_argument(
+        "--questions", type=Path, help="JSONL with a `question` column, for the chat workload"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")

@@ -2,16 +2,21 @@
 
 import asyncio
 import inspect
+import os
 import statistics
 import sys
 import time
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+import psutil
+
 from pipeline import Pipeline
 from pipeline.cli.crew import Crew
 from pipeline.cli.embedded import redis_or_private
+from pipeline.client.status import describe
 from pipeline.protocol.tasks import cancel, first_of
+from pipeline.streams.connection import Connection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN = "benchmark"
@@ -33,17 +38,27 @@ def speedup(measure, ours, peer, least=None, unit="tokens/s"):
 
 
 @asynccontextmanager
-async def fleet(*posts):
-    """Yields a pipeline, with the server's address as `url`, once the workers are ready."""
+async def fleet(*posts, cores=()):
+    """Yields a pipeline, with the server's address as `url`, once the workers are ready on their cores."""
     async with redis_or_private(None) as url, Pipeline(url, RUN) as pipe:
         crew = Crew(url, RUN, posts)
         attending = asyncio.create_task(crew.attend(asyncio.Future()))
         try:
             await first_of(crew.ready(), asyncio.shield(attending))
             pipe.url = url
+            for process, core in zip(await worker_processes(url), cores, strict=False):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, {core})
             yield pipe
         finally:
             await cancel(attending)
+
+
+async def worker_processes(url):
+    async with Connection(url, RUN) as connection:
+        return [
+            psutil.Process(int(one["name"].split("-")[-2])) for one in (await describe(connection))["workers"]
+        ]
 
 
 async def resolve(value):
@@ -63,5 +78,5 @@ async def rates(contenders, workload, rounds, warm_up):
             jobs, began = workload(round), time.perf_counter()
             tokens = await resolve(contender(jobs))
             found[name].append(tokens / (time.perf_counter() - began))
-            print(f"  {workload.__name__}, {name}: {found[name][-1]:,.1f} tokens/s", file=sys.stderr)
+            print(f"  round {round + 1}, {name}: {found[name][-1]:,.1f} tokens/s", file=sys.stderr)
     return {name: statistics.median(values) for name, values in found.items()}

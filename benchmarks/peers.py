@@ -14,12 +14,12 @@ def model():
 
 
 @torch.inference_mode()
-def generate(jobs):
+def generate(jobs, other=None):
     """One `generate` call for each group, with the logprobs of what was drawn."""
-    tokens = 0
+    tokens, policy = 0, other or model()
     for prompt, sampling in jobs:
-        inputs = torch.tensor([prompt])
-        out = model().generate(
+        inputs = torch.tensor([prompt], device=policy.device)
+        out = policy.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             do_sample=True,

@@ -1,10 +1,21 @@
 """Generation, from submit to the last result."""
 
 import asyncio
+import os
+import time
+from contextlib import ExitStack
+from functools import partial
 
-from benchmarks import peers, workloads
+import torch
+
+from benchmarks import peers, vllm_peer, workloads
 from benchmarks.harness import MODEL, Line, fleet, rates, speedup
 from pipeline.cli.crew import Post
+from pipeline.client.jobs import make_job
+from pipeline.protocol.tasks import cancel
+from workers.engine.device import Device
+from workers.engine.native import NativeEngine
+from workers.roles.generate import Generate
 
 GENERATOR = Post("generate", {"model": MODEL})
 
@@ -17,15 +28,81 @@ class Ours:
         self.groups = await asyncio.gather(*(self._generate(*job) for job in jobs))
         return sum(len(sample.token_ids) for group in self.groups for sample in group.samples)
 
-    def exactness(self, workload):
-        pairs = [(group.prompt_ids, group.samples[-1]) for group in self.groups[::3]]
-        gap = max(peers.gap(prompt, sample.token_ids, sample.logprobs) for prompt, sample in pairs)
-        return Line(f"{workload}: logprobs against a forward pass", "", "", f"{gap:.1e}", "1e-3", gap <= 1e-3)
+    def gap(self):
+        pairs = [(group.prompt_ids, group.samples[-1]) for group in self.groups[::4]]
+        return max(peers.gap(prompt, sample.token_ids, sample.logprobs) for prompt, sample in pairs)
+
+
+def arithmetic_limit(jobs):
+    """Tokens/s if the linear layers ran at the speed of a large matrix product, and all else were free."""
+    left, right, best = torch.randn(2048, 2048), torch.randn(2048, 2048), 0.0
+    for _ in range(12):
+        began = time.perf_counter()
+        left @ right
+        best = max(best, 2 * 2048**3 / (time.perf_counter() - began))
+    body = sum(weight.numel() for weight in peers.model().model.layers.parameters())
+    drawn = sum(sampling.n * sampling.max_tokens for _, sampling in jobs)
+    read = len({tuple(prompt[:end]) for prompt, _ in jobs for end in range(1, len(prompt))})
+    return drawn * best / (2 * (body * (read + drawn) + peers.model().lm_head.weight.numel() * drawn)), best
+
+
+async def rollout(options):
+    """Against vLLM on three workloads, and against the same engine without Redis."""
+    role = Generate(NativeEngine(Device(MODEL, "cpu")))
+    engine, gaps = asyncio.create_task(role.run()), []
+    chat = partial(workloads.chat, options.questions)
+    with ExitStack() as stack:
+        rival = (
+            {"vLLM": stack.enter_context(vllm_peer.peer(options.vllm_python, MODEL))}
+            if options.vllm_python
+            else {}
+        )
+        async with fleet(GENERATOR) as pipe:
+            for name, workload in [
+                ("Rollout", workloads.rollout),
+                ("Chat", chat),
+                ("Long context", workloads.long),
+            ]:
+                contenders = {**rival, "ours": Ours(pipe.generate)}
+                if main := workload is workloads.rollout:
+                    contenders["direct"] = Ours(lambda *job: role.handle(make_job(*job)))
+                found = await rates(contenders, workload, options.rounds, workloads.ROLLOUT_WARM_UP)
+                ours, measure = found["ours"], f"{name} against vLLM"
+                gaps.append(contenders["ours"].gap())
+                if rival:
+                    yield speedup(measure, ours, found["vLLM"], 1.5 if main else None)
+                else:
+                    yield Line(measure, f"{ours:,.1f} tokens/s", "", "not run: give --vllm-python")
+                if main:
+                    limit, flops = arithmetic_limit(workload(0))
+                    measure = f"Rollout against the arithmetic limit at {flops / 1e9:.0f} GFLOP/s"
+                    yield speedup(measure, ours, limit)
+                    yield speedup("Pipeline against the engine called directly", ours, found["direct"], 0.97)
+    await cancel(engine)
+    yield Line("Logprobs against a plain forward pass", "", "", f"{max(gaps):.0e}", "1e-3", max(gaps) <= 1e-3)
+
+
+async def against_generate(measure, workload, rounds, least):
+    async with fleet(GENERATOR) as pipe:
+        contenders = {"ours": Ours(pipe.generate), "generate": peers.generate}
+        found = await rates(contenders, workload, rounds, workloads.ROLLOUT_WARM_UP)
+    return speedup(measure, found["ours"], found["generate"], least)
+
+
+async def single(options):
+    yield await against_generate(
+        "One sample at a time against `generate`", workloads.single, options.rounds, 1.5
+    )
 
 
 async def generate(options):
-    async with fleet(GENERATOR) as pipe:
-        contenders = {"ours": Ours(pipe.generate), "generate": peers.generate}
+    """One round, as the peer takes minutes."""
+    yield await against_generate("Rollout against `generate` per group", workloads.rollout, 1, 3)
+
+
+async def two_workers(options):
+    post, cores = Post("generate", {"model": MODEL, "threads": 1}), sorted(os.sched_getaffinity(0))
+    async with fleet(post, cores=cores[:1]) as one, fleet(post, post, cores=cores[:2]) as two:
+        contenders = {"one": Ours(one.generate), "two": Ours(two.generate)}
         found = await rates(contenders, workloads.rollout, options.rounds, workloads.ROLLOUT_WARM_UP)
-    yield speedup("Rollout against `generate` per group", found["ours"], found["generate"], 3)
-    yield contenders["ours"].exactness("Rollout")
+    yield speedup("Two workers on one core each against one", found["two"], found["one"], 1.8)

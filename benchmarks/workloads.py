@@ -1,8 +1,11 @@
 """Seeded workloads. A round changes the ids, never the lengths."""
 
+import json
 import random
 
+from benchmarks.harness import MODEL
 from pipeline import Sampling
+from workers.model.text import Tokenizer
 
 BUDGETS = [16, 20, 24, 28, 32, 36, 40, 48, 56, 64, 72, 88, 104, 128, 176, 256]
 COMPLETIONS = [16, 24, 32, 48, 64, 88, 128, 192]
@@ -41,6 +44,35 @@ def sixteen(round):
 
 def single(round):
     return [(ids(8, round, "single"), Sampling(max_tokens=128, ignore_eos=True, seed=round))]
+
+
+def long(round):
+    """2 prompts of 2,048 tokens, 4 samples of 64 tokens each."""
+    return [
+        (ids(2048, round, row), Sampling(n=4, max_tokens=64, ignore_eos=True, seed=round)) for row in range(2)
+    ]
+
+
+def chat(questions, round):
+    """8 word problems in the chat template, 4 samples each, which stop by themselves or at 160 tokens."""
+    if questions:
+        texts = [json.loads(line)["question"] for line in questions.read_text().splitlines()[8 * round :][:8]]
+    else:
+        texts = [_word_problem(random.Random(f"{round} {row}")) for row in range(8)]
+    encode = Tokenizer(MODEL).encode_prompt
+    return [
+        (encode([{"role": "user", "content": text}]), Sampling(n=4, max_tokens=160, temperature=0.7))
+        for text in texts
+    ]
+
+
+def _word_problem(dice):
+    a, b, c, d = dice.sample(range(3, 40), 4)
+    thing = dice.choice(["loaves", "tickets", "plants", "notebooks", "candles"])
+    return (
+        f"{a} boxes of {thing} reach a shop on Monday, with {b} in each. On Tuesday it sells {c} {thing} "
+        f"at ${d} each, and on Wednesday half of the rest at ${d - 1} each. How much money did it take?"
+    )
 
 
 ROLLOUT_WARM_UP = [(ids(40, "warm", i), Sampling(n=8, max_tokens=4 + i, ignore_eos=True)) for i in range(2)]

@@ -109,6 +109,12 @@ def test_the_kernels_match_their_plain_twins_at_every_vector_width(kernels, lane
         layer = layer.bfloat16().float() if half else layer
         torch.testing.assert_close(cpu.PackedLinear(layer, built)(x), layer(x), atol=1e-5, rtol=1e-4)
 
+    for kind, fused in [("llama", True), ("gemma2", False)]:
+        norm, x = build(kind).model.norm.requires_grad_(False), torch.randn(2, 20, 128)
+        expected = norm.apply(lambda module: module.weight.normal_())(x)
+        cpu.pack([norm], built)
+        assert ("forward" in vars(norm), norm(x).allclose(expected, atol=1e-5)) == (fused, True)
+
     tensors = [[torch.randn(tokens, heads, 64) * 2 for heads in (10, 2, 2)] for tokens in (74, 9)]
     for window in (None, 5, 40):
         outputs = []

@@ -33,6 +33,12 @@ def test_arrays_travel_as_bytes():
     assert wire["prompt_ids"] == {"dtype": "int32", "shape": [2], "data": b"\1\0\0\0\2\0\0\0"}
 
 
+def test_a_negative_id_on_the_wire_is_refused():
+    ids = {"dtype": "int32", "shape": [1], "data": b"\0\0\0\x80"}
+    with pytest.raises(InvalidRequest, match="prompt_ids"):
+        decode(msgpack.packb({"v": 1, "id": "a", "prompt_ids": ids}), Group)
+
+
 def test_an_unknown_format_is_named():
     with pytest.raises(UnknownFormat, match="format 99"):
         decode(msgpack.packb({"v": 99}), Group)

@@ -2,13 +2,12 @@
 
 import math
 import secrets
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from pipeline.protocol.codec import encode
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import STAGES, Group, Prompt, Sampling
+from pipeline.protocol.messages import DEFAULT_SAMPLING, STAGES, Group, Prompt, Sampling
 from pipeline.streams.ledger import Parcel
 
 _BYTES_PER_TOKEN = 20  # an id, two logprobs and some text
@@ -30,7 +29,7 @@ def make_job(
     watcher: str | None = None,
 ) -> Group:
     samples = _samples(text=completions, token_ids=completion_ids, reward=rewards, logprobs=logprobs)
-    sampling = sampling or Sampling()
+    sampling = sampling or DEFAULT_SAMPLING
     if not isinstance(sampling, Sampling):
         raise InvalidRequest("sampling: expected a Sampling")
     if seed_is_random := sampling.seed is None and not samples:
@@ -38,7 +37,7 @@ def make_job(
         sampling = sampling.model_copy(update={"seed": secrets.randbits(53)})
     is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
     return Group.checked(
-        id=uuid.uuid4().hex if id is None else id,
+        id=secrets.token_hex(16) if id is None else id,
         sampling=sampling,
         meta={} if meta is None else meta,
         samples=samples,
@@ -90,7 +89,8 @@ def check_stages(stages: Sequence[str]) -> None:
 
 def wrap(job: Group, route: Sequence[str]) -> Parcel:
     """The job's cost covers its result, so that finished work cannot outgrow the budget."""
-    body = encode(job.model_copy(update={"stages": list(route)}))
+    job.stages = list(route)  # type: ignore[arg-type]
+    body = encode(job)
     sampling = job.sampling
     tokens = sum(len(sample.token_ids) for sample in job.samples) or sampling.n * sampling.max_tokens
     growth = tokens * (_BYTES_PER_TOKEN + 8 * sampling.top_logprobs)

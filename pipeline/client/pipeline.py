@@ -1,6 +1,7 @@
 """The client of a run."""
 
 import asyncio
+import itertools
 import uuid
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -48,6 +49,7 @@ class Pipeline:
         bounds = Bounds(max_jobs, max_bytes, worker_timeout, reply_ttl, wait_when_full)
         self._awaited = Outbox(self._connection, uuid.uuid4().hex, bounds)
         self._streamed = Outbox(self._connection, RESULTS, bounds)
+        self._numbers = itertools.count()
         self._lease, self._worker_timeout = lease, worker_timeout
         self._consuming: tuple[Consumer, Background] | None = None
 
@@ -80,12 +82,14 @@ class Pipeline:
         """Sample a group and wait for it. Takes the keywords of `submit`."""
         group = make_job(prompt, sampling, **job)
         # The id on the wire is this client's own, so that callers need not keep theirs distinct.
-        parcel = wrap(group, route_for(group, stages))._replace(id=uuid.uuid4().hex)
+        parcel = wrap(group, route_for(group, stages))._replace(id=str(next(self._numbers)))
+        id = group.id
+        del group  # thousands may wait here, and the garbage collector would walk all their ids
         try:
             async with asyncio.timeout(timeout):
                 outcome = decode_outcome(*await self._awaited.ask(parcel))
         except TimeoutError:
-            raise JobTimeout(f"job {group.id!r} was cancelled after {timeout} s") from None
+            raise JobTimeout(f"job {id!r} was cancelled after {timeout} s") from None
         if isinstance(outcome, Failure):
             raise outcome.error
         return outcome

@@ -2,9 +2,10 @@
 
 import math
 import struct
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer, SerializationInfo
+from pydantic import BeforeValidator, Field, PlainSerializer, SerializationInfo, WrapValidator
 
 WIRE = {"wire": True}  # the serialisation context that asks for bytes in place of lists
 _FORMATS = {"int32": "i", "float32": "f", "float64": "d"}
@@ -35,6 +36,13 @@ def _unpack(value: Any) -> Any:
     raise ValueError("an array needs a known dtype, and a shape that fits its data")
 
 
+def _read_ids(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Ids that come as int32 need only their sign checked, which is the top bit of every fourth byte."""
+    ids = _unpack(value)
+    plain = isinstance(value, dict) and value["dtype"] == "int32" and len(value["shape"]) == 1
+    return ids if plain and value["data"][3::4].isascii() else validate(ids)
+
+
 def _ids(values: list[Any], info: SerializationInfo) -> Any:
     return _pack(values, "int32") if info.context is WIRE else values
 
@@ -50,7 +58,7 @@ def _floats(values: list[Any], info: SerializationInfo) -> Any:
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-3e38, le=3e38)]
 
-Ids = Annotated[list[TokenId], BeforeValidator(_unpack), PlainSerializer(_ids)]
+Ids = Annotated[list[TokenId], WrapValidator(_read_ids), PlainSerializer(_ids)]
 IdRows = Annotated[list[list[TokenId]], BeforeValidator(_unpack), PlainSerializer(_ids)]
 Floats = Annotated[list[Number], BeforeValidator(_unpack), PlainSerializer(_floats)]
 FloatRows = Annotated[list[list[Number]], BeforeValidator(_unpack), PlainSerializer(_floats)]

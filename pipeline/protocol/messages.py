@@ -39,8 +39,8 @@ class Sampling(Message):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, lt=2**31)
     seed: int | None = Field(default=None, ge=0, lt=2**63)
-    stop: list[StopString] = Field(default=[], max_length=limits.STOP_STRINGS)
-    stop_token_ids: list[TokenId] = Field(default=[], max_length=limits.SAMPLES)
+    stop: list[StopString] = Field(default_factory=list, max_length=limits.STOP_STRINGS)
+    stop_token_ids: list[TokenId] = Field(default_factory=list, max_length=limits.SAMPLES)
     ignore_eos: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=limits.TOP_LOGPROBS)
 
@@ -74,6 +74,9 @@ class Sampling(Message):
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
+DEFAULT_SAMPLING = Sampling()
+
+
 class Span(Message):
     """Tokens `start` to `end` (exclusive) were drawn from policy `version`."""
 
@@ -85,7 +88,7 @@ class Span(Message):
 class Sample(Message):
     """One completion. A field that no stage has filled is None."""
 
-    token_ids: Ids = []
+    token_ids: Ids = Field(default_factory=list)
     text: str | None = None
     logprobs: Floats | None = None
     logprobs_kind: Literal["untempered", "renormalised"] | None = None  # set if not the usual meaning
@@ -96,7 +99,7 @@ class Sample(Message):
     reward: Number | None = None
     reward_error: str | None = None
     finish_reason: Literal["stop", "length"] | None = None
-    versions: list[Span] = []
+    versions: list[Span] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:
@@ -115,10 +118,10 @@ class Group(Message):
 
     id: str = Field(min_length=1, max_length=limits.ID_LENGTH)
     prompt: str | Chat | None = None
-    prompt_ids: Ids = []
-    sampling: Sampling = Sampling()
-    meta: dict[str, Any] = {}
-    samples: list[Sample] = Field(default=[], max_length=limits.SAMPLES)
+    prompt_ids: Ids = Field(default_factory=list)
+    sampling: Sampling = Field(default_factory=lambda: DEFAULT_SAMPLING)
+    meta: dict[str, Any] = Field(default_factory=dict)
+    samples: list[Sample] = Field(default_factory=list, max_length=limits.SAMPLES)
     min_version: int = Field(default=0, ge=0, lt=2**53)
     skip_uniform: bool = False
     tokenizer: str | None = None  # the fingerprint of the vocabulary that the generator used
@@ -126,7 +129,7 @@ class Group(Message):
     watcher: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")  # an inbox for the samples so far
     score_prompt: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)  # with so many top logprobs
     prompt_scores: Sample | None = None  # the policy's logprobs of the prompt, from its second token on
-    stages: list[Stage] = []  # the whole route, so that a stale group can travel it again
+    stages: list[Stage] = Field(default_factory=list)  # the whole route, for a stale group's next trip
 
     @field_validator("meta")
     @classmethod

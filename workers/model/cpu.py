@@ -5,7 +5,7 @@ import logging
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -27,12 +27,14 @@ class Kernels:
         with tempfile.TemporaryDirectory(prefix="rollstream-") as folder:
             source, built = Path(__file__).with_name("kernels.c"), f"{folder}/kernels.so"
             options = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *flags]
-            command = [os.environ.get("CC", "cc"), *options, str(source), "-o", built]
+            command = [os.environ.get("CC", "cc"), *options, str(source), "-o", built, "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=60)
             library = ctypes.CDLL(built)
         self.width = c_int.in_dll(library, "width").value
         self.tile_rows = c_int.in_dll(library, "tile_rows").value
         self.linear, self.write_pages, self.attend = library.linear, library.write_pages, library.attend
+        self.rms_norm = library.rms_norm
+        self.rms_norm.argtypes = [c_void_p] * 3 + [c_int64] * 2 + [c_double]
         self.linear.argtypes = [c_void_p] * 3 + [c_int64] * 4
         self.write_pages.argtypes = [c_void_p] * 5 + [c_int64] * 3
         self.attend.argtypes = [c_void_p] * 7 + [c_int64] * 6 + [c_double]
@@ -80,13 +82,41 @@ class PackedLinear:
         return y if self._bias is None else y.add_(self._bias)
 
 
+def _fused_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+    """Only for a module that gives the same on a sample: some norms of that name add 1, or centre."""
+    weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
+    if weight is None or epsilon is None or weight.dtype is not torch.float32:
+        return None
+    if weight.ndim != 1 or len(weight) % kernels.width:
+        return None
+    size = len(weight)
+
+    def forward(x: Tensor) -> Tensor:
+        if x.shape[-1] != size or x.dtype is not torch.float32:
+            raise ValueError(f"a norm for {size} float32 inputs got {x.shape[-1]} of {x.dtype}")
+        y = torch.empty_like(x := x.contiguous())
+        kernels.rms_norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, size, epsilon)
+        return y
+
+    sample = torch.arange(size).sin()[None] + torch.tensor([[1.0], [-3.0]])
+    return (
+        forward
+        if weight.dtype is torch.float32 and forward(sample).allclose(module(sample), atol=1e-6)
+        else None
+    )
+
+
 def pack(modules: Iterable[nn.Module], kernels: Kernels | None) -> None:
-    """Pack every linear layer's weight as it is now. Without kernels, go back to the layers' own code."""
+    """Put modules on the kernels, with their weights as they are now; without, back on their own code."""
     for module in modules:
         if type(module) in (nn.Linear, Conv1D):
             vars(module).pop("forward", None)
             if kernels:
                 module.forward = PackedLinear(module, kernels)
+        elif type(module).__name__.endswith("RMSNorm"):
+            vars(module).pop("forward", None)
+            if kernels and (fused := _fused_norm(module, kernels)):
+                module.forward = fused
 
 
 def attention_on(kernels: Kernels) -> type[Attention]:

@@ -1,11 +1,18 @@
-/* Float32 kernels for the CPU: a linear layer on packed weights, and attention that reads pages in place.
+/* Float32 kernels for the CPU: a linear layer on packed weights, attention on pages in place, and RMS norm.
  * `cpu.py` compiles this file for the machine at hand and describes the layouts.
- * Both are one inner loop, `multiply`, which keeps up to ROWS x WIDTH sums in registers. */
+ * The first two are one inner loop, `multiply`, which keeps up to ROWS x WIDTH sums in registers. */
 
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* Left alone, GCC loads all rows' factors first and runs out of AVX's 16 registers, which costs a third. */
+#if defined(__AVX__) && !defined(LANES)
+#define FINISH_ROW(pair) __asm__ volatile("" : "+v"(pair[0]), "+v"(pair[1]))
+#else
+#define FINISH_ROW(pair)
+#endif
 
 #ifndef LANES
 #if defined(__AVX512F__)
@@ -50,6 +57,7 @@ INLINE void multiply(int rows, floats sums[ROWS][2], const float *a, i64 a_row, 
     EACH_ROW {
       sums[r][0] += a[r * a_row + k] * left;
       sums[r][1] += a[r * a_row + k] * right;
+      FINISH_ROW(sums[r]);
     }
   }
 }
@@ -87,6 +95,20 @@ void linear(const float *x, const float *panels, float *y, i64 count, i64 inputs
                   outputs, half, ahead, pace)
       }
     }
+  }
+}
+
+void rms_norm(const float *x, const float *weight, float *y, i64 count, i64 size, double epsilon) {
+#pragma omp parallel for if (count > 16)
+  for (i64 row = 0; row < count; row++) {
+    const float *in = x + row * size;
+    float sum = 0;
+    floats sums = {0};
+    for (i64 i = 0; i < size; i += LANES) sums += *(floats *)(in + i) * *(floats *)(in + i);
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    float scale = 1 / sqrtf(sum / size + epsilon);
+    for (i64 i = 0; i < size; i += LANES)
+      *(floats *)(y + row * size + i) = *(floats *)(in + i) * scale * *(floats *)(weight + i);
   }
 }
 

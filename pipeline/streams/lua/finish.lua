@@ -13,7 +13,8 @@ for i = 3, #ARGV, 8 do
     if place then
       if place.cost == '0' then -- a trainer sends back a stale group
         place.cost = #job.body
-        charge(job.reply, place.cost)
+        redis.call('HINCRBY', run .. 'load:' .. job.reply, 'jobs', 1)
+        redis.call('HINCRBY', run .. 'load:' .. job.reply, 'bytes', place.cost)
         if job.code == '' then count('regenerated') end
       end
       forward(job, place.cost)

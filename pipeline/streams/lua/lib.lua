@@ -50,7 +50,10 @@ local function count(name)
   redis.call('HINCRBY', run .. 'counts', name, 1)
 end
 
+local rung = {} -- streams whose reader or expiry this call has already seen to
 local function ring(stream)
+  if rung[stream] then return end
+  rung[stream] = true
   local bell = run .. 'bell:' .. stream
   if redis.call('EXISTS', bell) == 0 then
     redis.call('RPUSH', bell, 1)
@@ -80,8 +83,9 @@ local function append(stream, job, cost)
     'route', job.route or '', 'body', job.body, 'code', job.code or '', 'message', job.message or '')
   record(job.reply, job.id, { cost = cost, stream = stream, entry = entry })
   if job.reply ~= RESULTS and stream == 'reply:' .. job.reply then
-    local left = redis.call('PTTL', run .. 'ledger:' .. job.reply)
+    local left = rung[stream] and -1 or redis.call('PTTL', run .. 'ledger:' .. job.reply)
     if left >= 0 then redis.call('PEXPIRE', run .. stream, left + 1) end
+    rung[stream] = true
   else
     ring(stream == BACKLOG and GENERATE or stream)
   end
@@ -100,7 +104,9 @@ local function forward(job, cost, new)
 end
 
 local function remove(stream, entry)
-  redis.pcall('XACK', run .. stream, GROUP, entry)
+  if string.sub(stream, 1, 6) == 'stage:' or stream == 'reply:' .. RESULTS then
+    redis.pcall('XACK', run .. stream, GROUP, entry)
+  end
   redis.call('XDEL', run .. stream, entry)
   if stream == GENERATE then redis.call('HDEL', run .. 'saved:' .. stream, entry, entry .. ':at') end
 end
@@ -110,11 +116,6 @@ local function release(stream, entry, attempts)
   redis.call('XCLAIM', run .. stream, GROUP, RELEASED, 0, entry, 'RETRYCOUNT', attempts, 'JUSTID')
   redis.call('ZADD', run .. 'leases:' .. stream, 0, RELEASED)
   ring(stream)
-end
-
-local function charge(reply, cost)
-  local load = run .. 'load:' .. reply
-  return redis.call('HINCRBY', load, 'jobs', 1), redis.call('HINCRBY', load, 'bytes', cost)
 end
 
 local function refund(reply, place)

@@ -17,9 +17,12 @@ for i = 8, #ARGV, 4 do
     break
   else
     forward({ id = id, reply = reply, route = ARGV[i + 1], body = ARGV[i + 3] }, cost, true)
-    jobs, bytes = charge(reply, cost)
+    jobs, bytes = jobs + 1, bytes + cost
     verdicts[#verdicts + 1] = 1
   end
+end
+if jobs > tonumber(load.jobs or 0) then
+  redis.call('HSET', run .. 'load:' .. reply, 'jobs', jobs, 'bytes', string.format('%.0f', bytes))
 end
 keep_alive(reply, ARGV[2])
 witness(reply, ARGV[3], ARGV[5])

@@ -115,5 +115,6 @@ read_new()
 if stream == GENERATE and room > 0 then admit(allowance(time)) end
 if stream == 'reply:' .. RESULTS then pace() end
 
+rung = {}
 if room == 0 then ring(stream) else redis.call('DEL', run .. 'bell:' .. stream) end
 return taken
