@@ -149,8 +149,9 @@ async def test_a_broken_promise_makes_nothing_stale(url, run):
     async with Pipeline(url, run) as pipe, serving(url, run, follower), Connection(url, run) as connection:
         results = pipe.results(max_staleness=0, on_stale="drop")
         await Policy(connection).promise(1)
-        await submit(pipe, 1)
         batch = asyncio.ensure_future(anext(results))
+        await until(lambda: connection.redis.exists(f"{connection.prefix}paced"))
+        await submit(pipe, 1)
         assert not (await asyncio.wait([batch], timeout=0.3))[0]
         await Policy(connection).promise(0)
         assert (len((await batch).groups), (await batch).version) == (1, 0)

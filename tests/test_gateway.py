@@ -101,6 +101,9 @@ def test_sglang(gateway, tiny):
         None,
         near(oracle(tiny(), ids(6)[:3], ids(6)[3:])),
     )
+    only = {**body, "sampling_params": {"max_new_tokens": 0}, "logprob_start_len": 0}
+    scored = gateway.http.post("/generate", json=only).json()
+    assert (scored["output_ids"], len(scored["meta_info"]["input_token_logprobs"])) == ([], 6)
     several = gateway.http.post(
         "/generate", json={"text": ["a", "b"], "sampling_params": {"n": 2, "max_new_tokens": 1}}
     )
@@ -158,6 +161,7 @@ def test_a_cold_sharp_draw_is_strict_json(gateway):
         ("/generate", {"input_ids": [5], "sampling_params": 3}, "sampling_params"),
         ("/v1/completions", {"prompt": "a", "repetition_penalty": 1.1}, "repetition_penalty"),
         ("/v1/completions", {"prompt": [5] * 600, "stream": True}, "context"),
+        ("/generate", {"input_ids": [5], "temperature": 0}, "sampling_params"),
         ("/v1/completions", {}, "prompt"),
         ("/v1/chat/completions", {"messages": QUESTION, "tools": [{}]}, "tools"),
         ("/v1/chat/completions", {"messages": "hi"}, "messages"),

@@ -8,12 +8,15 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 import psutil
 import pytest
 
 from pipeline import InvalidRequest, JobTimeout, Pipeline, PromptTooLong, Sampling
+from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import ModelRefused
 from pipeline.serving.child import free_port
+from pipeline.serving.role import EngineDied
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids, oracle, oracle_rows, plain
 from tests.support.processes import rollstream, until
 from tests.support.serving import serving, state
@@ -166,8 +169,12 @@ async def test_an_attached_server_is_labelled_by_what_it_really_gives(kit, any_u
     async def refusing():
         return any(worker.get("refusing") for worker in (await state(any_url, f"{run}-2"))["workers"])
 
+    if kit.name == "vllm":  # as if a worker had died in the middle of an update
+        httpx.post(f"{address}/pause?mode=wait", trust_env=False).raise_for_status()
     async with served(kit, any_url, f"{run}-2", address, "key"):
         await until(refusing)
+    with pytest.raises(ModelRefused, match="--engine-model"):
+        await RemoteEngine(kit.model, Server(kit.name, None, address, "key", 9, 99), alias="another").run()
 
 
 @pytest.mark.parametrize("kit", MOCK[:1], indirect=True)
@@ -188,3 +195,19 @@ def test_waiting_for_health_has_a_deadline(tiny, any_url, run):
     )
     done = rollstream("worker", "generate", "--model", tiny(), *flags, "--redis", any_url, "--run", run)
     assert (done.returncode, "not healthy after 0.3 s" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("kit", MOCK[:1], indirect=True)
+async def test_weights_that_another_worker_changed_are_never_served(kit, processes):
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    processes.start(kit.python, "--model", kit.model, "--port", port)
+    engine = RemoteEngine(kit.model, Server(kit.name, None, address, None, 99, 99))
+    serving = asyncio.create_task(engine.run())
+    await until(engine.room, 99)
+    httpx.post(
+        f"{address}/update_weight_version", json={"new_version": "rollstream-other-1"}, trust_env=False
+    )
+    with pytest.raises(EngineDied):
+        await Generate(engine).handle(make_job([5], Sampling(max_tokens=2)))
+    with pytest.raises(ModelRefused, match="one worker"):
+        await serving

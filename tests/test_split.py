@@ -259,3 +259,18 @@ def test_the_command_brings_its_own_worker(tiny):
     sample = json.loads(done.stdout)
     assert sample["logprobs"] == pytest.approx(oracle(tiny(), [1, 74, 75], sample["token_ids"]), abs=1e-3)
     assert "bytes sent" in done.stderr
+
+
+async def test_a_session_outlives_the_loss_of_redis_data(tiny, server, run):
+    tokens = []
+    async with (
+        chain(server.url, run, tiny(), [2]),
+        SplitClient(tiny(), 2, server.url, run, device="cpu") as client,
+    ):
+        async for token in client.stream(ids(20), GREEDY):
+            tokens.append(token.id)
+            if len(tokens) == 5:
+                server.client.delete(*server.client.keys("*ledger*"))
+                await asyncio.sleep(2.5)
+    [expected] = await unsplit(Device(tiny(), "cpu", cache_gib=0.05), [(ids(20), GREEDY)])
+    assert tokens == expected.samples[0].token_ids

@@ -28,6 +28,7 @@ def worker(
     model: Annotated[str | None, typer.Option(help="A model's name on the hub, or a folder.")] = None,
     engine: terminal.Engine = "native",
     engine_url: Annotated[str | None, typer.Option(help="Attach to this server, and launch none.")] = None,
+    engine_model: Annotated[str | None, typer.Option(help="That server's name for --model.")] = None,
     engine_key: Annotated[str | None, typer.Option(help="That server's API key.")] = None,
     engine_python: Annotated[str | None, typer.Option(help="Launch the server with this Python.")] = None,
     engine_args: Annotated[str, typer.Option(help="More flags for the server, as one string.")] = "",
@@ -66,7 +67,7 @@ def worker(
     if (role == "split") != bool(layers):
         raise InvalidRequest("a split worker needs --layers, and no other role takes it")
     remote = engine in ("vllm", "sglang")
-    if (role == "split" and engine != "native") or (role != "generate" and remote):
+    if (role == "split" and engine != "native") or (role == "reference" and remote):
         raise InvalidRequest(f"a {role} worker cannot use the {engine} engine")
     if (engine_url or engine_args) and not remote and role == "generate":
         raise InvalidRequest("--engine-url and --engine-args need --engine vllm or --engine sglang")
@@ -113,7 +114,9 @@ def worker(
             raise InvalidRequest("a generate worker needs --model, for its tokenizer and its weights' names")
         launch = None if engine_url else Launch(model, device, dtype, engine_python, engine_args)
         server = Server(engine, launch, engine_url, engine_key, engine_timeout, stall_timeout)
-        served = Generate(RemoteEngine(model, server, engine_weights, max_sequences), connection)
+        served = Generate(
+            RemoteEngine(model, server, engine_weights, max_sequences, engine_model), connection
+        )
     elif role == "split":
         loaded = load()
         from workers.roles.split import Split

@@ -17,8 +17,6 @@ from pipeline.streams.connection import DEFAULT_URL, Connection
 from pipeline.streams.ledger import Ledger
 from pipeline.streams.survey import survey
 
-_RETRY = "~retry"
-
 
 def dead(
     action: Literal["list", "retry", "clear"],
@@ -63,9 +61,10 @@ async def _retry(connection: Connection, letter: upkeep.DeadLetter) -> bool:
     if not (job := _job(letter)):
         terminal.say(f"{letter.id!r} is not a job that can be retried")
         return False
-    job.id = job.id[: ID_LENGTH - len(_RETRY)] + _RETRY
-    ledger = Ledger(connection)
-    accepted = await ledger.submit([wrap(job, letter.route)], 2**31, 2**52)
+    ledger, stem = Ledger(connection), job.id[: ID_LENGTH - 32]
+    for job.id in (f"{stem}~retry", f"{stem}~retry-{letter.entry}"):
+        if (accepted := await ledger.submit([wrap(job, letter.route)], 2**31, 2**52)) != [False]:
+            break
     await ledger.close()
     if not accepted:
         raise QueueFull("Redis is full; try again later")

@@ -13,7 +13,7 @@ from fastapi import Depends, HTTPException, Request
 from pipeline.client.pipeline import Pipeline
 from pipeline.protocol import limits
 from pipeline.protocol.codec import decode
-from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, QueueFull
+from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, TooLarge
 from pipeline.protocol.messages import Group, Prompt, Sampling
 from pipeline.protocol.tasks import all_of, cancel, first_of
 from pipeline.streams.connection import Connection
@@ -60,13 +60,15 @@ class Backend:
             if not self._survey or time.monotonic() - self._survey[0] > age:
                 self._survey = time.monotonic(), await survey(self.connection)
             live = [one.info for stage in stages for one in self._survey[1].stages[stage].live]
-            if found := [info for info in live if not info.get("refusing") and not info.get("starting")]:
+            if found := [
+                info for info in live if info and not info.get("refusing") and not info.get("starting")
+            ]:
                 return found
         raise NoWorkers(f"no {' or '.join(stages)} worker serves this run")
 
     async def generate(self, prompts: list[Prompt], samplings: list[Sampling], **job: Any) -> list[Group]:
         if len(prompts) > self._max_jobs:
-            raise QueueFull(f"{len(prompts)} prompts; the queue holds {self._max_jobs}")
+            raise TooLarge(f"{len(prompts)} prompts; the queue holds {self._max_jobs}")
         # A job's share of the byte budget grows with its `max_tokens`, which clients like to set to "all".
         context = max(info.get("context", limits.TOKENS) for info in await self.workers("generate"))
         fitted = [one.model_copy(update={"max_tokens": min(one.max_tokens, context)}) for one in samplings]

@@ -86,6 +86,8 @@ class _Reply:
 
     @classmethod
     async def begin(cls, backend: Backend, fields: dict[str, Any], chat: bool, logprobs: bool) -> "_Reply":
+        if fields.get("prompt_logprobs") is not None:
+            raise InvalidRequest("prompt_logprobs: not supported here; use /generate")
         worker, name = (await backend.workers("generate"))[0], None
         if logprobs:
             source = backend.tokenizer or (worker["model"] if worker.get("tokenizer") else None)

@@ -24,7 +24,12 @@ _ROOM_POLL = 0.01
 _BATCH = 128
 _RATE_SAMPLES = 30
 _FAREWELL_SECONDS = 3.0
-_SHARED_FACTS = {"tokenizer": "tokenizer", "fingerprint": "model", "reward": "reward"}
+_SHARED_FACTS = {
+    "tokenizer": "tokenizer",
+    "fingerprint": "model",
+    "reward": "reward",
+    "hidden_dtype": "dtype",
+}
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Letters between two processes, with no lease and no ledger. One may be lost, or come twice."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Callable
 
@@ -41,14 +42,15 @@ class Inbox:
                 self._letters.task_done()
 
     async def _receive(self, receive: Callable[[bytes], None]) -> None:
-        redis = self._connection.redis
+        redis, tidy_at = self._connection.redis, 0.0
         while True:
             found = await self._connection.retry(lambda: redis.xread({self._key: self._read_to}, 1024, 1000))
             for self._read_to, entry in found[0][1] if found else []:
                 receive(entry.get(b"body", b""))
-            if not found and self._read_to != b"0":
+            if self._read_to != b"0" and (not found or time.monotonic() > tidy_at):
                 # From the start again, since a new server's clock may give smaller ids.
                 await self._connection.call("post", self.name, self._read_to, _LIFETIME_MS)
+                tidy_at = time.monotonic() + 1
                 self._read_to = b"0"
 
 

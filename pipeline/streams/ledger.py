@@ -1,5 +1,6 @@
 """The owner's side of delivery: put jobs in, see where they are, read outcomes, and end them."""
 
+import asyncio
 import itertools
 import uuid
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,7 @@ class Ledger:
 
     def __init__(self, connection: Connection, reply: str = RESULTS, lifetime: float = 0) -> None:
         self._connection, self.reply, self._lifetime_ms = connection, reply, round(lifetime * 1000)
+        self._turn = asyncio.Lock()
         self.losses = 0  # how often Redis was found to have lost this owner's writes
         self._name, self._calls, self._last_call = uuid.uuid4().hex, itertools.count(1), 0
 
@@ -62,12 +64,13 @@ class Ledger:
 
     async def _witnessed(self, script: str, *args: str | bytes | int) -> list[Any]:
         while True:
-            call = next(self._calls)
-            head = self.reply, self._lifetime_ms, self._name, self._last_call, call
-            if (answer := await self._connection.call(script, *head, *args)) is not None:
-                self._last_call = max(self._last_call, call) if self.reply == RESULTS else 0
-                return answer
-            self.losses, self._last_call = self.losses + 1, 0
+            async with self._turn:  # a call vouches only for those that reached Redis before it
+                call = next(self._calls)
+                head = self.reply, self._lifetime_ms, self._name, self._last_call, call
+                if (answer := await self._connection.call(script, *head, *args)) is not None:
+                    self._last_call = call if self.reply == RESULTS else 0
+                    return answer
+                self.losses, self._last_call = self.losses + 1, 0
 
     async def read(self) -> list[Reply]:
         """Wait up to a second for outcomes. Each comes again until it is forgotten."""

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline import JobTimeout, Pipeline, Sampling
+from pipeline.streams.connection import Connection
+from pipeline.streams.policy import Announcement, Policy
 
 PRODUCERS = 2
 PATIENT = {"worker_timeout": None, "redis_timeout": 600, "lease": 1.0}
@@ -47,10 +49,11 @@ async def produce(url, run, folder, index):
             await asyncio.sleep(0 if numbers else 0.05)
 
 
-async def train(url, run, folder):
+async def train(url, run, folder, announce):
     """Logs every outcome that it sees. As with gradients, what came after the last checkpoint is undone."""
     saved = checkpoint(folder)
     count, saved_at = saved["count"], 0
+    policy = Policy(Connection(url, run))
     async with Pipeline(url, run, **PATIENT) as pipe:
         results = pipe.results(groups=64, state=saved["state"], timeout=0.2)
         with (folder / "history").open("ab") as log:
@@ -67,6 +70,8 @@ async def train(url, run, folder):
                     replace(folder / "checkpoint", saved)
                     replace(folder / "progress", count)
                     await results.commit()
+                    if announce:
+                        await policy.announce(Announcement(version=count, base=count, url="", digest=""))
                     saved_at = time.monotonic()
                 elif load(folder / "progress", 0) < saved["count"]:
                     replace(folder / "progress", saved["count"])

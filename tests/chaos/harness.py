@@ -12,12 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline import Group, Sample
+from pipeline.client.jobs import make_job
 from pipeline.serving.child import Child
 from tests.chaos import actors
 from tests.chaos.servers import SETUPS
 from tests.support.processes import ROLLSTREAM, until
-from tests.support.serving import stub_tokens
+from tests.support.serving import running, stub_tokens
 from workers.engine.stub import logprob_of
+from workers.roles.generate import Generate
 
 RUN, LEASE = "chaos", 1.0
 PROCESS_FAULTS = [
@@ -47,7 +49,7 @@ class Cast:
                 ("produce", i): [*actor, "produce", url, RUN, str(folder), str(i)]
                 for i in range(actors.PRODUCERS)
             },
-            ("train", 0): [*actor, "train", url, RUN, str(folder)],
+            ("train", 0): [*actor, "train", url, RUN, str(folder), "" if model else "announce"],
         }
         self._log, self._children = folder / "log", {}
 
@@ -96,7 +98,8 @@ async def chaos(program, folder, jobs, faults, seed=0, setup="single", model=Non
             share = jobs // (faults + 2)
             actors.replace(folder / "quota", share)
             for number, fault in enumerate(plan):
-                await reach(max(1, number * share))
+                # A restarted producer sends everything again, which would mend an earlier loss unseen.
+                await reach((number + 1) * share if fault == "kill produce" else max(1, number * share))
                 actors.replace(folder / "quota", (number + 2) * share)
                 await asyncio.sleep(dice.uniform(0.05, 0.3))
                 cast.strike(fault, dice) if " " in fault else await getattr(redis, fault)()
@@ -109,7 +112,7 @@ async def chaos(program, folder, jobs, faults, seed=0, setup="single", model=Non
             keeping.cancel()
             await asyncio.wait([keeping])
     verdict = {
-        **check(folder, jobs, model),
+        **check(folder, jobs, model, await undisturbed(jobs, model) if model else None),
         "left_in_redis": left,
         "tracebacks": (folder / "log").read_text().count("Traceback"),
     }
@@ -127,18 +130,30 @@ def leftovers(client):
     return streams + [name for name in found if name.startswith(("ledger:", "load:", "saved:"))]
 
 
-def check(folder, jobs, model):
+async def undisturbed(jobs, model):
+    """Each job's tokens from an engine that nothing happens to."""
+    from workers.engine.device import Device
+    from workers.engine.native import NativeEngine
+
+    async with running(NativeEngine(Device(model, "cpu", cache_gib=0.1))) as engine:
+        groups = await asyncio.gather(
+            *(Generate(engine).handle(make_job(*actors.job(n))) for n in range(jobs))
+        )
+    return [[sample.token_ids for sample in group.samples] for group in groups]
+
+
+def check(folder, jobs, model, tokens):
     seen, wrong, failed = Counter(), 0, 0
     for line in (folder / "history").read_bytes()[: actors.checkpoint(folder)["log_bytes"]].splitlines():
         row = json.loads(line)
         seen[row["id"]] += 1
         failed += "error" in row
-        wrong += "error" not in row and not is_right(row, model)
+        wrong += "error" not in row and not is_right(row, model, tokens)
     lost = sum(str(number) not in seen for number in range(jobs))
     return {"lost": lost, "repeated": seen.total() - len(seen), "wrong": wrong, "failed": failed}
 
 
-def is_right(row, model):
+def is_right(row, model, tokens):
     prompt, sampling = actors.job(int(row["id"]))
     samples = [Sample(**sample) for sample in row["samples"]]
     if (
@@ -146,6 +161,12 @@ def is_right(row, model):
         or [len(one.token_ids) for one in samples] != [sampling.max_tokens] * sampling.n
     ):
         return False
+    for one in samples:
+        versions, starts, ends = zip(*(dict(span).values() for span in one.versions), strict=True)
+        if (starts, ends[-1]) != ((0, *ends[:-1]), sampling.max_tokens) or list(versions) != sorted(
+            set(versions)
+        ):
+            return False
     if not model:
         drawn = stub_tokens(Group(id=row["id"], prompt_ids=prompt, sampling=sampling))
         scores = [list(map(logprob_of, tokens)) for tokens in drawn]
@@ -157,7 +178,8 @@ def is_right(row, model):
     triples = (
         zip(oracle(model, prompt, s.token_ids), s.logprobs, s.ref_logprobs, strict=True) for s in samples
     )
-    return all(max(triple) - min(triple) <= 1e-3 for sample in triples for triple in sample)
+    same = [one.token_ids for one in samples] == tokens[int(row["id"])]
+    return same and all(max(triple) - min(triple) <= 1e-3 for sample in triples for triple in sample)
 
 
 CLEAN = {"lost": 0, "repeated": 0, "wrong": 0, "failed": 0, "left_in_redis": [], "tracebacks": 0}

@@ -25,6 +25,8 @@ torch.set_num_threads(1)
 torch.set_grad_enabled(False)
 model = AutoModelForCausalLM.from_pretrained(options.model).eval()
 CONTEXT, routes, label = model.config.max_position_embeddings, web.RouteTableDef(), "default"
+running = asyncio.Event()
+running.set()
 KEY = Path(options.config).read_text().split('"')[1] if options.config else options.admin_api_key
 
 
@@ -33,6 +35,7 @@ async def draw(ids, count, fields, meaning, seed=None):
     dice, steps, temperature = torch.Generator().manual_seed(seed or torch.seed()), [], fields["temperature"]
     while len(steps) < count:
         await asyncio.sleep(0.002)
+        await running.wait()
         raw = model(torch.tensor([ids + [token for token, _ in steps]])).logits[:, -1]
         tempered = raw / (temperature or 1)
         cut = TopKLogitsWarper(max(fields.get("top_k", 0), 0) or raw.shape[1])(None, tempered)
@@ -59,9 +62,14 @@ def refuse(message):
 
 
 @routes.get("/health")
+async def fine(_):
+    return web.Response()
+
+
 @routes.post("/pause")
 @routes.post("/resume")
-async def fine(_):
+async def pause(request):
+    running.set() if request.path == "/resume" else running.clear()
     return web.Response()
 
 
@@ -74,7 +82,13 @@ async def facts(_):
     cards = [{"id": options.model, "max_model_len": CONTEXT}]
     limit = CONTEXT - 6
     return web.json_response(
-        {"data": cards, "weight_version": label, "max_req_input_len": limit, "success": True}
+        {
+            "data": cards,
+            "model_path": options.model,
+            "weight_version": label,
+            "max_req_input_len": limit,
+            "success": True,
+        }
     )
 
 

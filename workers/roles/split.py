@@ -45,6 +45,7 @@ class Split(Role[Open]):
         layers = self._model.layers
         self.stage = f"split:{layers.start}:{layers.stop}"
         self._facts = {**device.report(), "inbox": self._inbox.name}
+        self._facts["hidden_dtype"] = self._facts["dtype"]  # which the workers of one range must share
         self._max_sessions, self._timeout = max_sessions, timeout
         self._sessions: dict[str, _Session] = {}
         self._full = False
@@ -115,9 +116,7 @@ class Split(Role[Open]):
                 session.opening,
             )
             if session.computing or step.position > session.position:
-                raise InvalidRequest(
-                    f"a step at {step.position} came before the one that precedes it was answered"
-                )
+                raise SessionLost(f"this worker lacks what precedes the step at {step.position}")
             if len(hidden) > STEP_TOKENS or step.position + len(hidden) > opening.length:
                 raise InvalidRequest(
                     f"a step has {STEP_TOKENS} tokens at most, and this session {opening.length}"

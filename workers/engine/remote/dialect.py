@@ -10,7 +10,6 @@ from workers.engine.draws import Pick
 
 Call = Callable[..., Awaitable[Any]]  # (path, JSON body or nothing for GET) -> the JSON answer
 Kind = Literal["untempered", "renormalised"] | None
-LABEL = "rollstream-"  # marks a server whose weights are no longer those that it started with
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Setup:
 @dataclass(frozen=True)
 class Facts:
     context: int
-    relabelled: bool
+    names: list[str]  # of its model
 
 
 class Dialect(Protocol):
@@ -39,6 +38,9 @@ class Dialect(Protocol):
     async def inspect(self) -> Facts:
         """Ask a server that has just come up."""
 
+    async def label(self) -> str:
+        """What the last update called the server's weights."""
+
     def accept(self, job: Group) -> Kind:
         """Refuse what the server cannot honour, and say what its logprobs will mean."""
 
@@ -46,7 +48,7 @@ class Dialect(Protocol):
 
     async def score(self, ids: list[int], top: int) -> list[Pick]: ...
 
-    async def load(self, folder: Path, version: int) -> None:
+    async def load(self, folder: Path, label: str) -> None:
         """Load a checkpoint and drop all cached prefixes. No request is in flight."""
 
 

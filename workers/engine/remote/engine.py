@@ -7,13 +7,14 @@ no request is ever in flight during an update. Where a sample ends is decided he
 import asyncio
 import logging
 import math
+import secrets
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from pipeline.protocol.errors import BadWeights, NonFinite, PipelineError, WorkerError
+from pipeline.protocol.errors import BadWeights, ModelRefused, NonFinite, PipelineError, WorkerError
 from pipeline.protocol.messages import Group, Sample, Sampling
 from pipeline.protocol.tasks import all_of, first_of
 from pipeline.serving.child import scratch_folder
@@ -30,12 +31,18 @@ from workers.model.text import Tokenizer
 log = logging.getLogger(__name__)
 
 _SLICE, _WATCHED_SLICE = 256, 16
+_LABEL = "rollstream-"  # marks a server whose weights are no longer those that it started with
 _UNKNOWN = -1  # the version of a server whose weights nobody can vouch for
 
 
 class RemoteEngine:
     def __init__(
-        self, model: str, server: Server, folder: str | None = None, max_sequences: int | None = None
+        self,
+        model: str,
+        server: Server,
+        folder: str | None = None,
+        max_sequences: int | None = None,
+        alias: str | None = None,
     ) -> None:
         tokenizer, config = Tokenizer(model), architecture.load_config(model)
         self.text: Text = tokenizer
@@ -53,6 +60,7 @@ class RemoteEngine:
         self._swapping, self._quiet = asyncio.Lock(), asyncio.Event()
         self._sequences = self._in_flight = self._tokens = 0
         self._started = False
+        self._name, self._label, self._own_label = alias or model, "", f"{_LABEL}{secrets.token_hex(4)}-"
 
     async def generate(self, job: Group) -> None:
         kind, ending = self._server.dialect.accept(job), Ending(self.text, job)
@@ -127,7 +135,7 @@ class RemoteEngine:
             while True:
                 async with self._server.up():
                     try:
-                        await self._prepare()
+                        await first_of(self._prepare(), self._deadline())
                         reason = await first_of(self._server.death(), self._broken.wait())
                     except EngineDied as error:
                         reason = str(error)
@@ -142,16 +150,30 @@ class RemoteEngine:
     async def _prepare(self) -> None:
         facts = await self._server.dialect.inspect()
         self.text.context = min(self.text.context, facts.context)
-        self.version = _UNKNOWN if facts.relabelled else 0
+        if not self._server.launch and not any(_same_model(self._name, name) for name in facts.names):
+            raise ModelRefused(
+                f"the server has {facts.names[0]}; if that is {self._name}, say so with --engine-model"
+            )
+        self._label = await self._server.dialect.label()
+        if self._started and self._foreign(self._label):
+            raise ModelRefused("another worker changes this server's weights; a server takes one worker")
+        self.version = _UNKNOWN if self._label.startswith(_LABEL) else 0
         if self._latest:
             await self._load(*self._latest)
         self._started = True
         self._broken.clear()
         self._up.set()
 
+    def _foreign(self, label: str) -> bool:
+        return label.startswith(_LABEL) and not label.startswith(self._own_label)
+
+    async def _deadline(self) -> None:
+        raise WorkerError(await self._server.death())
+
     async def _load(self, folder: Path, version: int) -> None:
         self.version = _UNKNOWN
-        await self._server.dialect.load(folder, version)
+        self._label = f"{self._own_label}{version}"
+        await self._server.dialect.load(folder, self._label)
         self.version = version
 
     @asynccontextmanager
@@ -162,6 +184,8 @@ class RemoteEngine:
             self._in_flight += 1
         try:
             yield
+            if not self._server.launch and await self._server.dialect.label() != self._label:
+                raise EngineDied("the server's weights were changed under this worker")
         except EngineDied:
             self._up.clear()
             self._broken.set()
@@ -176,3 +200,9 @@ class RemoteEngine:
         if not all(math.isfinite(pick.logprob) for pick in picks):
             raise NonFinite(f"{self._server.name} returned a logprob that is not finite")
         return picks
+
+
+def _same_model(ours: str, theirs: str) -> bool:
+    """By the last part of the name, which the server may have in a folder of the hub's cache."""
+    last = Path(ours).name
+    return last == Path(theirs).name or f"--{last}/" in theirs

@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.protocol.errors import BadWeights, InvalidRequest
 from pipeline.protocol.messages import Group, Sampling
 from workers.engine.draws import Pick
-from workers.engine.remote.dialect import LABEL, Call, Facts, Kind, Setup, ranked
+from workers.engine.remote.dialect import Call, Facts, Kind, Setup, ranked
 
 
 class Sglang:
@@ -26,8 +26,12 @@ class Sglang:
         return flags, {"SGLANG_HOST_IP": "127.0.0.1", **meeting}
 
     async def inspect(self) -> Facts:
-        limit = (await self._call("/server_info"))["max_req_input_len"]
-        return Facts(limit, str((await self._call("/model_info")).get("weight_version")).startswith(LABEL))
+        info = await self._call("/server_info")
+        names = [info.get(key) or "" for key in ("model_path", "tokenizer_path", "served_model_name")]
+        return Facts(info["max_req_input_len"], names)
+
+    async def label(self) -> str:
+        return str((await self._call("/model_info")).get("weight_version"))
 
     def accept(self, job: Group) -> Kind:
         if job.seed is not None and not job.seed_is_random and job.sampling.temperature > 0:
@@ -47,8 +51,8 @@ class Sglang:
         parameters = {"max_new_tokens": 1, "temperature": 0}
         return (await self._generate("input", ids, parameters, top, logprob_start_len=0))[1:]
 
-    async def load(self, folder: Path, version: int) -> None:
-        update = {"model_path": str(folder), "weight_version": f"{LABEL}{version}", "flush_cache": True}
+    async def load(self, folder: Path, label: str) -> None:
+        update = {"model_path": str(folder), "weight_version": label, "flush_cache": True}
         if not (answer := await self._call("/update_weights_from_disk", update))["success"]:
             raise BadWeights(f"SGLang says: {answer['message']}")
 

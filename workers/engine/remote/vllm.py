@@ -1,5 +1,6 @@
 """vLLM's OpenAI-style server."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from pipeline.protocol.errors import BadWeights, InvalidRequest, ModelRefused
 from pipeline.protocol.limits import TOP_LOGPROBS
 from pipeline.protocol.messages import Group, Sampling
 from workers.engine.draws import Pick
-from workers.engine.remote.dialect import LABEL, Call, Facts, Kind, Setup, ranked
+from workers.engine.remote.dialect import Call, Facts, Kind, Setup, ranked
 
 _COLDEST = 0.01  # vLLM silently raises a lower temperature to this
 _NO_LOGPROB = -9999.0  # what it sends for NaN and for minus infinity
@@ -36,17 +37,21 @@ class Vllm:
     async def inspect(self) -> Facts:
         card = (await self._call("/v1/models"))["data"][0]
         self._model = card["id"]
+        with suppress(InvalidRequest):
+            await self._call("/resume", {})  # an update may have been cut short
         # An attached server may have any --logprobs-mode. With top_k = 1, processed logprobs are all 0.
         cut = await self.sample([0, 1], Sampling(max_tokens=4, top_k=1, ignore_eos=True))
         plain = await self.sample([0, 1], Sampling(max_tokens=4, temperature=0, ignore_eos=True))
         if max(pick.logprob for pick in cut + plain) > 1e-4:
             raise ModelRefused("this vLLM server returns logits; give it --logprobs-mode processed_logprobs")
         self._processed = sum(pick.logprob for pick in cut) > sum(pick.logprob for pick in plain) / 2
+        return Facts(card["max_model_len"], [card["id"], card.get("root") or ""])
+
+    async def label(self) -> str:
         try:
-            label = str((await self._call("/weight_info"))["weight_version"])
+            return str((await self._call("/weight_info"))["weight_version"])
         except InvalidRequest:  # without VLLM_SERVER_DEV_MODE, its weights cannot have been changed
-            label = ""
-        return Facts(card["max_model_len"], label.startswith(LABEL))
+            return ""
 
     def accept(self, job: Group) -> Kind:
         sampling = job.sampling
@@ -82,9 +87,9 @@ class Vllm:
         ]
         return [ranked(token, row[token], row, top) for token, row in zip(ids[1:], rows, strict=True)]
 
-    async def load(self, folder: Path, version: int) -> None:
+    async def load(self, folder: Path, label: str) -> None:
         await self._call("/pause?mode=wait", {})
-        await self._call("/update_weight_version", {"new_version": f"{LABEL}{version}"})
+        await self._call("/update_weight_version", {"new_version": label})
         await self._call(
             "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         )
