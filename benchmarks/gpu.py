@@ -42,5 +42,7 @@ async def gpu(options, config=ONE_BILLION, device="cuda"):
     found = await rates(contenders, workloads.rollout, options.rounds, workloads.ROLLOUT_WARM_UP)
     await cancel(*running)
     yield Line("The attention in use", devices[0].model.attention.__name__, "", "")
+    gap = peers.gap(fast.groups[0], model)
+    yield Line("Logprobs against the model's own bfloat16 pass", "", "", f"{gap:.0e}")
     yield speedup("GPU rollout against `generate` per group", found["fast"], found["generate"])
     yield speedup("GPU rollout against the plain path", found["fast"], found["plain"])

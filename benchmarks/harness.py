@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from pipeline.streams.connection import Connection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN = "benchmark"
+_PEER_THREAD = ThreadPoolExecutor(1)
 
 
 class Line(NamedTuple):
@@ -61,8 +63,11 @@ async def worker_processes(url):
         ]
 
 
-async def resolve(value):
-    return await value if inspect.isawaitable(value) else value
+async def play(contender, jobs):
+    """A blocking peer gets a thread, so that the pipeline's connections stay alive."""
+    if inspect.iscoroutinefunction(contender) or inspect.iscoroutinefunction(contender.__call__):
+        return await contender(jobs)
+    return await asyncio.get_running_loop().run_in_executor(_PEER_THREAD, contender, jobs)
 
 
 async def rates(contenders, workload, rounds, warm_up):
@@ -72,11 +77,11 @@ async def rates(contenders, workload, rounds, warm_up):
     """
     found = {name: [] for name in contenders}
     for contender in contenders.values():
-        await resolve(contender(warm_up))
+        await play(contender, warm_up)
     for round in range(rounds):
         for name, contender in contenders.items():
             jobs, began = workload(round), time.perf_counter()
-            tokens = await resolve(contender(jobs))
+            tokens = await play(contender, jobs)
             found[name].append(tokens / (time.perf_counter() - began))
             print(f"  round {round + 1}, {name}: {found[name][-1]:,.1f} tokens/s", file=sys.stderr)
     return {name: statistics.median(values) for name, values in found.items()}

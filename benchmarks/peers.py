@@ -37,21 +37,26 @@ def generate(jobs, other=None):
 
 @torch.inference_mode()
 def padded(jobs):
-    """One padded forward pass for each group. Log-softmax runs a row at a time, on completions only."""
+    """One padded forward pass for each group. The head skips the prompt, and log-softmax runs by rows."""
     tokens = 0
     for prompt, completions in jobs:
         rows = [torch.tensor(prompt + completion) for completion in completions]
         inputs = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         # Right padding needs no mask under causal attention, and the pass is faster without one.
-        for logits, completion in zip(model()(inputs, use_cache=False).logits, completions, strict=True):
-            scores = logits[len(prompt) - 1 :][: len(completion)].log_softmax(-1)
+        output = model()(inputs, use_cache=False, logits_to_keep=max(map(len, completions)) + 1)
+        for logits, completion in zip(output.logits, completions, strict=True):
+            scores = logits[: len(completion)].log_softmax(-1)
             tokens += scores[range(len(completion)), completion].numel()
     return tokens
 
 
 @torch.inference_mode()
-def gap(prompt, completion, logprobs):
-    """How far `logprobs` are from a plain forward pass."""
-    logits = model()(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    expected = logits.log_softmax(-1)[range(len(completion)), completion]
+def gap(group, other=None):
+    """How far the logprobs of a group's last sample are from a plain forward pass."""
+    prompt, completion, logprobs = group.prompt_ids, group.samples[-1].token_ids, group.samples[-1].logprobs
+    policy = other or model()
+    logits = policy(torch.tensor([prompt + completion], device=policy.device)).logits[0, len(prompt) - 1 : -1]
+    expected = (logits.float().cpu() / group.sampling.temperature).log_softmax(-1)[
+        range(len(completion)), completion
+    ]
     return (expected - torch.tensor(logprobs)).abs().max().item()

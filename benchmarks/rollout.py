@@ -29,8 +29,7 @@ class Ours:
         return sum(len(sample.token_ids) for group in self.groups for sample in group.samples)
 
     def gap(self):
-        pairs = [(group.prompt_ids, group.samples[-1]) for group in self.groups[::4]]
-        return max(peers.gap(prompt, sample.token_ids, sample.logprobs) for prompt, sample in pairs)
+        return max(map(peers.gap, self.groups[::4]))
 
 
 def arithmetic_limit(jobs):
@@ -60,7 +59,7 @@ async def rollout(options):
         async with fleet(GENERATOR) as pipe:
             for name, workload in [
                 ("Rollout", workloads.rollout),
-                ("Chat", chat),
+                (f"Chat ({options.questions.stem if options.questions else 'built-in'})", chat),
                 ("Long context", workloads.long),
             ]:
                 contenders = {**rival, "ours": Ours(pipe.generate)}

@@ -1,5 +1,7 @@
 """Split decode with 3 of 30 layers on the client, beside unsplit generation."""
 
+import torch
+
 from benchmarks import memory, workloads
 from benchmarks.harness import MODEL, RUN, Line, fleet, rates, speedup
 from benchmarks.rollout import Ours
@@ -37,3 +39,4 @@ async def split(options):
             f"{whole[0] / 1e6:.0f} MB",
             shares,
         )
+    torch.set_num_threads(cores())  # the client had set one, for this whole process

@@ -15,6 +15,7 @@ def peer(python, model):
     """Yields a contender. Between its turns it is frozen, so that its threads do not spin."""
     cores = sorted(os.sched_getaffinity(0))
     preload = [find_library("tcmalloc_minimal"), *map(str, Path(python).parents[1].glob("lib/libiomp5.so"))]
+    print(f"  vLLM preloads {preload}", file=sys.stderr)
     env = {
         **os.environ,
         "PATH": f"{Path(python).parent}:{os.environ['PATH']}",
@@ -51,7 +52,8 @@ def peer(python, model):
 def serve(model):
     from vllm import LLM, SamplingParams
 
-    engine = LLM(model, dtype="float32", generation_config="vllm", enable_prefix_caching=True)
+    # With its default blocks of 128 tokens, samples would share little of their prompt.
+    engine = LLM(model, dtype="float32", generation_config="vllm", enable_prefix_caching=True, block_size=32)
     for jobs in map(json.loads, sys.stdin):
         # No seed and no text: both would only slow it.
         names = "n", "max_tokens", "temperature", "ignore_eos"

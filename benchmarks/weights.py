@@ -32,15 +32,15 @@ def train_step(model, optimizer, round):
 async def update(publisher, model, engine):
     """Seconds that the trainer is held, until the worker has the version, and of the longest decode gap."""
     began = last = time.perf_counter()
-    version = await asyncio.to_thread(publisher.publish, model)
-    held, gap, tokens, swapped = time.perf_counter() - began, 0.0, engine.report()["tokens"], None
+    version, gap, tokens, swapped = engine.version + 1, 0.0, engine.report()["tokens"], None
+    copying = asyncio.create_task(asyncio.to_thread(lambda: publisher.publish(model) and time.perf_counter()))
     while True:
         await asyncio.sleep(0.005)
         now, report = time.perf_counter(), engine.report()
         if report["tokens"] > tokens:
             gap, last, tokens = max(gap, now - last), now, report["tokens"]
             if swapped:
-                return held, swapped - began, gap, report["swap_seconds"]
+                return await copying - began, swapped - began, gap, report["swap_seconds"]
         if report["version"] == version:
             swapped = swapped or now
 

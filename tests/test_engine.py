@@ -10,6 +10,7 @@ import torch
 from pipeline import InvalidRequest, NonFinite, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import TooLarge
+from pipeline.serving.role import NotHere
 from tests.support.models import QUESTION, VOCABULARY, build, ids, oracle, oracle_rows, save
 from tests.support.processes import until
 from tests.support.serving import running
@@ -157,3 +158,12 @@ async def test_a_reference_with_another_tokenizer_refuses(engine):
     assert group.tokenizer
     with pytest.raises(InvalidRequest, match="another tokenizer"):
         await Reference(engine).handle(group.model_copy(update={"tokenizer": "other"}))
+
+
+async def test_a_job_that_only_waits_for_cache_is_given_back(tiny):
+    async with native(tiny(), tokens=512, patience=0.02) as engine:
+        first = asyncio.create_task(generate(engine, ids(300), max_tokens=200, ignore_eos=True))
+        await until(lambda: engine.report()["tokens"])
+        with pytest.raises(NotHere):
+            await generate(engine, ids(300, 1))
+        assert len(tokens(await first)[0]) == 200

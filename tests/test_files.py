@@ -94,6 +94,10 @@ def test_text_is_one_prompt_a_line(read):
 def test_quotes_and_commas_that_are_text(read):
     assert read("a.tsv", 'id\tprompt\na\t"Hi" she said\n') == {"a": {"prompt": '"Hi" she said'}}
     assert read("a.csv", "prompt\none, two\n") == {"0": {"prompt": "one, two"}}
+    assert read("c.csv", 'prompt,"The\nanswer",x\na,b,c\n') == {
+        "0": {"prompt": "a", "the_answer": "b", "x": "c"}
+    }
+    assert read("b.txt", "text,x\na,b\n", "text") == {"0": {"prompt": "a", "x": "b"}}
     assert read("b.csv", 'prompt_ids,sampling\n"[1, 2]",\n') == {"0": {"prompt": [1, 2]}}
 
 
@@ -105,6 +109,7 @@ def test_quotes_and_commas_that_are_text(read):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": oops},\n{"prompt": "b"},\n]'),
         ("a.csv", 'prompt,x\na,\n"open,\nb,\n'),
         ("a.csv", "prompt,x\na,\none,too,many\nb,\n"),
+        ("a.csv", "prompt,x\na,\nHello, world,\nb,\n"),
         ("a.csv", "prompt,x\na,\n,no prompt\nb,\n"),
     ],
 )
@@ -123,6 +128,8 @@ def test_ids_never_collide(read):
     [
         ("a.csv", "question,problem,x\na,b,c\n", "--prompt-column: question, problem, x"),
         ("a.csv", "text,x\na,b\n", "--prompt-column.*text,x"),
+        ("a.csv", "id,text,type\n1,a,fact\n2,b,question\n3,c,fact\n", "--prompt-column"),
+        ("piped", "id,instruction\n1,a\n", "--prompt-column"),
         ("a.jsonl", '{"text": "a"}', "--prompt-column: text"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("a.jsonl", "", "no rows"),

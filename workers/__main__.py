@@ -97,7 +97,7 @@ def worker(
         loaded = load()
         from workers.engine.native import NativeEngine
 
-        return NativeEngine(loaded, max_sequences, step_tokens)
+        return NativeEngine(loaded, max_sequences, step_tokens, patience=2)
 
     asyncio.run(check_reachable(redis, run))
     connection = Connection(redis, run)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import time
@@ -86,12 +87,11 @@ class Crew:
 
     def _start(self, post: Post) -> Child:
         mates = [one for one in self._posts if one.role != "reward" and one.device == post.device]
-        options = {
-            "run": self._run,
-            "threads": self._threads,
-            "cache_share": 1 / max(1, len(mates)),
-            **post.options,
+        shares = {"threads": self._threads, "cache_share": 1 / max(1, len(mates))}
+        unset = {
+            name: share for name, share in shares.items() if not os.environ.get(f"ROLLSTREAM_{name.upper()}")
         }
+        options = {"run": self._run, **unset, **post.options}
         flags = [
             f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None
         ]

@@ -26,6 +26,13 @@ Encoding = Annotated[str | None, typer.Option(help="Default: UTF-8, UTF-16 or Wi
 Chat = Annotated[bool, typer.Option("--chat", help="Wrap text in the model's chat template.")]
 System = Annotated[str | None, typer.Option(help="A system message. Implies --chat.")]
 Engine = Annotated[Literal["native", "vllm", "sglang", "stub"], typer.Option(help="What generates.")]
+MaxTokens = Annotated[int, typer.Option(help="The longest sample.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopP = Annotated[float, typer.Option(help="1 is off.")]
+TopK = Annotated[int, typer.Option(help="0 is off.")]
+Seed = Annotated[int | None, typer.Option(help="Default: a new one for each prompt.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End a sample at this text. Repeatable.")]
+IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the model's stop tokens.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -5,31 +5,15 @@ A hidden file beside it records the input and the settings, so that two differen
 
 import fcntl
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any, Self
 
 from pipeline.protocol.errors import InvalidRequest, PipelineError
+from pipeline.protocol.strict import strict_json
 
 FORMAT = 1
 _STREAMS = Path("/dev"), Path("/dev/fd")
-
-
-def strict_json(value: Any, ascii: bool = False) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-    try:
-        return json.dumps(value, ensure_ascii=ascii, allow_nan=False, default=str)
-    except ValueError:
-        return json.dumps(_finite(value), ensure_ascii=ascii, default=str)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Output:

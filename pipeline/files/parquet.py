@@ -9,8 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.files.output import Output, check_settings, note_of, strict_json
+from pipeline.files.output import Output, check_settings, note_of
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.strict import strict_json
 
 _IDS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float64())
 _SAMPLE = {

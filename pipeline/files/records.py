@@ -21,6 +21,7 @@ from pipeline.protocol.extras import require
 
 _JSON, _TABLES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv", ".tab"}
 _FILES = {*_JSON, *_TABLES, ".txt", ".parquet", ".gz", ".xlsx"}
+_HEADER_LIKE = re.compile(r"\w+([,;\t]\w+)+")
 _JSON_START = re.compile(r'\s*(\[\s*[{"\]]|\{\s*["}])')
 
 Reader = Callable[[], Iterator[Record]]
@@ -44,11 +45,10 @@ class Source:
                 self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()
                 file.seek(0)
                 is_parquet = file.read(5) == b"PAR1\x15"
-            prompts = [tidy(prompt_column)] if prompt_column else list(PROMPTS)
             self._read = (
                 partial(_parquet, path)
                 if is_parquet
-                else _text(TextFile(path, self.name, encoding), name, prompts)
+                else _text(TextFile(path, self.name, encoding), name, prompt_column)
             )
 
     def __iter__(self) -> Iterator[Record]:
@@ -72,7 +72,8 @@ class Source:
             raise InvalidRequest(f"cannot read {self.name}: {reason}") from None
 
 
-def _text(file: TextFile, name: str, prompts: list[str]) -> Reader:
+def _text(file: TextFile, name: str, column: str | None) -> Reader:
+    prompts = [tidy(column)] if column else list(PROMPTS)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     with file.open() as opened:
         head = opened.read(1 << 16).lstrip("\ufeff \t\n")
@@ -89,10 +90,11 @@ def _text(file: TextFile, name: str, prompts: list[str]) -> Reader:
         is_array = head.startswith("[") and (suffix != ".jsonl" or bool(_JSON_START.match(head)))
         return partial(through, json_rows.values if spread or is_array else json_rows.lines)
     header = tables.find_header(file, prompts)
-    # Spreadsheets save tab-separated text as .txt.
-    if header and (suffix != ".txt" or header.dialect["delimiter"] == "\t"):
+    # Spreadsheets save tab-separated text as .txt. Elsewhere, a word in a list of prompts is no header.
+    plainly = header and (header.dialect["delimiter"] == "\t" or (header.line == 1 and suffix != ".txt"))
+    if header and (suffix in _TABLES or column or plainly or (len(header.names) > 1 and suffix != ".txt")):
         return partial(tables.records, file, header)
-    if suffix in _TABLES and head:
+    if head and (suffix in _TABLES or column or (suffix != ".txt" and _HEADER_LIKE.fullmatch(first))):
         raise InvalidRequest(
             f"no column is named {' or '.join(prompts)}; use --prompt-column. It begins: {first[:200]}"
         )
@@ -117,7 +119,11 @@ def _arrow_rows(batches: Callable[[int], Any], size: int) -> Iterator[Record]:
     """Through JSON, so that dates and decimals become text."""
     rows = (row for batch in batches(size) for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
-        yield Record(f"row {number}", json.loads(json.dumps(row, default=str)))
+        yield Record(f"row {number}", json.loads(json.dumps(row, default=_as_text)))
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _dataset(name: str) -> Any:

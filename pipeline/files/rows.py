@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.files.columns import KNOWN, PROMPTS, READY_MADE, STRUCTURED, Record, tidy
 from pipeline.files.records import Source
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import Failure, Sampling
+from pipeline.protocol.messages import Chat, Failure, Sampling
 
 
 @dataclass(frozen=True)
@@ -96,15 +96,22 @@ class Rows:
             raise InvalidRequest(
                 "the prompt is empty" if prompt in (None, "", []) else f"{name}: expected text or a list"
             )
-        if isinstance(prompt, str) and self._chat:
-            prompt = [{"role": "user", "content": prompt}]
-        if self._system and isinstance(prompt[0], dict) and prompt[0].get("role") != "system":
-            prompt = [{"role": "system", "content": self._system}, *prompt]
+        if isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt):
+            # Parquet gives each turn the keys of all, and templates ask whether a key is there.
+            prompt = [{key: value for key, value in turn.items() if value is not None} for turn in prompt]
+        if self._chat and isinstance(prompt[0], str | dict):
+            prompt = in_chat(prompt, self._system)
         overrides = _structured("sampling", fields.pop("sampling", None), dict) or {}
         overrides = {key: value for key, value in overrides.items() if value is not None}
         sampling = Sampling(**{**dict(self._sampling), **overrides}) if overrides else self._sampling
         ready_made = {key: _structured(key, fields.pop(key, None)) for key in READY_MADE}
         return {"prompt": prompt, "sampling": sampling, **ready_made, "meta": fields}
+
+
+def in_chat(prompt: str | Chat, system: str | None) -> Chat:
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    has_own = isinstance(turns[0], dict) and turns[0].get("role") == "system"
+    return [{"role": "system", "content": system}, *turns] if system and not has_own else turns
 
 
 def _id(fields: dict[str, Any]) -> str | None:

@@ -17,36 +17,40 @@ _HEADER_WITHIN = 30  # lines
 
 
 class Header(NamedTuple):
-    line: int
+    line: int  # its last
     names: list[str]
     dialect: dict[str, Any]
 
 
 def find_header(file: TextFile, prompts: Collection[str]) -> Header | None:
-    """The first line that names a prompt column. A title above it may be such a word too."""
+    """The first line that names a prompt column and is fuller than those above it."""
     csv.field_size_limit(MESSAGE_BYTES)
     with file.open() as opened:
-        head = [
-            (n, line)
-            for n, line in enumerate(islice(opened, _HEADER_WITHIN), 1)
-            if line.strip(f"{_DELIMITERS} \n")
-        ]
+        lines = list(islice(opened, _HEADER_WITHIN))
     found: list[Header] = []
-    for (number, line), (_, below) in zip(head, [*head[1:], (0, "")], strict=False):
-        readings = [
-            Header(
-                number,
-                [tidy(cell) for cell in next(csv.reader([line], delimiter=one, skipinitialspace=True))],
-                _dialect(one, line, below),
-            )
-            for one in (_NO_DELIMITER, *_DELIMITERS)
+    above: list[list[Header]] = []
+    for at in (at for at, line in enumerate(lines) if line.strip(f"{_DELIMITERS} \n")):
+        readings = [_reading(lines, at, delimiter) for delimiter in (_NO_DELIMITER, *_DELIMITERS)]
+        naming = [
+            header
+            for kind, header in enumerate(readings)
+            if set(header.names) & set(prompts)
+            and all(_width(earlier[kind]) < max(2, _width(header)) for earlier in above)
         ]
-        naming = [header for header in readings if set(header.names) & set(prompts)]
+        # A lone word such as "Problem" may be a title, so the next line gets its chance.
         if found or naming:
             found.append(max(naming or found, key=_width))
         if len(found) == 2 or (found and _width(found[0]) > 1):
             break
+        above.append(readings)
     return max(found, key=_width, default=None)
+
+
+def _reading(lines: list[str], at: int, delimiter: str) -> Header:
+    reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True)
+    names, end = list(map(tidy, next(reader))), at + reader.line_num  # a name may span lines
+    below = next((line for line in lines[end:] if line.strip()), "")
+    return Header(end, names, _dialect(delimiter, lines[at], below))
 
 
 def _width(header: Header) -> int:
@@ -71,17 +75,19 @@ def records(file: TextFile, header: Header) -> Iterator[Record]:
                 isinstance(cells, csv.Error) for _, cells in _rows(islice(opened, header.line, None), dialect)
             ):
                 dialect = {**dialect, "quoting": csv.QUOTE_NONE}
+    width = 0  # blank cells beyond the header are fine if the first row has them too
     with file.open() as opened:
         for offset, cells in _rows(islice(opened, header.line, None), dialect):
             where = f"line {header.line + offset}"
             if isinstance(cells, csv.Error):
                 yield Record(where, InvalidRequest(f"its quotation marks do not pair up ({cells})"))
             elif "".join(cells).strip("\x1a \t") and list(map(tidy, cells)) != names:
-                yield Record(where, _fields(names, cells))
+                width = width or max(len(names), len(cells))
+                yield Record(where, _fields(names, cells, width))
 
 
-def _fields(names: list[str], cells: list[str]) -> dict[str, str] | InvalidRequest:
-    if any(cell.strip() for cell in cells[len(names) :]):
+def _fields(names: list[str], cells: list[str], width: int) -> dict[str, str] | InvalidRequest:
+    if len(cells) > width or any(cell.strip() for cell in cells[len(names) :]):
         return InvalidRequest(
             f"{len(cells)} cells under {len(names)} columns; quote text that holds a delimiter"
         )

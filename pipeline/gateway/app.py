@@ -10,10 +10,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from pipeline.files.output import strict_json
 from pipeline.gateway import atropos, metrics, openai, sglang, simple_grpo
 from pipeline.gateway.backend import Backend, Json, Served, while_connected
 from pipeline.protocol import errors
+from pipeline.protocol.strict import strict_json
 from pipeline.protocol.tasks import cancel
 
 _STATUSES = {

@@ -15,11 +15,11 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from pipeline.client.parameters import sampling_from
 from pipeline.client.sglang import as_batch
-from pipeline.files.output import strict_json
 from pipeline.gateway.backend import Backend, Json, Served, count, while_connected
 from pipeline.protocol.errors import InvalidRequest, PipelineError, WorkerError
 from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.messages import Chat, Group, Sample, Sampling
+from pipeline.protocol.strict import strict_json
 
 router = APIRouter(prefix="/v1")
 

@@ -40,7 +40,6 @@ class Queue:
 
 @dataclass(frozen=True)
 class Survey:
-    time: float
     stages: dict[str, Queue]
     results: Queue
     unconsumed: int  # submitted for `results`, and not yet read by a trainer
@@ -67,6 +66,4 @@ async def survey(connection: Connection, stages: Sequence[str] = STAGES) -> Surv
     queues = {text(name): _queue(now, *row) for name, *row in sorted(found)}
     results = queues.pop(streams[0])
     by_stage = {name.removeprefix("stage:"): queues[name] for name in (*streams[1:], *queues)}
-    return Survey(
-        now / 1000, by_stage, results, _numbers(load).get("jobs", 0), dead, version, _numbers(counts)
-    )
+    return Survey(by_stage, results, _numbers(load).get("jobs", 0), dead, version, _numbers(counts))

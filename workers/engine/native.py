@@ -13,6 +13,7 @@ from typing import Any
 from pipeline.protocol.errors import NonFinite, PipelineError, TooLarge
 from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.messages import Group, Sample, Sampling
+from pipeline.serving.role import NotHere
 from workers.engine import draws, sampler
 from workers.engine.device import Device, OutOfMemory
 from workers.engine.draws import Draw, Pick
@@ -43,8 +44,14 @@ class _Request(Sequence):
 
 class NativeEngine:
     def __init__(
-        self, device: Device, max_sequences: int | None = None, step_tokens: int | None = None
+        self,
+        device: Device,
+        max_sequences: int | None = None,
+        step_tokens: int | None = None,
+        patience: float | None = None,
     ) -> None:
+        """A job that waits `patience` seconds for cache is given back: another worker may be idle."""
+        self._patience = patience
         self._device, self.model = device, device.model
         model, on_cpu = self.model, self.model.device.type == "cpu"
         tokenizer = Tokenizer(model.name)
@@ -132,11 +139,24 @@ class NativeEngine:
         try:
             for request in requests:
                 self._check_fit(request)
-            await asyncio.gather(*(request.done for request in requests))
+            pending = {request.done for request in requests}
+            while pending:
+                ended, pending = await asyncio.wait(
+                    pending, timeout=self._patience, return_when=asyncio.FIRST_EXCEPTION
+                )
+                for done in ended:
+                    done.result()
+                if pending and self._scheduler.starved and not any(map(self._under_way, requests)):
+                    raise NotHere
         finally:
             for request in requests:
                 self._scheduler.remove(request)
-                request.done.cancel()
+                if not request.done.cancel():
+                    request.done.exception()  # only the first is raised
+
+    def _under_way(self, request: _Request) -> bool:
+        """Drawn tokens go with a job that is given back, but scores would be lost."""
+        return request in self._scheduler.running or bool(request.given and request.sample.token_ids)
 
     async def _step(self, step: list[tuple[_Request, Chunk]]) -> None:
         ids: list[int] = []

@@ -35,7 +35,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: dict[S, None] = {}  # oldest first
         self._sources: list[int] = []  # pages that the step under way copies from
-        self._starved = False
+        self.starved = False  # whether the last step lacked pages
 
     @property
     def capacity(self) -> int:
@@ -44,7 +44,7 @@ class Scheduler(Generic[S]):
 
     def has_room(self) -> bool:
         """Whether one more job would start in the next step."""
-        if len(self.running) + len(self.waiting) >= self.max_sequences or (self._starved and self.waiting):
+        if len(self.running) + len(self.waiting) >= self.max_sequences or (self.starved and self.waiting):
             return False
         due = sum(len(sequence.tokens) - sequence.cached for sequence in self.running)
         prompts = {
@@ -75,12 +75,12 @@ class Scheduler(Generic[S]):
         self.pages.release(self._sources)
         self._sources = []
         step: list[tuple[S, Chunk]] = []
-        budget, self._starved = self.step_tokens, False
+        budget, self.starved = self.step_tokens, False
         for sequence in list(self.running):
             if budget and sequence in self.running and self._grow(sequence):
                 step.append((sequence, self._advance(sequence, budget)))
                 budget -= step[-1][1].size
-        while budget and self.waiting and len(self.running) < self.max_sequences and not self._starved:
+        while budget and self.waiting and len(self.running) < self.max_sequences and not self.starved:
             sequence = self.waiting[0]
             if chunk := self._admit(sequence, budget):
                 self.running[self.waiting.popleft()] = None
@@ -94,7 +94,7 @@ class Scheduler(Generic[S]):
             if self.pages.free:
                 sequence.pages.append(self.pages.take())
                 continue
-            youngest, self._starved = next(reversed(self.running)), True
+            youngest, self.starved = next(reversed(self.running)), True
             self.restart(youngest)
             if youngest is sequence:
                 return False
@@ -113,7 +113,7 @@ class Scheduler(Generic[S]):
         missing = self.pages.needed(len(sequence.tokens)) - len(sequence.pages) + len(self.running)
         if missing > self.pages.free:
             self._empty(sequence)
-            self._starved = True
+            self.starved = True
             return None
         source = None
         if (

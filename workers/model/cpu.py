@@ -99,11 +99,7 @@ def _fused_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | N
         return y
 
     sample = torch.arange(size).sin()[None] + torch.tensor([[1.0], [-3.0]])
-    return (
-        forward
-        if weight.dtype is torch.float32 and forward(sample).allclose(module(sample), atol=1e-6)
-        else None
-    )
+    return forward if forward(sample).allclose(module(sample), atol=1e-6) else None
 
 
 def pack(modules: Iterable[nn.Module], kernels: Kernels | None) -> None:

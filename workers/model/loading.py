@@ -117,7 +117,12 @@ def _pruned(parent: Any, layers: range) -> Any:
             config.tie_word_embeddings, self.all_tied_weights_keys = False, {}
 
     # transformers finds a checkpoint's key conversions by the class's name and module.
-    return type(parent.__name__, (parent,), {"__init__": __init__, "__module__": parent.__module__})
+    members = {
+        "__init__": __init__,
+        "__module__": parent.__module__,
+        "_keys_to_ignore_on_load_unexpected": {".*"},
+    }
+    return type(parent.__name__, (parent,), members)
 
 
 def spread(model: Any, layers: range, devices: Sequence[torch.device]) -> None:

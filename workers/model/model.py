@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import psutil
@@ -18,9 +19,10 @@ from workers.model.chunk import Chunk
 
 log = logging.getLogger(__name__)
 
-_PROBE = 40  # tokens
+_PROBE = {"cuda": 300}  # tokens: more than a page
+_PROBE_ELSEWHERE = 40
 _LOGIT_BYTES = {"cpu": 16 << 20}
-_LOGIT_BYTES_ELSEWHERE = 512 << 20
+_LOGIT_BYTES_ELSEWHERE = 128 << 20
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"}
 
 
@@ -158,7 +160,10 @@ class Model:
 
     @torch.inference_mode()
     def _verify(self, plain: bool) -> None:
-        ids = [(7919 * i + 13) % self.vocabulary for i in range(min(_PROBE, self.context))]
+        ids = [
+            (7919 * i + 13) % self.vocabulary
+            for i in range(min(_PROBE.get(self.device.type, _PROBE_ELSEWHERE), self.context))
+        ]
         try:
             expected = self._decode(self._probe_inputs(ids))
             if self.has_head:
@@ -199,20 +204,27 @@ class Model:
         return True
 
     def _probe(self, ids: list[int], expected: Tensor) -> None:
-        """Two steps, behind another sequence, so that any mixing of tokens outside attention shows."""
-        size, half = self.attention.page_size, len(ids) // 2
+        """Prefill, more prefill and decode, each behind another sequence, so that any mixing shows."""
+        size, cuts = self.attention.page_size, [0, len(ids) // 2, *range(len(ids) - 3, len(ids) + 1)]
         count = -(-len(ids) // size)
         self.store = Store(count + 1, size)
         pages = list(range(count, 0, -1))
-        first = self._probe_step([Chunk([0], 0, 3), Chunk(pages, 0, half)], ids[-3:] + ids[:half])[3:]
+        found = torch.cat(
+            [
+                self._probe_step(
+                    [Chunk([0], 0, 3), Chunk(pages, start, end - start)], ids[-3:] + ids[start:end]
+                )[3:]
+                for start, end in pairwise(cuts)
+            ]
+        )
         if silent := set(self.layers) - self.store.layers.keys():
             raise ValueError(f"layer {min(silent)} does not use the attention interface")
-        found = torch.cat([first, self._probe_step([Chunk(pages, half, len(ids) - half)], ids[half:])])
         if self.has_head:
             found = torch.cat(list(self.logits(found)))
         errors = (found - expected).float().norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-20)
-        # In half precision, rounding can send a token to another expert, so only the typical row counts.
-        error, limit = (errors.max(), 1e-3) if self.dtype == torch.float32 else (errors.median(), 0.1)
+        # In half precision, rounding can send a token to another expert, so typical rows count.
+        typical = torch.stack([part.median() for part in errors.tensor_split(cuts[1:3])]).max()
+        error, limit = (errors.max(), 1e-3) if self.dtype == torch.float32 else (typical, 0.1)
         if not error <= limit:
             raise ValueError(f"it differs from its own forward pass by {error:.2g}")
 

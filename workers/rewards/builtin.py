@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from pipeline.files.columns import tidy
 from pipeline.protocol.extras import require
 
 _ANSWERS = ("answer", "ground_truth", "solution", "target", "label")
@@ -17,7 +18,7 @@ def text_of(completion: Any) -> str:
 
 
 def _pairs(completions: list[Any], columns: dict[str, Any]) -> list[tuple[str, str]]:
-    by_name = {name.strip().lower().replace(" ", "_"): column for name, column in columns.items()}
+    by_name = {tidy(name): column for name, column in columns.items()}
     answers = next(
         (by_name[name] for name in _ANSWERS if name in by_name and None not in by_name[name]), None
     )

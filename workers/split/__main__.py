@@ -9,7 +9,8 @@ from pipeline import InvalidRequest, Sampling
 from pipeline.cli import terminal
 from pipeline.cli.crew import Crew, Post
 from pipeline.cli.embedded import redis_or_private
-from pipeline.files.output import strict_json
+from pipeline.files.rows import in_chat
+from pipeline.protocol.strict import strict_json
 
 app = terminal.new_app()
 
@@ -19,14 +20,15 @@ def split(
     prompt: str,
     model: Annotated[str, typer.Option(help="A model's name on the hub, or a folder.")],
     layers: Annotated[str, typer.Option(metavar=":K", help="The layers that run here.")],
-    max_tokens: Annotated[int, typer.Option(help="The longest sample.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
-    top_p: float = 1.0,
-    top_k: Annotated[int, typer.Option(help="0 is off.")] = 0,
-    seed: int | None = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End the sample at this text. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos")] = False,
+    max_tokens: terminal.MaxTokens = 256,
+    temperature: terminal.Temperature = 1.0,
+    top_p: terminal.TopP = 1.0,
+    top_k: terminal.TopK = 0,
+    seed: terminal.Seed = None,
+    stop: terminal.Stop = None,
+    ignore_eos: terminal.IgnoreEos = False,
     chat: terminal.Chat = False,
+    system: terminal.System = None,
     as_json: terminal.Json = False,
     device: terminal.Device = None,
     dtype: terminal.Dtype = None,
@@ -44,7 +46,7 @@ def split(
 
     async def decode(client: SplitClient, crew: Crew) -> None:
         await crew.ready()
-        async for token in client.stream([{"role": "user", "content": prompt}] if chat else prompt, sampling):
+        async for token in client.stream(in_chat(prompt, system) if chat or system else prompt, sampling):
             if not as_json:
                 print(terminal.printable(token.text), end="", flush=True)
         print(strict_json(token.sample.model_dump(exclude_none=True), ascii=True) if as_json else "")

@@ -28,7 +28,7 @@ def train(
     groups: Annotated[int, typer.Option(min=1, help="Prompts in a step, for each rank.")] = 4,
     n: Annotated[int, typer.Option("-n", min=2, help="Samples for each prompt.")] = 8,
     max_tokens: Annotated[int | None, typer.Option(help="Default: 256, and 16 for the sums.")] = None,
-    temperature: float = 1.0,
+    temperature: terminal.Temperature = 1.0,
     learning_rate: Annotated[float, typer.Option(min=0)] = 2e-5,
     beta: Annotated[float, typer.Option(min=0, help="The KL term's weight. 0 needs no reference.")] = 0.01,
     max_staleness: Annotated[int, typer.Option(min=0, help="Versions that a rollout may lag.")] = 0,
@@ -81,9 +81,12 @@ def train(
         identity,
     )
     engine: dict[str, Any] = {"model": model, "device": device, "dtype": dtype}
-    if device is None and ranks.device != "cpu":
+    if ranks.device != "cpu" and (loading.choose_devices(device)[0].index or 0) < ranks.count:
         engine["cache_share"] = 0.1  # the GPU is shared with the trainer
-    posts = [Post("generate", engine), Post("reward", {"reward": reward or tasks.ARITHMETIC_REWARD})]
+    posts = [
+        Post("generate", engine),
+        Post("reward", {"reward": reward or tasks.ARITHMETIC_REWARD, "model": model}),
+    ]
     posts += [Post("reference", engine)] if beta else []
 
     def show(metrics: dict[str, Any]) -> None:

@@ -1,0 +1,21 @@
+"""JSON that every parser takes."""
+
+import json
+import math
+from typing import Any
+
+
+def strict_json(value: Any, ascii: bool = False) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    try:
+        return json.dumps(value, ensure_ascii=ascii, allow_nan=False, default=str)
+    except ValueError:
+        return json.dumps(_finite(value), ensure_ascii=ascii, default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

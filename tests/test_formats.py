@@ -1,0 +1,66 @@
+"""Samples of what users have stored. They are never made anew: every release must read them as they are."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from pipeline import Pipeline
+from pipeline.streams.connection import Connection
+from pipeline.streams.policy import Announcement
+from tests.support.processes import rollstream
+from tests.support.serving import serving, stubs
+from workers.weights import store
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def copied(tmp_path):
+    return shutil.copytree(FIXTURES, tmp_path / "fixtures")
+
+
+async def test_a_run_in_redis_goes_on_and_a_consumer_state_is_honoured(url, run):
+    """It has a job in the backlog, one between two stages, and two results, of which one was trained on."""
+    async with Connection(url, run) as connection:
+        for command, key, *arguments in json.loads((FIXTURES / "run-1.json").read_text()):
+            await connection.redis.execute_command(
+                command, connection.prefix + key, *(one.encode("latin-1") for one in arguments)
+            )
+    state = json.loads((FIXTURES / "consumer-state-1.json").read_text())
+    async with Pipeline(url, run) as pipe, serving(url, run, *stubs()):
+        groups = [
+            group async for batch in pipe.results(state=state, until_empty=True) for group in batch.groups
+        ]
+    assert sorted(group.id for group in groups) == ["between", "queued", "ready"]
+    for group in groups:
+        assert (group.meta, group.seed, len(group.samples[1].ref_logprobs)) == ({"answer": 10**20}, 1, 3)
+
+
+def test_an_output_file_is_continued(copied):
+    before = (copied / "output-1.jsonl").read_bytes()
+    command = "run", "prompts.jsonl", "-o", "output-1.jsonl", "--engine=stub", "--max-tokens=2"
+    assert "another seed" in rollstream(*command, "--seed=1", cwd=copied).stderr
+    assert "2 rows (0 failed, 1 from before)" in rollstream(*command, cwd=copied).stderr
+    assert (copied / "output-1.jsonl").read_bytes().startswith(before)
+
+
+def test_a_weight_store_with_a_delta_is_read():
+    [folder] = (FIXTURES / "weights-1").glob("v00000002-*")
+    digest = hashlib.sha256((folder / "manifest.json").read_bytes()).hexdigest()
+    version = store.read(Announcement(version=2, base=1, url=str(folder), digest=digest), store.Version())
+    assert (version.depth, version.tensors["w"].tolist()) == (1, [*range(5), -1, *range(6, 32)])
+    assert version.tensors["w"].dtype == torch.bfloat16
+
+
+def test_a_training_checkpoint_resumes(copied):
+    (copied / "train-1" / "checkpoint").symlink_to("step-1")
+    shutil.copytree(copied / "train-1" / "step-1", copied / "model")
+    flags = "--model=model", "--reward=exact_match", "--beta=0", "--groups=1", "-n", 2, "--max-tokens=2"
+    done = rollstream("train", "prompts.jsonl", *flags, "--steps=2", "--out=train-1", cwd=copied)
+    assert done.returncode == 0, done.stderr
+    lines = map(json.loads, (copied / "train-1" / "metrics.jsonl").read_text().splitlines())
+    assert [line["trained"] for line in lines] == [[0], [1]]
