@@ -131,6 +131,17 @@ async def test_a_full_redis_takes_no_job_but_drains(server, run):
         await late
 
 
+async def test_a_client_waits_for_a_redis_that_is_still_loading(server, run):
+    for number in range(40):
+        server.client.set(number, "x" * 2000)
+    server.options += ["--key-load-delay", "20000", "--loading-process-events-interval-bytes", "1024"]
+    server.client.bgrewriteaof()
+    await until(lambda: not server.client.info("persistence")["aof_rewrite_in_progress"])
+    server.restart()
+    async with Connection(server.url, run) as connection:
+        assert await connection.redis.dbsize() == 40
+
+
 async def test_an_evicting_server_is_warned_of(server, run, caplog):
     server.client.config_set("maxmemory-policy", "allkeys-lru")
     with caplog.at_level(logging.WARNING):

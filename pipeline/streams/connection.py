@@ -56,7 +56,10 @@ class Connection:
 
     async def __aenter__(self) -> "Connection":
         try:
-            await self.redis.ping()
+            try:
+                await self.redis.ping()
+            except exceptions.BusyLoadingError:  # the address is right, so this is worth waiting for
+                await self.retry(self.redis.ping)
             await self._check_eviction()
         except (exceptions.RedisError, OSError) as error:
             await self.close()

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline import JobTimeout, Pipeline, Sampling
+from pipeline import JobTimeout, Pipeline, RedisUnavailable, Sampling
 from pipeline.streams.connection import Connection
 from pipeline.streams.policy import Announcement, Policy
 
@@ -79,4 +79,9 @@ async def train(url, run, folder, announce):
 
 if __name__ == "__main__":
     role, url, run, folder, *rest = sys.argv[1:]
-    asyncio.run({"produce": produce, "train": train}[role](url, run, Path(folder), *rest))
+    try:
+        asyncio.run({"produce": produce, "train": train}[role](url, run, Path(folder), *rest))
+    except RedisUnavailable as error:
+        if not str(error).startswith("cannot reach"):
+            raise
+        sys.exit(str(error))  # it began in an outage, and is started again
