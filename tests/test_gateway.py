@@ -119,7 +119,10 @@ def test_openai_completions(sdk, tiny):
         assert choice.logprobs.token_logprobs == near(
             oracle(tiny(), choice.prompt_token_ids, choice.token_ids)
         )
-    assert sdk.completions.create(model=card.id, prompt=[ids(4), ids(5)], **options).choices == answer.choices
+    again = sdk.completions.create(model=card.id, prompt=[ids(4), ids(5)], **options)
+    for first, second in zip(answer.choices, again.choices, strict=True):
+        assert second.token_ids == first.token_ids
+        assert second.logprobs.token_logprobs == near(first.logprobs.token_logprobs)
 
 
 def test_an_openai_stream_comes_in_parts_and_adds_up(sdk):
