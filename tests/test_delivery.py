@@ -92,6 +92,14 @@ async def test_a_healthy_job_of_ten_leases_runs_once(url, run, pipe):
     assert roles[0].begun + roles[1].begun == ["long"]
 
 
+async def test_of_workers_that_differ_the_first_to_join_stays(url, run, connection):
+    leases = [Lease(connection, "stage:generate", 30) for _ in range(6)]
+    rivals = await asyncio.gather(*(lease.join({"m": "ab"[i % 2]}, ["m"]) for i, lease in enumerate(leases)))
+    assert [rival is None for rival in rivals] in ([True, False] * 3, [False, True] * 3)
+    assert await Lease(connection, "stage:generate", 30).join({"m": None}, ["m"]) is None
+    assert len((await state(url, run))["workers"]) == 4
+
+
 async def test_a_silent_holder_loses_its_job_and_is_fenced(url, run, pipe, connection):
     await pipe.submit([1], id="q")
     zombie, heir = Lease(connection, "stage:generate", 0.2), Lease(connection, "stage:generate", 30)

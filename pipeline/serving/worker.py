@@ -16,7 +16,6 @@ from pipeline.protocol.tasks import cancel, first_of
 from pipeline.serving.role import EngineDied, NotHere, Role
 from pipeline.streams.connection import Connection
 from pipeline.streams.lease import Delivery, Lease
-from pipeline.streams.survey import survey
 
 log = logging.getLogger(__name__)
 
@@ -89,22 +88,15 @@ class Worker(Generic[M]):
                 await self._lease.leave()
 
     async def _begin(self) -> None:
-        await self._lease.renew(self._report())
-        await self._check_peers()
-        log.info("%s worker %s has joined", self._role.stage, self._lease.name)
+        stage = self._role.stage
+        if rival := await self._lease.join(self._report(), _SHARED_FACTS):
+            name, info, fact = rival
+            raise ModelRefused(
+                f"{name} serves {stage} in run {self._connection.run!r} with another {_SHARED_FACTS[fact]} "
+                f"({info.get('model')}); stop it and wait one lease, or use another --run"
+            )
+        log.info("%s worker %s has joined", stage, self._lease.name)
         await first_of(self._serve(), self._renew(), self._role.run())
-
-    async def _check_peers(self) -> None:
-        """After joining, so that two workers that join at once cannot both miss the other."""
-        mine, stage = self._role.report(), self._role.stage
-        for peer in (await survey(self._connection, [stage])).stages[stage].live:
-            for fact, what in _SHARED_FACTS.items():
-                if len({mine.get(fact), peer.info.get(fact)} - {None}) > 1:
-                    await self._lease.leave()
-                    raise ModelRefused(
-                        f"{peer.name} serves {stage} in run {self._connection.run!r} with another {what} "
-                        f"({peer.info.get('model')}); stop it and wait one lease, or use another --run"
-                    )
 
     async def _serve(self) -> None:
         while not self._draining.is_set():

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,6 +43,15 @@ class Lease:
         # A renewal that overtook a take would give back the jobs that the take is bringing.
         self._turn = asyncio.Lock()
         self._joined = False
+
+    async def join(
+        self, info: dict[str, Any], facts: Iterable[str]
+    ) -> tuple[str, dict[str, Any], str] | None:
+        """Or else return the name and info of a live peer, and the one of `facts` in which it differs."""
+        if rival := await self._call("join", *self._terms(info), *facts):
+            return text(rival[0]), json.loads(rival[1]), text(rival[2])
+        self._joined = True
+        return None
 
     async def take(self, most: int, level: int = 0) -> list[Delivery]:
         """`level` is a worker's version, or how many groups may be under way for a trainer (-1: any)."""
@@ -85,8 +94,7 @@ class Lease:
         async with self._turn:
             held = dict(self.held)
             flat = [field for d in held.values() for field in (d.entry, d.attempt, d.reply, d.id)]
-            info_json = json.dumps({**info, "lease": self._seconds})
-            known, entries = await self._call("renew", round(self._seconds * 1000), info_json, *flat)
+            known, entries = await self._call("renew", *self._terms(info), *flat)
             if self._joined and not known:  # a restart can be too quick for any command to fail
                 self._connection.last_outage = time.monotonic()
             self._joined = True
@@ -115,6 +123,9 @@ class Lease:
         """Give everything back at once, at no cost in attempts."""
         self.held.clear()
         await self._connection.call("renew", self._stream, self.name, 0, "", patience=1)
+
+    def _terms(self, info: dict[str, Any]) -> tuple[int, str]:
+        return round(self._seconds * 1000), json.dumps({**info, "lease": self._seconds})
 
     async def _call(self, script: str, *args: Any) -> Any:
         return await self._connection.call(script, self._stream, self.name, *args)

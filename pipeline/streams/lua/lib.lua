@@ -145,6 +145,12 @@ local function holds(stream, consumer, entry, attempt)
   return line and line[2] == consumer and line[4] == tonumber(attempt)
 end
 
+local function enrol(stream, consumer, lease, info)
+  redis.call('ZADD', run .. 'leases:' .. stream, now() + lease, consumer)
+  redis.call('HSET', run .. 'info:' .. stream, consumer, info)
+  redis.call('SADD', run .. 'served', stream)
+end
+
 local function dismiss(stream, consumer)
   redis.call('XGROUP', 'DELCONSUMER', run .. stream, GROUP, consumer)
   redis.call('ZREM', run .. 'leases:' .. stream, consumer)

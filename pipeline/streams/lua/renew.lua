@@ -4,7 +4,6 @@
 -- Returns whether Redis knew the consumer, and the entries that it has lost: taken over, or cancelled.
 
 local stream, consumer, lease = ARGV[1], ARGV[2], tonumber(ARGV[3])
-local leases = run .. 'leases:' .. stream
 
 ignore_maxmemory()
 ensure_group(stream)
@@ -30,9 +29,7 @@ end
 for entry, attempt in pairs(attempts) do release(stream, entry, attempt - 1) end
 
 if lease > 0 then
-  redis.call('ZADD', leases, now() + lease, consumer)
-  redis.call('HSET', run .. 'info:' .. stream, consumer, ARGV[4])
-  redis.call('SADD', run .. 'served', stream)
+  enrol(stream, consumer, lease, ARGV[4])
 else
   dismiss(stream, consumer)
 end
