@@ -4,7 +4,6 @@ import asyncio
 import logging
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline import Sampling
@@ -14,17 +13,12 @@ from tests.support.models import REFUSED, SUPPORTED, build, ids, oracle, plain
 from tests.support.serving import running
 from workers.engine.device import Device
 from workers.engine.native import NativeEngine
-from workers.model import cpu
-from workers.model.attention import Attention, Layer, Store
-from workers.model.chunk import Chunk
+from workers.model.attention import Attention
+from workers.model.cpu import layers
+from workers.model.cpu.kernels import kernels
 from workers.model.model import Model
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-
-
-@pytest.fixture(scope="module")
-def kernels():
-    return cpu.kernels() or pytest.skip("no C compiler with OpenMP")
 
 
 @pytest.mark.parametrize("path", ["fast", "plain"])
@@ -80,10 +74,12 @@ def test_a_missing_model_or_weight_is_refused(tmp_path):
         Model(str(tmp_path), "cpu")
 
 
-def test_the_fast_path_is_taken_and_steps_down_if_wrong(tiny, kernels, monkeypatch, caplog):
+def test_the_fast_path_is_taken_and_steps_down_if_wrong(tiny, monkeypatch, caplog):
+    if not kernels():
+        pytest.skip("no C compiler with OpenMP")
     assert Model(tiny(), "cpu").attention is not Attention
-    right = cpu.PackedLinear.__call__
-    monkeypatch.setattr(cpu.PackedLinear, "__call__", lambda self, x: right(self, x) * 1.1)
+    right = layers.FusedLayer.__call__
+    monkeypatch.setattr(layers.FusedLayer, "__call__", lambda *args, **more: right(*args, **more) * 1.1)
     with caplog.at_level(logging.WARNING):
         assert Model(tiny(), "cpu").attention is Attention
     assert "failed its check" in caplog.text
@@ -91,41 +87,5 @@ def test_the_fast_path_is_taken_and_steps_down_if_wrong(tiny, kernels, monkeypat
 
 def test_a_machine_without_a_compiler_gets_the_plain_path(tiny, monkeypatch):
     monkeypatch.setenv("CC", "/no/such/compiler")
-    monkeypatch.setattr(cpu, "kernels", cpu.kernels.__wrapped__)
+    monkeypatch.setattr("workers.model.model.kernels", kernels.__wrapped__)
     assert Model(tiny(), "cpu").attention is Attention
-
-
-@pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_the_kernels_match_their_plain_twins_at_every_vector_width(kernels, lanes):
-    built = cpu.Kernels(f"-DLANES={lanes}")
-    torch.manual_seed(lanes)
-    for rows, inputs, outputs, half in [
-        (1, 7, 5, False),
-        (13, 64, 96, True),
-        (200, 1100, 40, True),
-        (5, 9, 64, False),
-    ]:
-        layer, x = torch.nn.Linear(inputs, outputs).requires_grad_(False), torch.randn(1, rows, inputs)
-        layer = layer.bfloat16().float() if half else layer
-        torch.testing.assert_close(cpu.PackedLinear(layer, built)(x), layer(x), atol=1e-5, rtol=1e-4)
-
-    for kind, fused in [("llama", True), ("gemma2", False)]:
-        norm, x = build(kind).model.norm.requires_grad_(False), torch.randn(2, 20, 128)
-        expected = norm.apply(lambda module: module.weight.normal_())(x)
-        cpu.pack([norm], built)
-        assert ("forward" in vars(norm), norm(x).allclose(expected, atol=1e-5)) == (fused, True)
-
-    tensors = [[torch.randn(tokens, heads, 64) * 2 for heads in (10, 2, 2)] for tokens in (74, 9)]
-    for window in (None, 5, 40):
-        outputs = []
-        for kind in (Attention, cpu.attention_on(built)):
-            store, first, second = Store(20, kind.page_size), list(range(10)), list(range(19, 9, -1))
-            steps = (
-                [Chunk(first, 0, 70), Chunk(second, 0, 4)],
-                [Chunk(first, 70, 1), Chunk(second, 3, 8, source=0)],
-            )
-            layer = Layer(0, 0.2, window, None, None)
-            outputs.append(
-                [kind(store, chunks)(layer, *qkv) for chunks, qkv in zip(steps, tensors, strict=True)]
-            )
-        torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)

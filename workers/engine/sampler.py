@@ -4,7 +4,7 @@ A draw is a Gumbel race in two rounds: among blocks of the vocabulary, then with
 The noise is a function of the draw alone, and rounding in the logits almost never changes who wins.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ def pick(model: Model, hidden: Tensor, draws: Sequence[Draw]) -> list[Pick]:
         return []
     top, parts, done = min(max(draw.sampling.top_logprobs for draw in draws), model.vocabulary), [], 0
     for logits in model.logits(hidden):
-        parts.append(choose(logits, draws[done : done + len(logits)], top))
+        parts.append(choose(logits, draws[done : done + len(logits)], top, model.logsumexp))
         done += len(logits)
     picks = []
     for draw, (token, logprob, kept, *tops) in zip(draws, torch.cat(parts).tolist(), strict=True):
@@ -36,12 +36,17 @@ def pick(model: Model, hidden: Tensor, draws: Sequence[Draw]) -> list[Pick]:
     return picks
 
 
-def choose(logits: Tensor, draws: Sequence[Draw], top: int) -> Tensor:
+def choose(
+    logits: Tensor,
+    draws: Sequence[Draw],
+    top: int,
+    logsumexp: Callable[[Tensor], Tensor] = lambda x: x.logsumexp(-1),
+) -> Tensor:
     """Rows of token, logprob, kept log mass, `top` ids and `top` logprobs. Overwrites `logits`."""
     device, temperatures = logits.device, [draw.sampling.temperature or 1.0 for draw in draws]
     if set(temperatures) != {1.0}:
         logits /= upload(temperatures, device, np.float32)[:, None]
-    masses = _masses(logits)
+    masses = logsumexp(_blocks(logits))
     total = kept = masses.logsumexp(-1)
     top_logits, top_ids = logits.topk(top) if top else (logits[:, :0], logits[:, :0])
 
@@ -51,7 +56,7 @@ def choose(logits: Tensor, draws: Sequence[Draw], top: int) -> Tensor:
         if cut := [row for row, draw in enumerate(draws) if draw.given is None and draw.sampling.truncated]:
             rows = upload(cut, device)
             logits[rows] = truncated = _truncate(logits[rows], total[rows], [draws[row] for row in cut])
-            masses[rows] = _masses(truncated)
+            masses[rows] = logsumexp(_blocks(truncated))
             kept = masses.logsumexp(-1)
         tokens = _race(logits, masses, draws)
         if any(greedy := [draw.sampling.temperature == 0 for draw in draws]):
@@ -67,10 +72,6 @@ def _blocks(logits: Tensor) -> Tensor:
     if spare := -logits.shape[1] % _BLOCK:
         logits = torch.nn.functional.pad(logits, (0, spare), value=-torch.inf)
     return logits.unflatten(1, (-1, _BLOCK))
-
-
-def _masses(logits: Tensor) -> Tensor:
-    return _blocks(logits).logsumexp(-1)
 
 
 def _race(logits: Tensor, masses: Tensor, draws: Sequence[Draw]) -> Tensor:

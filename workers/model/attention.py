@@ -1,6 +1,6 @@
 """Attention over packed tokens and paged keys and values, in plain torch, on any device.
 
-This is the twin that the faster kinds in `cpu.py` and `cuda.py` are checked against.
+This is the twin that the faster kinds in `cpu/` and `cuda.py` are checked against.
 """
 
 from collections import defaultdict

@@ -13,9 +13,12 @@ import transformers
 from torch import Tensor, nn
 
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
-from workers.model import architecture, cpu, loading
+from workers.model import architecture, loading
 from workers.model.attention import Attention, Layer, Store, Unsupported, upload
 from workers.model.chunk import Chunk
+from workers.model.cpu.attention import attention_on
+from workers.model.cpu.kernels import Kernels, kernels
+from workers.model.cpu.layers import logsumexp, pack
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +108,7 @@ class Model:
         loading.spread(self.module, self.layers, self.devices)
         self._decoder, self._stack = self.module.get_decoder(), loading.layer_list(self.module)
         self._windows = architecture.windows(self.module)
-        self._kernels: cpu.Kernels | None = None
+        self._kernels: Kernels | None = None
         self.attention, self.store = Attention, Store(0, 0)
         self._verify(plain)
 
@@ -139,13 +142,16 @@ class Model:
             ids = torch.zeros(1, len(rows), dtype=torch.long, device=self.device)
             yield self._head(input_ids=ids, use_cache=False).logits[0].float()
 
+    def logsumexp(self, blocks: Tensor) -> Tensor:
+        """Of each block of logits."""
+        return logsumexp(self._kernels, blocks) if self._kernels else blocks.logsumexp(-1)
+
     @torch.inference_mode()
     def update(self, weights: dict[str, Tensor]) -> None:
         """Copies in place, so tied weights stay tied. No packed copy outlives its weight."""
         own = self.module.state_dict(keep_vars=True)
         changed = {id(own[name].copy_(weight)) for name, weight in weights.items()}
-        users = [module for module in self.module.modules() if id(getattr(module, "weight", None)) in changed]
-        cpu.pack(users, self._kernels)
+        pack(self.module, self._kernels, changed)
 
     def _decode(self, inputs: Sequence[int] | Tensor, **keywords: Any) -> Tensor:
         if isinstance(inputs, Tensor):
@@ -181,13 +187,13 @@ class Model:
     def _go_fast(self, ids: list[int], expected: Tensor) -> bool:
         """Take the device's fast path if it passes the probe."""
         kinds = {device.type for device in self.devices}
-        if kinds == {"cpu"} and self.dtype == torch.float32 and (kernels := cpu.kernels()):
-            self._kernels, fast = kernels, cpu.attention_on(kernels)
+        if kinds == {"cpu"} and self.dtype == torch.float32 and (built := kernels()):
+            self._kernels, fast = built, attention_on(built)
         elif kinds == {"cuda"} and self.dtype != torch.float32:
             from workers.model.cuda import CudaAttention as fast
         else:
             return False
-        cpu.pack(self.module.modules(), self._kernels)
+        pack(self.module, self._kernels)
         try:
             for self.attention in (fast, Attention):
                 try:
@@ -198,7 +204,7 @@ class Model:
         except Exception as error:
             problem = architecture.one_line(error)
         self.attention, self._kernels = Attention, None
-        cpu.pack(self.module.modules(), None)
+        pack(self.module, None)
         self._probe(ids, expected)
         log.warning("the fast path failed its check (%s), so the model runs on plain torch code", problem)
         return True

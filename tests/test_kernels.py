@@ -1,0 +1,106 @@
+"""The CPU kernels against their plain twins, at every vector width."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support.models import build, ids, oracle, save
+from workers.model.attention import Attention, Layer, Store
+from workers.model.chunk import Chunk
+from workers.model.cpu.attention import attention_on
+from workers.model.cpu.kernels import Kernels, kernels
+from workers.model.cpu.layers import FusedLayer, PackedLinear, logsumexp, pack
+from workers.model.model import Model
+
+
+@pytest.fixture(scope="module", params=[4, 8, 16])
+def built(request):
+    if not kernels():
+        pytest.skip("no C compiler with OpenMP")
+    return Kernels(f"-DLANES={request.param}")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_linear(built):
+    shapes = [(1, 7, 5, False), (13, 64, 96, True), (200, 1100, 40, True), (5, 9, 64, False)]
+    for rows, inputs, outputs, half in shapes:
+        layer, x = torch.nn.Linear(inputs, outputs).requires_grad_(False), torch.randn(1, rows, inputs)
+        layer = layer.bfloat16().float() if half else layer
+        packed = PackedLinear(built, layer.weight, layer.bias)
+        assert packed.half == half
+        torch.testing.assert_close(packed(x), layer(x), atol=1e-5, rtol=1e-4)
+
+
+def test_only_a_plain_rms_norm_is_fused(built):
+    for kind, fused in [("llama", True), ("gemma2", False)]:
+        norm, x = build(kind).model.norm.requires_grad_(False), torch.randn(2, 20, 128)
+        expected = norm.apply(lambda module: module.weight.normal_())(x)
+        pack(norm, built)
+        assert ("forward" in vars(norm), norm(x).allclose(expected, atol=1e-5)) == (fused, True)
+
+
+def test_logsumexp_keeps_what_is_not_finite(built):
+    x = torch.randn(2, 5, 256) * 30
+    x[0, 0], x[0, 1, 3:], x[0, 2], x[0, 3, 7] = -torch.inf, -torch.inf, torch.nan, torch.nan
+    torch.testing.assert_close(logsumexp(built, x), x.logsumexp(-1), equal_nan=True)
+    x[1, 0, 9] = torch.inf
+    assert not logsumexp(built, x)[1, 0].isfinite()
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "fused"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 70}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {"head_dim": 64}, True),
+        ("mistral", {}, True),
+        ("llama", {"hidden_act": "gelu"}, False),
+        ("llama", {"head_dim": 12}, False),
+    ],
+)
+@torch.inference_mode()
+def test_a_fused_layer_follows_every_weight(built, kind, changes, fused, tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.model.model.kernels", lambda: built)
+    twin, tokens = build(kind, num_hidden_layers=2, **changes), ids(50)
+    model = Model(save(twin, tmp_path), "cpu")
+    model.allocate(0.001)
+    assert isinstance(model.module.model.layers[0].forward, FusedLayer) == fused
+    for name, weight in twin.named_parameters():  # norms and biases too, which begin as 1 and 0
+        model.update({name: weight.add_(torch.randn_like(weight) / 20)})
+        [logits] = model.logits(model.forward([Chunk(list(range(7)), 0, 49)], tokens[:-1]))
+        found = logits.log_softmax(-1)[range(49), tokens[1:]].tolist()
+        assert found == pytest.approx(oracle(twin, tokens[:1], tokens[1:]), abs=1e-3), name
+
+
+@pytest.mark.parametrize("window", [None, 5, 40])
+@pytest.mark.parametrize("heads", [2, 10, 52])
+def test_attention_over_sequences_that_share_pages(built, window, heads):
+    """Each sequence forks from an earlier one at any position. Then all decode, in order and shuffled."""
+    dice, size, free = random.Random(heads), built.width, iter(range(400))
+    chunks = [Chunk([next(free) for _ in range(20)], 0, 110)]
+    steps = [chunks[:]]
+    for _ in range(11):
+        parent = dice.choice([chunks[0], chunks[-1], chunks[-1]])
+        fork = dice.choice([dice.randrange(parent.end), min(100, parent.end - 1)])
+        pages = parent.pages[: fork // size] + [next(free) for _ in range(20 - fork // size)]
+        chunks.append(Chunk(pages, fork, dice.randint(1, 30), parent.pages[fork // size]))
+        steps.append(chunks[-1:])
+    steps.append([Chunk(chunk.pages, chunk.end, 1) for chunk in chunks])
+    steps.append(
+        [Chunk(chunk.pages, chunk.end + 1, dice.choice([1, 1, 9])) for chunk in dice.sample(chunks, 12)]
+    )
+
+    layer, kinds = Layer(0, 0.2, window, None, None), (Attention, attention_on(built))
+    stores = [Store(400, size) for _ in kinds]
+    for kind, store in zip(kinds, stores, strict=True):
+        blank = kind(store, chunks).allocate(*[torch.empty(1, 2, 64)] * 2)
+        store.layers[0] = tuple(part.fill_(torch.nan) for part in blank)
+    for step in steps:
+        qkv = [torch.randn(sum(chunk.size for chunk in step), count, 64) * 2 for count in (heads, 2, 2)]
+        plain, fast = (kind(store, step)(layer, *qkv) for kind, store in zip(kinds, stores, strict=True))
+        torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
