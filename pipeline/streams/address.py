@@ -16,10 +16,10 @@ from redis.asyncio.connection import Connection, parse_url
 from redis.crc import key_slot
 
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.streams.client import Client
 
 DEFAULT_URL = "redis://127.0.0.1:6379"
 SOCKET_TIMEOUT = 10.0
-_POOL_SIZE = 8
 _URL = re.compile(r"(rediss?|unix)(?:\+(sentinel|cluster))?://(?:(.*)@)?([^/?]*)([^?]*)(?:\?(.*))?")
 _BASICS = {"protocol": 2, "socket_timeout": SOCKET_TIMEOUT, "socket_connect_timeout": 5}
 
@@ -43,13 +43,7 @@ class Address:
                     self.host, self.port = await address._master()
                 await super()._connect()
 
-        options: Any = {
-            **self._options,
-            "connection_class": Following,
-            "max_connections": _POOL_SIZE,
-            "timeout": None,
-        }
-        return Redis.from_pool(BlockingConnectionPool(**options))
+        return Client(**{**self._options, "connection_class": Following})
 
     def _parse(self, url: str) -> None:
         if not (parts := _URL.fullmatch(url)):

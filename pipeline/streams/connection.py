@@ -4,6 +4,7 @@ redis-py's own retries are off. Everything sent through `retry` is safe to send 
 """
 
 import asyncio
+import hashlib
 import logging
 import math
 import re
@@ -26,18 +27,17 @@ log = logging.getLogger(__name__)
 RESULTS = "results"
 _AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
 _MOVING = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterError)
-_UNWELL = re.compile(
-    r"\b(UNBLOCKED|MISCONF|NOREPLICAS|BUSY|READONLY|NOSCRIPT)\b|non local key|cluster is down"
-)
+_UNWELL = re.compile(r"\b(UNBLOCKED|MISCONF|NOREPLICAS|BUSY|READONLY)\b|non local key|cluster is down")
 _warned: set[str] = set()
 
 T = TypeVar("T")
 
 
 @cache
-def _source(script: str) -> str:
+def _script(name: str) -> tuple[bytes, str]:
     folder = files(__package__) / "lua"
-    return (folder / "lib.lua").read_text() + (folder / f"{script}.lua").read_text()
+    source = (folder / "lib.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
+    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
 
 
 def text(value: bytes) -> str:
@@ -50,7 +50,6 @@ class Connection:
         self.url, self.run, self.patience = url, check_run_name(run), patience
         self.prefix = f"rollstream:{{{run}}}:"
         self.last_outage = -math.inf
-        self._scripts: dict[str, Any] = {}
         self._address = Address(url, self.prefix)
         self.address, self.redis = self._address.name, self._address.connect()
 
@@ -70,12 +69,18 @@ class Connection:
         await self.close()
 
     async def close(self) -> None:
-        await self.redis.aclose()
+        await self.redis.hang_up(busy_too=True)
 
     async def call(self, script: str, *args: str | bytes | int, patience: float | None = None) -> Any:
-        if script not in self._scripts:
-            self._scripts[script] = self.redis.register_script(_source(script))
-        return await self.retry(lambda: self._scripts[script](keys=[self.prefix], args=args), patience)
+        source, digest = _script(script)
+
+        async def evaluate() -> Any:
+            try:
+                return await self.redis.execute_command("EVALSHA", digest, 1, self.prefix, *args)
+            except exceptions.NoScriptError:
+                return await self.redis.execute_command("EVAL", source, 1, self.prefix, *args)
+
+        return await self.retry(evaluate, patience)
 
     async def retry(self, command: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
         deadline = time.monotonic() + (self.patience if patience is None else patience)
@@ -96,7 +101,7 @@ class Connection:
                 if isinstance(error, exceptions.MovedError):
                     self._address.kind = "cluster"
                 with suppress(exceptions.RedisError, OSError):  # the master may be another now
-                    await self.redis.connection_pool.disconnect(inuse_connections=False)
+                    await self.redis.hang_up()
                 now = time.monotonic()
                 if now >= deadline:
                     raise RedisUnavailable(f"lost Redis at {self.address}: {error}") from None

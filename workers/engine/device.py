@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from pipeline.protocol.errors import WorkerError
-from workers.model import architecture
+from workers.model import architecture, loading
 from workers.model.model import Model
 
 log = logging.getLogger(__name__)
@@ -58,5 +58,5 @@ class Device:
             "model": model.name,
             "fingerprint": architecture.fingerprint(model.config),
             "device": ",".join(map(str, model.devices)),
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": loading.dtype_name(model.dtype),
         }

@@ -6,6 +6,7 @@ This is the twin that the faster kinds in `cpu/` and `cuda.py` are checked again
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -54,12 +55,11 @@ class Attention:
 
     def __init__(self, store: Store, chunks: Sequence[Chunk]) -> None:
         self.store, self.chunks = store, chunks
-        self.positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
-        self.owners = np.repeat(np.arange(len(chunks)), [chunk.size for chunk in chunks])
-        self.first_rows = np.cumsum([0, *(chunk.size for chunk in chunks)])
-        self.table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int64)
-        for row, chunk in zip(self.table, chunks, strict=True):
-            row[: len(chunk.pages)] = chunk.pages
+        self.positions = np.array([at for chunk in chunks for at in range(chunk.start, chunk.end)])
+        self.owners = np.array([number for number, chunk in enumerate(chunks) for _ in range(chunk.size)])
+        self.first_rows = [0, *accumulate(chunk.size for chunk in chunks)]
+        longest = max(len(chunk.pages) for chunk in chunks)
+        self.table = np.array([chunk.pages + [0] * (longest - len(chunk.pages)) for chunk in chunks])
         self._memo: dict[Hashable, Any] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -56,6 +56,10 @@ def named_dtype(name: str) -> torch.dtype:
     return DTYPES[name]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def quiet() -> None:
     """No bars for reading and writing weights. The hub's bars for downloads stay."""
     transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))

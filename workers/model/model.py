@@ -18,7 +18,7 @@ from workers.model.attention import Attention, Layer, Store, Unsupported, upload
 from workers.model.chunk import Chunk
 from workers.model.cpu.attention import attention_on
 from workers.model.cpu.kernels import Kernels, kernels
-from workers.model.cpu.layers import logsumexp, pack
+from workers.model.cpu.layers import is_fused, logsumexp, pack, run_fused
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ class Model:
         self._decoder, self._stack = self.module.get_decoder(), loading.layer_list(self.module)
         self._windows = architecture.windows(self.module)
         self._kernels: Kernels | None = None
+        self._fused: list[nn.Module] = []  # all its layers, or none
         self.attention, self.store = Attention, Store(0, 0)
         self._verify(plain)
 
@@ -132,7 +133,13 @@ class Model:
         """Hidden states `[tokens, width]`, from ids or, past the first layer, from hidden states."""
         attention = self.attention(self.store, chunks)
         positions = upload(attention.positions, self.device)[None]
-        return self._decode(inputs, position_ids=positions, step=(attention, self._windows))
+        step = attention, self._windows
+        if not self._fused:
+            return self._decode(inputs, position_ids=positions, step=step)
+        if not isinstance(inputs, Tensor):
+            inputs = self._decoder.embed_tokens.forward(upload(inputs, self.device))
+        hidden = run_fused(self._decoder, self._fused, inputs, positions, step)
+        return self._decoder.norm(hidden) if self.has_head else hidden
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """Float32 logits, a few rows at a time."""
@@ -151,7 +158,12 @@ class Model:
         """Copies in place, so tied weights stay tied. No packed copy outlives its weight."""
         own = self.module.state_dict(keep_vars=True)
         changed = {id(own[name].copy_(weight)) for name, weight in weights.items()}
+        self._pack(changed)
+
+    def _pack(self, changed: set[int] | None = None) -> None:
         pack(self.module, self._kernels, changed)
+        own = [self._stack[number] for number in self.layers]
+        self._fused = own if all(map(is_fused, own)) else []
 
     def _decode(self, inputs: Sequence[int] | Tensor, **keywords: Any) -> Tensor:
         if isinstance(inputs, Tensor):
@@ -193,7 +205,7 @@ class Model:
             from workers.model.cuda import CudaAttention as fast
         else:
             return False
-        pack(self.module, self._kernels)
+        self._pack()
         try:
             for self.attention in (fast, Attention):
                 try:
@@ -204,7 +216,7 @@ class Model:
         except Exception as error:
             problem = architecture.one_line(error)
         self.attention, self._kernels = Attention, None
-        pack(self.module, None)
+        self._pack()
         self._probe(ids, expected)
         log.warning("the fast path failed its check (%s), so the model runs on plain torch code", problem)
         return True

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost
 from pipeline.protocol.tasks import first_of
@@ -19,7 +17,7 @@ from workers.engine.checks import check_length
 from workers.engine.device import Device
 from workers.engine.draws import Draw
 from workers.split.batcher import Batcher
-from workers.split.messages import STEP_TOKENS, Answer, Hidden, Open, Step, check_hidden
+from workers.split.messages import STEP_TOKENS, Answer, Hidden, Open, Step
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +101,7 @@ class Split(Role[Open]):
     def _begin(self, step: Step) -> None:
         session = self._sessions.get(step.session)
         if session is None:
-            if step.hidden:
+            if step.hidden is not None:
                 raise SessionLost("this worker has no such session")
         elif step.hidden is None:
             session.ended.set()
@@ -111,10 +109,8 @@ class Split(Role[Open]):
             if session.answered and session.answered[0] == step.position:
                 self._inbox.post(step.inbox, session.answered[1])
         else:
-            hidden, opening = (
-                check_hidden(step.hidden.tensor(), self._model.width, self._model.dtype),
-                session.opening,
-            )
+            hidden, opening = step.hidden, session.opening
+            hidden.check(self._model.width, self._model.dtype)
             if session.computing or step.position > session.position:
                 raise SessionLost(f"this worker lacks what precedes the step at {step.position}")
             if len(hidden) > STEP_TOKENS or step.position + len(hidden) > opening.length:
@@ -135,7 +131,7 @@ class Split(Role[Open]):
         except PipelineError as error:
             self._fail(step, error)
             return
-        content = {"hidden": Hidden.of(outcome)} if isinstance(outcome, Tensor) else {"pick": outcome}
+        content = {"hidden": outcome} if isinstance(outcome, Hidden) else {"pick": outcome}
         session.answered = (
             step.position,
             encode(Answer.checked(session=step.session, position=step.position, **content)),

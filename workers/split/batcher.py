@@ -6,11 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from pipeline.protocol.errors import NonFinite, SessionLost, TooLarge
 from workers.engine import sampler
@@ -19,13 +16,14 @@ from workers.engine.draws import Draw, Pick
 from workers.engine.pages import Pages
 from workers.model.attention import upload
 from workers.model.chunk import Chunk
+from workers.split.messages import Hidden
 
 _BATCH_TOKENS = 2048
 
 
 class _Step(NamedTuple):
     chunk: Chunk
-    inputs: list[int] | Tensor
+    inputs: list[int] | Hidden
     draw: Draw | None
     done: asyncio.Future[Any]
 
@@ -55,7 +53,7 @@ class Batcher:
             self.pages.release(pages)
 
     def step(
-        self, pages: list[int], start: int, inputs: list[int] | Tensor, draw: Draw | None = None
+        self, pages: list[int], start: int, inputs: list[int] | Hidden, draw: Draw | None = None
     ) -> asyncio.Future[Any]:
         """Gives hidden states or, with the head, the `Pick` of `draw`. Cancel it before freeing `pages`."""
         chunk = Chunk(pages[: self.pages.needed(start + len(inputs))], start, len(inputs))
@@ -98,15 +96,17 @@ class Batcher:
 
     def _compute(self, batch: list[_Step]) -> list[Any]:
         parts: list[Any] = [step.inputs for step in batch]
-        inputs = torch.cat(parts) if self.model.layers.start else [id for part in parts for id in part]
-        hidden = self.model.forward([step.chunk for step in batch], inputs)
-        sizes, broken = (
-            [step.chunk.size for step in batch],
-            NonFinite("the model's output held NaN or infinity"),
+        inputs = (
+            Hidden.join(parts).tensor() if self.model.layers.start else [id for part in parts for id in part]
         )
+        hidden = self.model.forward([step.chunk for step in batch], inputs)
+        starts = [0, *accumulate(step.chunk.size for step in batch)]
+        broken = NonFinite("the model's output held NaN or infinity")
         if not self.model.has_head:
-            return [part if part.isfinite().all() else broken for part in hidden.cpu().split(sizes)]
-        rows = [end - 1 for step, end in zip(batch, accumulate(sizes), strict=True) if step.draw]
+            whole = Hidden.of(hidden)
+            parts = [whole.rows(start, end - start) for start, end in pairwise(starts)]
+            return [part if part.finite() else broken for part in parts]
+        rows = [end - 1 for step, end in zip(batch, starts[1:], strict=True) if step.draw]
         draws = [step.draw for step in batch if step.draw]
         picks = iter(sampler.pick(self.model, hidden[upload(rows, hidden.device)], draws))
         found: list[Pick | None] = [next(picks) if step.draw else None for step in batch]

@@ -8,8 +8,6 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-import torch
-
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group, Prompt, Sample, Sampling
@@ -23,7 +21,7 @@ from workers.model import architecture, loading
 from workers.model.text import Tokenizer
 from workers.split.batcher import Batcher
 from workers.split.link import Link
-from workers.split.messages import STEP_TOKENS, dtype_name
+from workers.split.messages import STEP_TOKENS, Hidden
 from workers.split.session import Session
 
 
@@ -69,7 +67,7 @@ class SplitClient:
         identity = {
             "model": model,
             "fingerprint": architecture.fingerprint(config),
-            "dtype": dtype_name(self._dtype),
+            "dtype": loading.dtype_name(self._dtype),
         }
         self._connection = Connection(url, run, patience=120)
         self._link = Link(self._connection, identity, range(layers, depth), worker_timeout)
@@ -148,7 +146,7 @@ class SplitClient:
                         await front.step(pages, session.position + start, ids[start : start + STEP_TOKENS])
                         for start in range(0, len(ids), STEP_TOKENS)
                     ]
-                    pick = await session.step(torch.cat(parts))
+                    pick = await session.advance(Hidden.join(parts))
                     draws.append(sample, pick, version=0)
                     if ending.reached(sample):
                         sample.text = ending.text(sample)

@@ -1,6 +1,7 @@
 """What a split client and its workers say. `Open` is a job; the rest are letters."""
 
-import math
+import re
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import torch
@@ -11,47 +12,63 @@ from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.messages import Message, Sampling
 from workers.engine.draws import Pick
+from workers.model.loading import DTYPES, dtype_name
 
 STEP_TOKENS = 256
+_INFINITE = {False: re.compile(rb"[\x7f\xff]"), True: re.compile(rb"[\x7c-\x7f\xfc-\xff]")}
 
 Name = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Position = Annotated[int, Field(ge=0, le=TOKENS)]
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def check_hidden(hidden: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    if hidden.dtype != dtype:
-        raise InvalidRequest(
-            f"hidden states are {dtype_name(hidden.dtype)}; the session's are {dtype_name(dtype)}"
-        )
-    if hidden.ndim != 2 or hidden.shape[1] != width or not len(hidden):
-        raise InvalidRequest(f"hidden states have the shape {list(hidden.shape)}, and not [tokens, {width}]")
-    if not hidden.isfinite().all():
-        raise InvalidRequest("hidden states hold NaN or infinity")
-    return hidden
-
-
 class Hidden(Message):
+    """Hidden states stay bytes between two models, where tensor operations would only add to the wait."""
+
     dtype: str
     shape: list[Position] = Field(max_length=8)
     data: bytes
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        data = tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        data = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
         return cls(dtype=dtype_name(tensor.dtype), shape=list(tensor.shape), data=data)
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        shape = [sum(map(len, parts)), parts[0].shape[1]]
+        return cls(dtype=parts[0].dtype, shape=shape, data=b"".join(part.data for part in parts))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def rows(self, start: int, count: int) -> Self:
+        count, size = min(count, len(self) - start), len(self.data) // len(self)
+        if count == len(self):
+            return self
+        data = self.data[start * size : (start + count) * size]
+        return type(self)(dtype=self.dtype, shape=[count, self.shape[1]], data=data)
+
+    def finite(self) -> bool:
+        """By the byte that holds each value's exponent. Values above 1.7e38 count as infinite too."""
+        size = DTYPES[self.dtype].itemsize
+        return not _INFINITE[self.dtype == "float16"].search(self.data[size - 1 :: size])
+
+    def check(self, width: int, dtype: torch.dtype) -> None:
+        if DTYPES.get(self.dtype) != dtype:
+            raise InvalidRequest(
+                f"hidden states are {self.dtype[:20]}; the session's are {dtype_name(dtype)}"
+            )
+        if self.shape[1:] != [width] or not len(self):
+            raise InvalidRequest(f"hidden states have the shape {self.shape}, and not [tokens, {width}]")
+        if len(self.data) != len(self) * width * dtype.itemsize:
+            raise InvalidRequest(f"hidden states have the shape {self.shape}, which does not fit their data")
+        if not self.finite():
+            raise InvalidRequest("hidden states hold NaN or infinity")
+
     def tensor(self) -> Tensor:
-        kind = vars(torch).get(self.dtype)
-        if (
-            not isinstance(kind, torch.dtype)
-            or not 0 < len(self.data) == math.prod(self.shape) * kind.itemsize
-        ):
-            raise InvalidRequest("hidden states need a known dtype, and a shape that fits their data")
-        return torch.frombuffer(bytearray(self.data), dtype=kind).view(self.shape)
+        return torch.frombuffer(bytearray(self.data), dtype=DTYPES[self.dtype]).view(self.shape)
 
 
 class Open(Message):

@@ -9,7 +9,7 @@ from torch import Tensor
 from pipeline.protocol.errors import DeadLettered, InvalidRequest, SessionLost
 from workers.engine.draws import Pick
 from workers.split.link import Hop, Link
-from workers.split.messages import STEP_TOKENS, Hidden, check_hidden
+from workers.split.messages import STEP_TOKENS, Hidden
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Session:
     def __init__(self, link: Link, width: int, dtype: torch.dtype, **opening: Any) -> None:
         self._link, self._width, self._dtype, self._opening = link, width, dtype, opening
         self._hops: list[Hop] = []
-        self._history: list[Tensor] = []
+        self._history: list[Hidden] = []
         self._picks: dict[int, Pick] = {}  # by the position of the step that drew them
         self._closed_bytes, self._state = 0, "new"
         self.position = 0
@@ -45,16 +45,17 @@ class Session:
         """
         if position in self._picks:
             return self._picks[position]
-        if self._state in ("ended", "busy"):
-            raise InvalidRequest(f"the session is {self._state}")
         if position not in (None, self.position):
             raise InvalidRequest(f"no step began at {position}; the next begins at {self.position}")
-        hidden = check_hidden(
-            hidden[0] if hidden.ndim == 3 and len(hidden) == 1 else hidden, self._width, self._dtype
-        )
+        rows = hidden[0] if hidden.ndim == 3 and len(hidden) == 1 else hidden
+        return await self.advance(Hidden.of(rows.detach()))
+
+    async def advance(self, hidden: Hidden) -> Pick:
+        if self._state in ("ended", "busy"):
+            raise InvalidRequest(f"the session is {self._state}")
+        hidden.check(self._width, self._dtype)
         if self.position + len(hidden) > self._opening["length"]:
             raise InvalidRequest(f"the session was opened for {self._opening['length']} tokens")
-        hidden = hidden.detach().to("cpu", copy=True)
         pick = await self._persevere(hidden)
         assert pick
         self._picks[self.position] = pick
@@ -66,7 +67,7 @@ class Session:
         self._drop_hops()
         self._history, self._state = [], "ended"
 
-    async def _persevere(self, hidden: Tensor | None) -> Pick | None:
+    async def _persevere(self, hidden: Hidden | None) -> Pick | None:
         patient, self._state = self._state != "new", "busy"
         try:
             for _ in range(_ATTEMPTS):
@@ -93,11 +94,11 @@ class Session:
             self._hops.append(Hop(self._link, stage, **self._opening))
             await self._hops[-1].opened()
         if self._history:
-            await self._send(torch.cat(self._history), 0, None)
+            await self._send(Hidden.join(self._history), 0, None)
 
-    async def _send(self, hidden: Tensor, position: int, draw: int | None) -> Pick | None:
+    async def _send(self, hidden: Hidden, position: int, draw: int | None) -> Pick | None:
         for start in range(0, len(hidden), STEP_TOKENS):
-            part: Hidden | None = Hidden.of(hidden[start : start + STEP_TOKENS])
+            part: Hidden | None = hidden.rows(start, STEP_TOKENS)
             last = start + STEP_TOKENS >= len(hidden)
             for hop in self._hops:
                 answer = await hop.ask(position=position + start, hidden=part, draw=draw if last else None)

@@ -1,5 +1,7 @@
 """Drives `attention.c`."""
 
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -61,11 +63,11 @@ def _bands(step: Attention, most: int) -> list[list[int]]:
     A band is a stretch of one sequence, or the next tokens of neighbours with the same first pages.
     """
     size, bands = step.page_size, list[list[int]]()
-    alike = np.logical_and.accumulate(step.table[1:] == step.table[:-1], 1).sum(1).tolist()
-    for number, (chunk, row) in enumerate(zip(step.chunks, step.first_rows.tolist(), strict=False)):
+    for number, (chunk, row) in enumerate(zip(step.chunks, step.first_rows, strict=False)):
         before = step.chunks[number - 1]
         if number and chunk.size == before.size == 1 and bands[-1][1] < most:
-            shared = size * min(alike[number - 1], chunk.start // size, before.start // size)
+            alike = sum(takewhile(bool, map(eq, chunk.pages, before.pages)))
+            shared = size * min(alike, chunk.start // size, before.start // size)
             if shared and (bands[-1][1] == 1 or bands[-1][2] == shared):
                 bands[-1][1:] = bands[-1][1] + 1, shared
                 continue

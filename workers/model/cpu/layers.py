@@ -1,6 +1,6 @@
 """Drives `layers.c`. Each class takes the place of a module's `forward`, which stays its plain twin."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from ctypes import Structure, addressof, c_double, c_int64, c_void_p
 from typing import Any
@@ -143,6 +143,18 @@ class FusedLayer(Structure):
             addressof(self), *map(Tensor.data_ptr, (x, attended, y, *buffers[3:])), count
         )
         return y
+
+
+def is_fused(layer: nn.Module) -> bool:
+    return isinstance(vars(layer).get("forward"), FusedLayer)
+
+
+def run_fused(decoder: Any, layers: Iterable[Any], hidden: Tensor, positions: Tensor, step: Any) -> Tensor:
+    """The loop of a decoder whose `layers` are all fused. Its own adds only masks and bookkeeping."""
+    angles = decoder.rotary_emb.forward(hidden, positions)
+    for layer in layers:
+        hidden = layer.forward(hidden, position_embeddings=angles, step=step)
+    return hidden
 
 
 def logsumexp(kernels: Kernels, x: Tensor) -> Tensor:
