@@ -18,7 +18,7 @@ async def split(options):
         SplitClient(MODEL, 3, pipe.url, RUN, threads=1) as client,
     ):
         contenders = {"unsplit": Ours(pipe.generate), "split": Ours(client.generate)}
-        one = await rates(contenders, workloads.single, options.rounds + 2, workloads.ROLLOUT_WARM_UP)
+        one = await rates(contenders, workloads.single, 4 * options.rounds, workloads.ROLLOUT_WARM_UP)
         del contenders["unsplit"]
         many = await rates(contenders, workloads.sixteen, options.rounds, [])
     times, ratio = (

@@ -21,7 +21,7 @@ from pipeline.streams.policy import Announcement, Policy
 from tests.chaos.servers import Single
 from tests.support.models import build, ids, oracle, save
 from tests.support.processes import Server, rollstream, until
-from tests.support.serving import Scripted, serving, state, stub_tokens, stubs
+from tests.support.serving import Scripted, listening, serving, state, stub_tokens, stubs
 from workers.engine.device import Device
 from workers.engine.native import NativeEngine
 from workers.engine.stub import StubEngine
@@ -168,6 +168,9 @@ async def test_tls_and_a_password(program, tmp_path, run):
     with Server(program, tmp_path / "redis", *tls, "--requirepass", "p@ss"):
         async with Pipeline(url, run) as pipe, serving(url, run, *stubs()):
             assert (await pipe.generate([1], SIXTEEN)).samples
+        async with listening(url, run) as (inbox, letters, _):
+            inbox.post(inbox.name, b"sealed")
+            await until(lambda: letters == [b"sealed"])
         with pytest.raises(RedisUnavailable) as refusal:
             await Pipeline(url.replace("p%40ss", "hunter2"), run).__aenter__()
     assert "hunter2" not in str(refusal.value)

@@ -1,11 +1,15 @@
 """redis-py's commands and connections, joined directly. Its own pool costs more than Redis does."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import hiredis
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
+
+from pipeline.streams.wire import Wire
 
 _POOL_SIZE = 8
 
@@ -25,27 +29,38 @@ class Client(Redis):
             if not self._idle:
                 self._all.append(self.connection_pool.make_connection())
                 self._idle.append(self._all[-1])
-            wire = self._idle.pop()
+            connection = self._idle.pop()
             try:
-                async with asyncio.timeout(self._timeout):
-                    if wire.is_connected and await _hung_up(wire):
-                        await wire.disconnect(nowait=True)
-                    await wire.send_packed_command(hiredis.pack_command((*name.split(), *args)))
-                    return await self.parse_response(wire, name, **options)
-            except TimeoutError:
-                await wire.disconnect(nowait=True)
-                raise exceptions.TimeoutError(f"no answer in {self._timeout:g} s") from None
+                async with self.deadline():
+                    if connection.is_connected and await _hung_up(connection):
+                        await connection.disconnect(nowait=True)
+                    await connection.send_packed_command(hiredis.pack_command((*name.split(), *args)))
+                    return await self.parse_response(connection, name, **options)
             finally:
-                self._idle.append(wire)
+                self._idle.append(connection)
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                yield
+        except TimeoutError:
+            raise exceptions.TimeoutError(f"no answer in {self._timeout:g} s") from None
+
+    async def wire(self) -> Wire:
+        """One more connection, which the caller closes."""
+        connection = self.connection_pool.make_connection()
+        await connection.connect()
+        return Wire(connection)
 
     async def hang_up(self, busy_too: bool = False) -> None:
-        for wire in list(self._all):
-            if busy_too or wire in self._idle:
-                await wire.disconnect(nowait=True)
+        for connection in list(self._all):
+            if busy_too or connection in self._idle:
+                await connection.disconnect(nowait=True)
 
 
-async def _hung_up(wire: Any) -> bool:
+async def _hung_up(connection: Any) -> bool:
     try:
-        return await wire.can_read()
+        return await connection.can_read()
     except exceptions.ConnectionError:
         return True

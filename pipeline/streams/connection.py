@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from redis import exceptions
 
@@ -26,18 +26,23 @@ log = logging.getLogger(__name__)
 
 RESULTS = "results"
 _AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
-_MOVING = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterError)
+_MOVING = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterError, exceptions.NoScriptError)
 _UNWELL = re.compile(r"\b(UNBLOCKED|MISCONF|NOREPLICAS|BUSY|READONLY)\b|non local key|cluster is down")
 _warned: set[str] = set()
 
 T = TypeVar("T")
 
 
+class Script(NamedTuple):
+    source: bytes
+    digest: str
+
+
 @cache
-def _script(name: str) -> tuple[bytes, str]:
+def script(name: str) -> Script:
     folder = files(__package__) / "lua"
     source = (folder / "lib.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
-    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
+    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
 
 
 def text(value: bytes) -> str:
@@ -71,8 +76,8 @@ class Connection:
     async def close(self) -> None:
         await self.redis.hang_up(busy_too=True)
 
-    async def call(self, script: str, *args: str | bytes | int, patience: float | None = None) -> Any:
-        source, digest = _script(script)
+    async def call(self, name: str, *args: str | bytes | int, patience: float | None = None) -> Any:
+        source, digest = script(name)
 
         async def evaluate() -> Any:
             try:

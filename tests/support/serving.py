@@ -9,6 +9,7 @@ from pipeline.protocol.tasks import cancel
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
+from pipeline.streams.inbox import Inbox
 from workers.engine import draws, stub
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
@@ -42,6 +43,17 @@ async def running(engine):
         if task.done():
             task.result()
         await cancel(task)
+
+
+@asynccontextmanager
+async def listening(url, run, **options):
+    async with Connection(url, run, **options) as connection:
+        inbox, letters = Inbox(connection), []
+        task = asyncio.create_task(inbox.run(letters.append))
+        try:
+            yield inbox, letters, task
+        finally:
+            await cancel(task)
 
 
 def stubs(step_seconds=0.0, **options):

@@ -1,0 +1,50 @@
+"""Letters get through whatever happens to their wires."""
+
+import asyncio
+
+import pytest
+
+from pipeline.protocol.errors import RedisUnavailable
+from pipeline.streams.connection import Connection
+from tests.support.processes import until
+from tests.support.serving import listening
+
+
+async def test_letters_arrive_in_order_and_leave_redis_empty(url, run):
+    bodies = [b"%d" % number * (number % 3 * 50_000) for number in range(30)]
+    async with listening(url, run) as (inbox, letters, _), Connection(url, run) as connection:
+        for number, body in enumerate(bodies):
+            inbox.post(inbox.name, body)
+            if number % 4 == 0:
+                await asyncio.sleep(0)
+        await inbox.flush()
+        await until(lambda: letters == bodies)
+
+        async def emptied():
+            return not await connection.redis.xlen(f"{connection.prefix}inbox:{inbox.name}")
+
+        await until(emptied)
+    assert letters == bodies
+
+
+async def test_letters_outlive_cut_wires_lost_scripts_and_restarts(server, run):
+    faults = {
+        b"none": lambda: None,
+        b"cut": lambda: server.client.client_kill_filter(_type="normal"),
+        b"flush": server.client.script_flush,
+        b"restart": lambda: server.restart(empty=True),
+    }
+    async with listening(server.url, run) as (inbox, letters, _):
+        for name, fault in faults.items():
+            fault()
+            inbox.post(inbox.name, name)
+            await until(lambda name=name: name in letters)
+
+
+async def test_a_silent_redis_is_noticed(server, run):
+    async with listening(f"{server.url}?socket_timeout=1.5", run, patience=0) as (inbox, letters, task):
+        inbox.post(inbox.name, b"first")
+        await until(lambda: letters)
+        server.client.client_pause(5000)
+        with pytest.raises(RedisUnavailable, match="no answer in"):
+            await task
