@@ -10,7 +10,7 @@ import psutil
 from redis.asyncio import Redis
 
 from benchmarks import workloads
-from benchmarks.harness import RUN, Line, fleet, speedup, worker_processes
+from benchmarks.harness import RUN, Line, fleet, rates, speedup, worker_processes
 from benchmarks.rollout import Ours
 from pipeline import Sampling
 from pipeline.cli.crew import Post
@@ -86,11 +86,11 @@ async def scaling(options):
         async with fleet(*[post] * count) as pipe:
             for shape, lengths in shapes.items():
                 budgets = random.Random(0).sample(lengths * count, len(lengths) * count)
-                began = time.perf_counter()
-                tokens = await Ours(pipe.generate)(
-                    [([1], Sampling(n=2, max_tokens=budget)) for budget in budgets]
+                jobs = [([1], Sampling(n=2, max_tokens=budget)) for budget in budgets]
+                medians = await rates(
+                    {count: Ours(pipe.generate)}, lambda _, jobs=jobs: jobs, options.rounds, []
                 )
-                found[shape, count] = tokens / (time.perf_counter() - began)
+                found[shape, count] = medians[count]
                 if count > 1:
                     measure = f"{count} stub workers against {count} times one, {shape} lengths"
                     yield speedup(measure, found[shape, count], count * found[shape, 1], 0.9)

@@ -16,6 +16,8 @@ from pipeline.protocol.errors import InvalidRequest, JobTimeout
 from pipeline.protocol.messages import Failure, Group, Prompt, Sampling
 from pipeline.streams.connection import DEFAULT_URL, RESULTS, Connection
 
+_JOBS_PER_TURN = 64
+
 
 class Pipeline:
     """Use it as `async with Pipeline(url, run="exp1") as pipe`.
@@ -49,7 +51,7 @@ class Pipeline:
         bounds = Bounds(max_jobs, max_bytes, worker_timeout, reply_ttl, wait_when_full)
         self._awaited = Outbox(self._connection, uuid.uuid4().hex, bounds)
         self._streamed = Outbox(self._connection, RESULTS, bounds)
-        self._numbers = itertools.count()
+        self._numbers, self._turns = itertools.count(), asyncio.Semaphore(_JOBS_PER_TURN)
         self._lease, self._worker_timeout = lease, worker_timeout
         self._consuming: tuple[Consumer, Background] | None = None
 
@@ -80,6 +82,7 @@ class Pipeline:
         **job: Any,
     ) -> Group:
         """Sample a group and wait for it. Takes the keywords of `submit`."""
+        await self._take_turn()
         group = make_job(prompt, sampling, **job)
         # The id on the wire is this client's own, so that callers need not keep theirs distinct.
         parcel = wrap(group, route_for(group, stages))._replace(id=str(next(self._numbers)))
@@ -127,6 +130,7 @@ class Pipeline:
         `stages` defaults to generate, or to reference for ready-made completions. Generation waits for
         `min_version`. With `skip_uniform`, a group whose rewards are all equal is dropped unscored.
         """
+        await self._take_turn()
         group = make_job(
             prompt,
             sampling,
@@ -166,3 +170,8 @@ class Pipeline:
             own = Connection(shared.url, shared.run, shared.patience)
             self._consuming = Consumer(own, self._lease, self._worker_timeout), Background()
         return Results(*self._consuming, demand, state)
+
+    async def _take_turn(self) -> None:
+        """Of thousands of calls at once, the first are on their way before the last are encoded."""
+        await self._turns.acquire()
+        asyncio.get_running_loop().call_soon(self._turns.release)

@@ -19,7 +19,7 @@ from pipeline.streams.lease import Delivery, Lease
 
 log = logging.getLogger(__name__)
 
-_ROOM_POLL = 0.01
+_SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25  # room can open while no job ends
 _BATCH = 128
 _RATE_SAMPLES = 30
 _FAREWELL_SECONDS = 3.0
@@ -99,10 +99,11 @@ class Worker(Generic[M]):
         await first_of(self._serve(), self._renew(), self._role.run())
 
     async def _serve(self) -> None:
+        had_room = time.monotonic()
         while not self._draining.is_set():
             room = min(self._role.room(len(self._work)), 4 * _BATCH)
             if room <= 0:
-                await self._until_freed()
+                await self._until_freed((time.monotonic() - had_room) / 2)
                 continue
             taken = await self._lease.take(room, self._role.version)
             if taken and taken[0].alone:
@@ -114,6 +115,7 @@ class Worker(Generic[M]):
                 await self._lease.wait()
             else:
                 await asyncio.sleep(0)  # the jobs reach the engine, so that `room` counts them
+            had_room = time.monotonic()
         while self._lease.held:
             await self._until_freed()
 
@@ -130,10 +132,10 @@ class Worker(Generic[M]):
         while self._lease.held:
             await self._until_freed()
 
-    async def _until_freed(self) -> None:
+    async def _until_freed(self, seconds: float = 0) -> None:
         self._freed.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_ROOM_POLL):
+            async with asyncio.timeout(min(max(seconds, _SHORTEST_POLL), _LONGEST_POLL)):
                 await self._freed.wait()
 
     def _start(self, delivery: Delivery) -> None:

@@ -37,6 +37,7 @@ class Device:
         self._stall_timeout = stall_timeout
         if threads:
             self._thread.submit(torch.set_num_threads, threads).result()
+        self.threads = self._thread.submit(torch.get_num_threads).result()
         self.model = self._thread.submit(Model, *model, **options).result()
         self._thread.submit(self.model.allocate, cache_gib, cache_share).result()
 

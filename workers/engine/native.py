@@ -25,6 +25,9 @@ from workers.model.attention import upload
 from workers.model.chunk import Chunk
 from workers.model.text import Tokenizer
 
+# A CPU gains little from a larger batch, and jobs that stay in the queue go to the first free worker.
+_SEQUENCES_PER_THREAD = 24
+
 
 @dataclass(eq=False)
 class _Request(Sequence):
@@ -62,7 +65,7 @@ class NativeEngine:
         self._scheduler: Scheduler[_Request] = Scheduler(
             Pages(model.store.pages, model.store.page_size),
             self._step_tokens,
-            max_sequences or (128 if on_cpu else 1024),
+            max_sequences or (min(128, _SEQUENCES_PER_THREAD * device.threads) if on_cpu else 1024),
         )
         self._work = asyncio.Event()
         self._stepping = asyncio.Lock()
