@@ -10,7 +10,7 @@ import psutil
 from redis.asyncio import Redis
 
 from benchmarks import workloads
-from benchmarks.harness import RUN, Line, fleet, rates, speedup, worker_processes
+from benchmarks.harness import RUN, Line, fleet, speedup, worker_processes
 from benchmarks.rollout import Ours
 from pipeline import Sampling
 from pipeline.cli.crew import Post
@@ -79,18 +79,19 @@ async def queue(options):
 
 
 async def scaling(options):
-    """Each worker runs 4 groups at once, at 20 ms a step, and gets the same amount of work."""
+    """Each worker runs 4 groups at once, at 20 ms a step, and gets 128 groups.
+
+    One round, as sleeping takes the same time in each.
+    """
     post = Post("generate", {"engine": "stub", "step_seconds": 0.02, "max_sequences": 8})
-    shapes, found = {"even": [32] * 32, "long-tailed": workloads.BUDGETS * 4}, {}
+    shapes, found = {"even": [32] * 128, "long-tailed": workloads.BUDGETS * 8}, {}
     for count in (1, 8, 64):
         async with fleet(*[post] * count) as pipe:
             for shape, lengths in shapes.items():
                 budgets = random.Random(0).sample(lengths * count, len(lengths) * count)
                 jobs = [([1], Sampling(n=2, max_tokens=budget)) for budget in budgets]
-                medians = await rates(
-                    {count: Ours(pipe.generate)}, lambda _, jobs=jobs: jobs, options.rounds, []
-                )
-                found[shape, count] = medians[count]
+                began = time.perf_counter()
+                found[shape, count] = await Ours(pipe.generate)(jobs) / (time.perf_counter() - began)
                 if count > 1:
                     measure = f"{count} stub workers against {count} times one, {shape} lengths"
                     yield speedup(measure, found[shape, count], count * found[shape, 1], 0.9)

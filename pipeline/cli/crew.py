@@ -36,6 +36,28 @@ class Post:
         return self.options.get("device")
 
 
+def stage_posts(
+    model: str | None,
+    reference: str | None,
+    reward: str | None,
+    engine: str = "native",
+    engine_url: str | None = None,
+    **hardware: Any,
+) -> list[Post]:
+    """One worker for each stage that is asked for, in the order of a job's route."""
+    posts = []
+    if model or engine != "native":
+        posts.append(
+            Post("generate", {"model": model, "engine": engine, "engine_url": engine_url, **hardware})
+        )
+    if reward:
+        posts.append(Post("reward", {"reward": reward, "model": model or reference}))
+    if reference:
+        scorer = "stub" if engine == "stub" else "native"
+        posts.append(Post("reference", {"model": reference, "engine": scorer, **hardware}))
+    return posts
+
+
 class Crew:
     def __init__(self, url: str, run: str, posts: Sequence[Post], max_crashes: int | None = 10) -> None:
         """`max_crashes` is how many quick deaths in a row one worker may have."""

@@ -11,7 +11,7 @@ from rich import progress
 from rich.console import Console
 
 from pipeline.cli import terminal
-from pipeline.cli.crew import Crew, Post
+from pipeline.cli.crew import Crew, Post, stage_posts
 from pipeline.cli.embedded import redis_or_private
 from pipeline.client.jobs import check_stages
 from pipeline.client.pipeline import Pipeline
@@ -63,28 +63,21 @@ def run(
         stop=stop or [],
         ignore_eos=ignore_eos,
     )
-    posts, hardware = [], {"device": device, "dtype": dtype}
-    if model or engine != "native":
-        posts.append(
-            Post("generate", {"model": model, "engine": engine, "engine_url": engine_url, **hardware})
-        )
-    if reward:
-        posts.append(Post("reward", {"reward": reward, "model": model or reference}))
-    if reference:
-        scorer = "stub" if engine == "stub" else "native"
-        posts.append(Post("reference", {"model": reference, "engine": scorer, **hardware}))
+    posts = stage_posts(model, reference, reward, engine, engine_url, device=device, dtype=dtype)
     route = _route(stages, posts, shared=bool(redis))
     rows = Rows(file, sampling, prompt_column, chat, system, encoding)
     settings = {
-        **{
-            "input": rows.source.fingerprint,
-            "encoding": encoding,
-            "model": model,
-            "reference": reference,
-            "reward": reward,
-            "stages": route,
-        },
-        **{"prompt_column": prompt_column, "chat": chat, "system": system, "engine": engine, "dtype": dtype},
+        "input": rows.source.fingerprint,
+        "encoding": encoding,
+        "model": model,
+        "reference": reference,
+        "reward": reward,
+        "stages": route,
+        "prompt_column": prompt_column,
+        "chat": chat,
+        "system": system,
+        "engine": engine,
+        "dtype": dtype,
         **dict(sampling),
     }
 

@@ -4,13 +4,14 @@ import asyncio
 import os
 import signal
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from pipeline.cli import terminal
-from pipeline.cli.crew import Crew, Post
+from pipeline.cli.crew import Crew, Post, stage_posts
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.tasks import first_of
 from pipeline.streams.connection import DEFAULT_URL, check_reachable
@@ -31,15 +32,8 @@ def up(
 ) -> None:
     """Start one worker on each device, and restart those that die."""
     names = [name.strip() for name in devices.split(",")] if devices else gpus() or ["cpu"]
-    posts = assign(
-        [f"cuda:{name}" if name.isdigit() else name for name in names],
-        model,
-        reference,
-        reference_workers,
-        engine,
-        dtype,
-    )
-    posts += [Post("reward", {"reward": reward, "model": model or reference})] if reward else []
+    stages = stage_posts(model, reference, reward, engine, dtype=dtype)
+    posts = assign(stages, [f"cuda:{name}" if name.isdigit() else name for name in names], reference_workers)
     if not posts:
         raise InvalidRequest("give --model, --reference or --reward")
 
@@ -64,31 +58,24 @@ def up(
     asyncio.run(main())
 
 
-def assign(
-    devices: list[str],
-    model: str | None,
-    reference: str | None,
-    scorers: int | None,
-    engine: str,
-    dtype: str | None,
-) -> list[Post]:
+def assign(stages: list[Post], devices: list[str], scorers: int | None) -> list[Post]:
     """The last devices score, and the others generate. A single device does both."""
-    generating = bool(model) or engine == "stub"
-    scorers = (scorers or (max(1, len(devices) // 4) if generating else len(devices))) if reference else 0
+    roles = {post.role for post in stages}
+    usual = max(1, len(devices) // 4) if "generate" in roles else len(devices)
+    scorers = (scorers or usual) if "reference" in roles else 0
     if scorers > len(devices):
         raise InvalidRequest(
             f"{scorers} reference workers need as many devices, and there are {len(devices)}"
         )
     split = len(devices) - scorers
-    generator: dict[str, Any] = {"model": model, "engine": engine, "dtype": dtype}
-    scorer = {"model": reference, "engine": "stub" if engine == "stub" else "native", "dtype": dtype}
+    places: dict[str, Sequence[str | None]] = {
+        "generate": devices[: split or 1],
+        "reference": devices[split:],
+    }
     return [
-        *(
-            Post("generate", {**generator, "device": device})
-            for device in devices[: split or 1]
-            if generating
-        ),
-        *(Post("reference", {**scorer, "device": device}) for device in devices[split:]),
+        Post(post.role, {**post.options, "device": device})
+        for post in stages
+        for device in places.get(post.role, [None])
     ]
 
 

@@ -9,7 +9,7 @@ import typer
 
 from pipeline import Failure, InvalidRequest, Sampling
 from pipeline.cli import terminal
-from pipeline.cli.crew import Crew, Post
+from pipeline.cli.crew import Crew, stage_posts
 from pipeline.cli.embedded import redis_or_private
 from pipeline.client.jobs import make_job
 from pipeline.files.rows import Rows
@@ -80,14 +80,10 @@ def train(
         served,
         identity,
     )
-    engine: dict[str, Any] = {"model": model, "device": device, "dtype": dtype}
+    hardware: dict[str, Any] = {"device": device, "dtype": dtype}
     if ranks.device != "cpu" and (loading.choose_devices(device)[0].index or 0) < ranks.count:
-        engine["cache_share"] = 0.1  # the GPU is shared with the trainer
-    posts = [
-        Post("generate", engine),
-        Post("reward", {"reward": reward or tasks.ARITHMETIC_REWARD, "model": model}),
-    ]
-    posts += [Post("reference", engine)] if beta else []
+        hardware["cache_share"] = 0.1  # the GPU is shared with the trainer
+    posts = stage_posts(model, model if beta else None, reward or tasks.ARITHMETIC_REWARD, **hardware)
 
     def show(metrics: dict[str, Any]) -> None:
         line = (
