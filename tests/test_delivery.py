@@ -100,6 +100,15 @@ async def test_of_workers_that_differ_the_first_to_join_stays(url, run, connecti
     assert len((await state(url, run))["workers"]) == 4
 
 
+async def test_closing_ends_a_burst_that_is_not_yet_encoded(url, run):
+    async with Pipeline(url, run) as pipe:
+        calls = [asyncio.create_task(pipe.generate([1], SHORT)) for _ in range(1000)]
+        await asyncio.sleep(0)
+    errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30)
+    assert set(map(str, errors)) == {"the pipeline was closed"}
+    assert (await state(url, run))["stages"]["generate"]["backlog"] == 0
+
+
 async def test_a_silent_holder_loses_its_job_and_is_fenced(url, run, pipe, connection):
     await pipe.submit([1], id="q")
     zombie, heir = Lease(connection, "stage:generate", 0.2), Lease(connection, "stage:generate", 30)

@@ -42,9 +42,24 @@ async def test_letters_outlive_cut_wires_lost_scripts_and_restarts(server, run):
 
 
 async def test_a_silent_redis_is_noticed(server, run):
-    async with listening(f"{server.url}?socket_timeout=1.5", run, patience=0) as (inbox, letters, task):
-        inbox.post(inbox.name, b"first")
-        await until(lambda: letters)
+    async with listening(f"{server.url}?socket_timeout=1.7&protocol=3", run, patience=0) as (
+        inbox,
+        letters,
+        task,
+    ):
+        await asyncio.sleep(0.85)
+        inbox.post(inbox.name, b"late in a read")
+        await asyncio.sleep(1.2)
+        assert letters and not task.done()
         server.client.client_pause(5000)
         with pytest.raises(RedisUnavailable, match="no answer in"):
             await task
+
+
+async def test_patience_that_ends_stops_a_wait_under_way(server, run):
+    async with listening(server.url, run, patience=120) as (inbox, _, task):
+        server.kill()
+        await asyncio.sleep(0.2)
+        inbox._connection.patience = 0
+        with pytest.raises(RedisUnavailable):
+            await asyncio.wait_for(task, 30)

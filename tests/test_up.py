@@ -3,6 +3,7 @@ import signal
 
 import psutil
 
+from pipeline.cli.crew import stage_posts
 from pipeline.cli.up import assign
 from pipeline.serving.child import cores
 from tests.support.processes import ROLLSTREAM, until
@@ -11,7 +12,8 @@ from tests.support.serving import state
 
 def test_devices_are_divided_by_role():
     def roles(devices, *models):
-        return [(post.role[0], post.device) for post in assign(list(devices), *models, None, "native", None)]
+        posts = assign(stage_posts(*models, None), list(devices), None)
+        return [(post.role[0], post.device) for post in posts]
 
     assert roles("0123", "m", "r") == [("g", "0"), ("g", "1"), ("g", "2"), ("r", "3")]
     assert roles("0", "m", "r") == [("g", "0"), ("r", "0")]

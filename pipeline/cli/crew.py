@@ -47,9 +47,8 @@ def stage_posts(
     """One worker for each stage that is asked for, in the order of a job's route."""
     posts = []
     if model or engine != "native":
-        posts.append(
-            Post("generate", {"model": model, "engine": engine, "engine_url": engine_url, **hardware})
-        )
+        options = {"model": model, "engine": engine, "engine_url": engine_url}
+        posts.append(Post("generate", {**options, **hardware}))
     if reward:
         posts.append(Post("reward", {"reward": reward, "model": model or reference}))
     if reference:

@@ -12,7 +12,7 @@ from pipeline.client.jobs import make_job, route_for, wrap
 from pipeline.client.outbox import Bounds, Outbox
 from pipeline.client.results import Results, State
 from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.errors import InvalidRequest, JobTimeout
+from pipeline.protocol.errors import InvalidRequest, JobTimeout, PipelineError
 from pipeline.protocol.messages import Failure, Group, Prompt, Sampling
 from pipeline.streams.connection import DEFAULT_URL, RESULTS, Connection
 
@@ -54,14 +54,16 @@ class Pipeline:
         self._numbers, self._turns = itertools.count(), asyncio.Semaphore(_JOBS_PER_TURN)
         self._lease, self._worker_timeout = lease, worker_timeout
         self._consuming: tuple[Consumer, Background] | None = None
+        self._closed = False
 
     async def __aenter__(self) -> Self:
         await self._connection.__aenter__()
+        self._closed = False
         return self
 
     async def __aexit__(self, *_: object) -> None:
         """Cancels the jobs still awaited and gives back uncommitted results. Submitted jobs go on."""
-        self._connection.patience = 0
+        self._connection.patience, self._closed = 0, True
         await self._awaited.close()
         await self._streamed.close()
         if self._consuming:
@@ -175,3 +177,5 @@ class Pipeline:
         """Of thousands of calls at once, the first are on their way before the last are encoded."""
         await self._turns.acquire()
         asyncio.get_running_loop().call_soon(self._turns.release)
+        if self._closed:
+            raise PipelineError("the pipeline was closed")

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.connection import Connection, parse_url
 from redis.crc import key_slot
 
@@ -21,7 +21,7 @@ from pipeline.streams.client import Client
 DEFAULT_URL = "redis://127.0.0.1:6379"
 SOCKET_TIMEOUT = 10.0
 _URL = re.compile(r"(rediss?|unix)(?:\+(sentinel|cluster))?://(?:(.*)@)?([^/?]*)([^?]*)(?:\?(.*))?")
-_BASICS = {"protocol": 2, "socket_timeout": SOCKET_TIMEOUT, "socket_connect_timeout": 5}
+_BASICS = {"socket_timeout": SOCKET_TIMEOUT, "socket_connect_timeout": 5}
 
 Place = tuple[str, int]
 
@@ -60,8 +60,8 @@ class Address:
         ]
         usual = 26379 if self.kind == "sentinel" else 6379
         self._places: list[Place] = [(str(one.get("host")), one.get("port", usual)) for one in each]
-        self._options: dict[str, Any] = {**_BASICS, **each[0]}
-        BlockingConnectionPool(**self._options).make_connection()  # refuses an unknown option now
+        self._options: dict[str, Any] = {**_BASICS, **each[0], "protocol": 2}
+        ConnectionPool(**self._options).make_connection()  # refuses an unknown option now
 
     async def _master(self) -> Place:
         ask: Callable[[Any], Awaitable[Place | None]] = self._by_slot
@@ -72,7 +72,7 @@ class Address:
         for place in list(self._places):
             try:
                 async with Redis.from_pool(
-                    BlockingConnectionPool(**{**options, "host": place[0], "port": place[1]})
+                    ConnectionPool(**{**options, "host": place[0], "port": place[1]})
                 ) as node:
                     if master := await ask(node):
                         return master

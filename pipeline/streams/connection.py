@@ -88,8 +88,7 @@ class Connection:
         return await self.retry(evaluate, patience)
 
     async def retry(self, command: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
-        deadline = time.monotonic() + (self.patience if patience is None else patience)
-        pause = 0.02
+        began, pause = time.monotonic(), 0.02
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
@@ -108,7 +107,7 @@ class Connection:
                 with suppress(exceptions.RedisError, OSError):  # the master may be another now
                     await self.redis.hang_up()
                 now = time.monotonic()
-                if now >= deadline:
+                if now - began >= (self.patience if patience is None else patience):
                     raise RedisUnavailable(f"lost Redis at {self.address}: {error}") from None
                 if now - self.last_outage > 2 * SOCKET_TIMEOUT:
                     log.warning("Redis at %s does not answer (%s); trying again", self.address, error)

@@ -51,7 +51,7 @@ class Inbox:
         def read(found: Any) -> Command | None:
             for self._read_to, fields in found[0][1] if found else []:
                 receive(fields[1])
-            return self._reading() if time.monotonic() < until else None
+            return self._reading(until) if time.monotonic() < until else None
 
         try:
             async with redis.deadline():
@@ -60,7 +60,7 @@ class Inbox:
                     for _ in range(2):
                         self._wires.append(await redis.wire())
                     self._send()
-                await self._wires[1].ask(self._reading(), read)
+                await self._wires[1].ask(self._reading(until), read)
             async with redis.deadline():
                 await self._wires[0].ask(self._posting())
         except Exception:
@@ -68,8 +68,9 @@ class Inbox:
             raise
         self._read_to = b"0"  # from the start again, since a new server's clock may give smaller ids
 
-    def _reading(self) -> Command:
-        return "XREAD", "COUNT", 1024, "BLOCK", 1000, "STREAMS", self._key, self._read_to
+    def _reading(self, until: float) -> Command:
+        wait = max(1, round(1000 * (until - time.monotonic())))
+        return "XREAD", "COUNT", 1024, "BLOCK", wait, "STREAMS", self._key, self._read_to
 
     def _posting(self) -> Command:
         head = "EVALSHA", script("post").digest, 1, self._connection.prefix

@@ -101,7 +101,7 @@ class Split(Role[Open]):
     def _begin(self, step: Step) -> None:
         session = self._sessions.get(step.session)
         if session is None:
-            if step.hidden is not None:
+            if step.hidden:
                 raise SessionLost("this worker has no such session")
         elif step.hidden is None:
             session.ended.set()
@@ -113,12 +113,12 @@ class Split(Role[Open]):
             hidden.check(self._model.width, self._model.dtype)
             if session.computing or step.position > session.position:
                 raise SessionLost(f"this worker lacks what precedes the step at {step.position}")
-            if len(hidden) > STEP_TOKENS or step.position + len(hidden) > opening.length:
+            if hidden.tokens > STEP_TOKENS or step.position + hidden.tokens > opening.length:
                 raise InvalidRequest(
                     f"a step has {STEP_TOKENS} tokens at most, and this session {opening.length}"
                 )
             draw = None if step.draw is None else Draw(opening.sampling, opening.stream, step.draw)
-            session.position += len(hidden)
+            session.position += hidden.tokens
             session.computing = self._batcher.step(session.pages, step.position, hidden, draw)
             session.computing.add_done_callback(partial(self._answer, session, step))
 

@@ -56,7 +56,8 @@ class Batcher:
         self, pages: list[int], start: int, inputs: list[int] | Hidden, draw: Draw | None = None
     ) -> asyncio.Future[Any]:
         """Gives hidden states or, with the head, the `Pick` of `draw`. Cancel it before freeing `pages`."""
-        chunk = Chunk(pages[: self.pages.needed(start + len(inputs))], start, len(inputs))
+        size = inputs.tokens if isinstance(inputs, Hidden) else len(inputs)
+        chunk = Chunk(pages[: self.pages.needed(start + size)], start, size)
         self._waiting.append(step := _Step(chunk, inputs, draw, asyncio.Future()))
         self._work.set()
         return step.done

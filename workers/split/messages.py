@@ -37,15 +37,16 @@ class Hidden(Message):
     def join(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        shape = [sum(map(len, parts)), parts[0].shape[1]]
+        shape = [sum(part.tokens for part in parts), parts[0].shape[1]]
         return cls(dtype=parts[0].dtype, shape=shape, data=b"".join(part.data for part in parts))
 
-    def __len__(self) -> int:
+    @property
+    def tokens(self) -> int:
         return self.shape[0]
 
     def rows(self, start: int, count: int) -> Self:
-        count, size = min(count, len(self) - start), len(self.data) // len(self)
-        if count == len(self):
+        count, size = min(count, self.tokens - start), len(self.data) // self.tokens
+        if count == self.tokens:
             return self
         data = self.data[start * size : (start + count) * size]
         return type(self)(dtype=self.dtype, shape=[count, self.shape[1]], data=data)
@@ -60,9 +61,9 @@ class Hidden(Message):
             raise InvalidRequest(
                 f"hidden states are {self.dtype[:20]}; the session's are {dtype_name(dtype)}"
             )
-        if self.shape[1:] != [width] or not len(self):
+        if self.shape[1:] != [width] or not self.tokens:
             raise InvalidRequest(f"hidden states have the shape {self.shape}, and not [tokens, {width}]")
-        if len(self.data) != len(self) * width * dtype.itemsize:
+        if len(self.data) != self.tokens * width * dtype.itemsize:
             raise InvalidRequest(f"hidden states have the shape {self.shape}, which does not fit their data")
         if not self.finite():
             raise InvalidRequest("hidden states hold NaN or infinity")

@@ -54,13 +54,13 @@ class Session:
         if self._state in ("ended", "busy"):
             raise InvalidRequest(f"the session is {self._state}")
         hidden.check(self._width, self._dtype)
-        if self.position + len(hidden) > self._opening["length"]:
+        if self.position + hidden.tokens > self._opening["length"]:
             raise InvalidRequest(f"the session was opened for {self._opening['length']} tokens")
         pick = await self._persevere(hidden)
         assert pick
         self._picks[self.position] = pick
         self._history.append(hidden)
-        self.position += len(hidden)
+        self.position += hidden.tokens
         return pick
 
     def end(self) -> None:
@@ -97,9 +97,9 @@ class Session:
             await self._send(Hidden.join(self._history), 0, None)
 
     async def _send(self, hidden: Hidden, position: int, draw: int | None) -> Pick | None:
-        for start in range(0, len(hidden), STEP_TOKENS):
+        for start in range(0, hidden.tokens, STEP_TOKENS):
             part: Hidden | None = hidden.rows(start, STEP_TOKENS)
-            last = start + STEP_TOKENS >= len(hidden)
+            last = start + STEP_TOKENS >= hidden.tokens
             for hop in self._hops:
                 answer = await hop.ask(position=position + start, hidden=part, draw=draw if last else None)
                 part = answer.hidden

@@ -60,7 +60,8 @@ def attention_on(kernels: Kernels) -> type[Attention]:
 def _bands(step: Attention, most: int) -> list[list[int]]:
     """Runs of tokens that read the same pages together: the first, how many, and the positions shared.
 
-    A band is a stretch of one sequence, or the next tokens of neighbours with the same first pages.
+    A band is a stretch of one sequence, which shares all positions up to its end, or the next tokens of
+    neighbours, which share their first pages.
     """
     size, bands = step.page_size, list[list[int]]()
     for number, (chunk, row) in enumerate(zip(step.chunks, step.first_rows, strict=False)):

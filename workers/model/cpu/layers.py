@@ -176,7 +176,7 @@ def pack(module: Any, kernels: Kernels | None, changed: Set[int] | None = None) 
     with suppress(Unsupported):
         if kernels:
             module.forward = _replacement(module, kernels)
-            return
+            kernels = changed = None  # its parts need no packed copies of their own
     for child in module.children():
         pack(child, kernels, changed)
 
