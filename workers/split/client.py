@@ -146,7 +146,7 @@ class SplitClient:
                         await front.step(pages, session.position + start, ids[start : start + STEP_TOKENS])
                         for start in range(0, len(ids), STEP_TOKENS)
                     ]
-                    pick = await session.advance(Hidden.join(parts))
+                    pick = await session.step(Hidden.join(parts))
                     draws.append(sample, pick, version=0)
                     if ending.reached(sample):
                         sample.text = ending.text(sample)

@@ -38,7 +38,7 @@ class Session:
     def bytes_sent(self) -> int:
         return self._closed_bytes + sum(hop.bytes_sent for hop in self._hops)
 
-    async def step(self, hidden: Tensor, position: int | None = None) -> Pick:
+    async def step(self, hidden: Tensor | Hidden, position: int | None = None) -> Pick:
         """Takes the front layers' output for the new tokens, as `[tokens, width]`, and draws the next token.
 
         A step that is repeated with its `position` gives the same answer and changes nothing.
@@ -47,12 +47,10 @@ class Session:
             return self._picks[position]
         if position not in (None, self.position):
             raise InvalidRequest(f"no step began at {position}; the next begins at {self.position}")
-        rows = hidden[0] if hidden.ndim == 3 and len(hidden) == 1 else hidden
-        return await self.advance(Hidden.of(rows.detach()))
-
-    async def advance(self, hidden: Hidden) -> Pick:
         if self._state in ("ended", "busy"):
             raise InvalidRequest(f"the session is {self._state}")
+        if isinstance(hidden, Tensor):
+            hidden = Hidden.of((hidden[0] if hidden.ndim == 3 and len(hidden) == 1 else hidden).detach())
         hidden.check(self._width, self._dtype)
         if self.position + hidden.tokens > self._opening["length"]:
             raise InvalidRequest(f"the session was opened for {self._opening['length']} tokens")
