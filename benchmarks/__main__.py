@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks import gpu, plumbing, rollout, scoring, split, weights
 from workers.model.loading import quiet
 
-USUAL = [rollout.rollout, rollout.generate, rollout.single, scoring.scoring, rollout.two_workers]
-USUAL += [plumbing.scaling, plumbing.queue, split.split, weights.weights]
+USUAL = [rollout.rollout, rollout.direct, rollout.generate, rollout.single, scoring.scoring]
+USUAL += [rollout.two_workers, plumbing.scaling, plumbing.queue, split.split, weights.weights]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*USUAL, plumbing.soak, gpu.gpu)}
 
 

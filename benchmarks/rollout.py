@@ -46,10 +46,8 @@ def arithmetic_limit(jobs):
 
 
 async def rollout(options):
-    """Against vLLM on three workloads, and against the same engine without Redis."""
-    role = Generate(NativeEngine(Device(MODEL, "cpu")))
-    engine, gaps = asyncio.create_task(role.run()), []
-    chat = partial(workloads.chat, options.questions)
+    """Against vLLM on three workloads."""
+    chat, gaps = partial(workloads.chat, options.questions), []
     with ExitStack() as stack:
         rival = (
             {"vLLM": stack.enter_context(vllm_peer.peer(options.vllm_python, MODEL))}
@@ -63,8 +61,7 @@ async def rollout(options):
                 ("Long context", workloads.long),
             ]:
                 contenders = {**rival, "ours": Ours(pipe.generate)}
-                if main := workload is workloads.rollout:
-                    contenders["direct"] = Ours(lambda *job: role.handle(make_job(*job)))
+                main = workload is workloads.rollout
                 found = await rates(contenders, workload, options.rounds, workloads.ROLLOUT_WARM_UP)
                 ours, measure = found["ours"], f"{name} against vLLM"
                 gaps.append(contenders["ours"].gap())
@@ -76,9 +73,18 @@ async def rollout(options):
                     limit, flops = arithmetic_limit(workload(0))
                     measure = f"Rollout against the arithmetic limit at {flops / 1e9:.0f} GFLOP/s"
                     yield speedup(measure, ours, limit)
-                    yield speedup("Pipeline against the engine called directly", ours, found["direct"], 0.97)
-    await cancel(engine)
     yield Line("Logprobs against a plain forward pass", "", "", f"{max(gaps):.0e}", "1e-3", max(gaps) <= 1e-3)
+
+
+async def direct(options):
+    """Many short rounds, as the machine drifts by more than 3% within a long one."""
+    role = Generate(NativeEngine(Device(MODEL, "cpu")))
+    engine = asyncio.create_task(role.run())
+    async with fleet(GENERATOR) as pipe:
+        contenders = {"ours": Ours(pipe.generate), "direct": Ours(lambda *job: role.handle(make_job(*job)))}
+        found = await rates(contenders, workloads.short, 8 * options.rounds, workloads.ROLLOUT_WARM_UP)
+    await cancel(engine)
+    yield speedup("Pipeline against the engine called directly", found["ours"], found["direct"], 0.97)
 
 
 async def against_generate(measure, workload, rounds, least):

@@ -29,6 +29,11 @@ def rollout(round):
     ]
 
 
+def short(round):
+    """The 4 shortest of those groups: 704 tokens."""
+    return sorted(rollout(round), key=lambda job: job[1].max_tokens)[:4]
+
+
 def scoring(round):
     """4 of those prompts, each with 8 completions: 2,368 tokens."""
     return [

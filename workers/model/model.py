@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _PROBE = {"cuda": 300}  # tokens: more than a page
 _PROBE_ELSEWHERE = 40
-_LOGIT_BYTES = {"cpu": 16 << 20}
+_LOGIT_BYTES = {"cpu": 8 << 20}
 _LOGIT_BYTES_ELSEWHERE = 128 << 20
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from workers.model.chunk import Chunk
 from workers.split.messages import Hidden
 
 _BATCH_TOKENS = 2048
+_BATCHES_WITHOUT_LINGERING = 32  # after lingering in vain, as for clients that are far away
 
 
 class _Step(NamedTuple):
@@ -35,6 +37,7 @@ class Batcher:
         self.tokens = 0
         self._waiting: deque[_Step] = deque()
         self._work = asyncio.Event()
+        self._impatience = 0
 
     def fits(self, length: int) -> bool:
         """Whether a session could have its pages now."""
@@ -75,6 +78,7 @@ class Batcher:
                 self._work.clear()
                 await self._work.wait()
                 continue
+            began = time.monotonic()
             try:
                 outcomes = await self._device.run(partial(self._compute, batch))
             except OutOfMemory:
@@ -94,6 +98,18 @@ class Batcher:
                     (step.done.set_exception if isinstance(outcome, Exception) else step.done.set_result)(
                         outcome
                     )
+            await self._linger((time.monotonic() - began) / 2)
+
+    async def _linger(self, seconds: float) -> None:
+        """Sessions that take turns would do so for ever. Once those just answered are back, all go as one."""
+        self._impatience -= 1
+        if self._waiting and self._impatience < 0:
+            self._work.clear()
+            try:
+                async with asyncio.timeout(seconds):
+                    await self._work.wait()
+            except TimeoutError:
+                self._impatience = _BATCHES_WITHOUT_LINGERING
 
     def _compute(self, batch: list[_Step]) -> list[Any]:
         parts: list[Any] = [step.inputs for step in batch]
