@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import uuid
 from contextlib import asynccontextmanager
 
@@ -24,6 +25,7 @@ from workers.engine.native import NativeEngine
 from workers.model.model import Model
 from workers.roles.generate import Generate
 from workers.roles.split import Split
+from workers.split.batcher import Batcher
 from workers.split.messages import Answer, Hidden, Step
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
@@ -233,6 +235,29 @@ async def test_the_worker_fails_only_the_session_that_sent_something_wrong(tiny,
         await cancel(post)
 
 
+async def test_sessions_that_take_turns_merge_into_one_batch(tiny, monkeypatch):
+    batcher, sizes = Batcher(Device(tiny(), "cpu", None, slice(2), cache_gib=0.01)), []
+    compute = batcher._compute
+
+    def slowly(batch):
+        sizes.append(len(batch))
+        time.sleep(0.2)
+        return compute(batch)
+
+    async def session(steps):
+        with batcher.reserve(steps) as pages:
+            for position in range(steps):
+                await batcher.step(pages, position, [5])
+
+    monkeypatch.setattr(batcher, "_compute", slowly)
+    async with running(batcher):
+        early = asyncio.create_task(session(4))
+        while not sizes:
+            await asyncio.sleep(0)
+        await asyncio.gather(early, session(3))
+    assert sizes == [1, 2, 2, 2]
+
+
 @pytest.mark.parametrize("victim", ["1:3", "3:"])
 async def test_a_killed_worker_is_replaced_after_five_tokens(tiny, real_url, run, processes, victim):
     def start(layers):
@@ -274,3 +299,14 @@ async def test_a_session_outlives_the_loss_of_redis_data(tiny, server, run):
                 await asyncio.sleep(2.5)
     [expected] = await unsplit(Device(tiny(), "cpu", cache_gib=0.05), [(ids(20), GREEDY)])
     assert tokens == expected.samples[0].token_ids
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_hidden_bytes_show_what_is_not_finite(dtype):
+    values = torch.tensor([0, -1e-7, 1, -65_000, 65_000, torch.inf, -torch.inf, torch.nan, -torch.nan])
+    for value in values.to(dtype):
+        rows = torch.randn(3, 4).to(dtype)
+        rows[1, 2] = value
+        whole = Hidden.of(rows)
+        assert (whole.finite(), whole.rows(2, 9).finite()) == (value.isfinite(), True)
+        assert Hidden.join([whole.rows(0, 1), whole.rows(1, 2)]) == whole
