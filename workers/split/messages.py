@@ -1,6 +1,5 @@
 """What a split client and its workers say. `Open` is a job; the rest are letters."""
 
-import re
 from collections.abc import Sequence
 from typing import Annotated, Self
 
@@ -15,7 +14,7 @@ from workers.engine.draws import Pick
 from workers.model.loading import DTYPES, dtype_name
 
 STEP_TOKENS = 256
-_INFINITE = {False: re.compile(rb"[\x7f\xff]"), True: re.compile(rb"[\x7c-\x7f\xfc-\xff]")}
+_INFINITE = {"float32": b"\x7f\xff", "bfloat16": b"\x7f\xff", "float16": b"\x7c\x7d\x7e\x7f\xfc\xfd\xfe\xff"}
 
 Name = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Position = Annotated[int, Field(ge=0, le=TOKENS)]
@@ -54,7 +53,8 @@ class Hidden(Message):
     def finite(self) -> bool:
         """By the byte that holds each value's exponent. Values above 1.7e38 count as infinite too."""
         size = DTYPES[self.dtype].itemsize
-        return not _INFINITE[self.dtype == "float16"].search(self.data[size - 1 :: size])
+        exponents = self.data[size - 1 :: size]
+        return not any(byte in exponents for byte in _INFINITE[self.dtype])
 
     def check(self, width: int, dtype: torch.dtype) -> None:
         if DTYPES.get(self.dtype) != dtype:
