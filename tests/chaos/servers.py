@@ -93,7 +93,15 @@ class Replicated(Setup):
         await self._replace_master()
 
     async def _in_step(self):
-        await eventually(lambda: self.replica.client.info("replication").get("master_link_status") == "up")
+        def follows(server):
+            return server.client.info("replication").get("master_link_status") == "up"
+
+        def linked():
+            if follows(self.master):  # on a busy machine, Sentinel may fail over by itself
+                self.master, self.replica = self.replica, self.master
+            return follows(self.replica)
+
+        await eventually(linked)
         await eventually(self._replica_known)
 
     async def _replace_master(self):
