@@ -41,9 +41,15 @@ class Client(Redis):
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
+        """In two halves, so that a loop that was held up has time to read what came meanwhile."""
+        loop, half = asyncio.get_running_loop(), self._timeout / 2
         try:
-            async with asyncio.timeout(self._timeout):
-                yield
+            async with asyncio.timeout(None) as limit:
+                halfway = loop.call_later(half, lambda: limit.reschedule(loop.time() + half))
+                try:
+                    yield
+                finally:
+                    halfway.cancel()
         except TimeoutError:
             raise exceptions.TimeoutError(f"no answer in {self._timeout:g} s") from None
 

@@ -35,6 +35,7 @@ class Inbox:
     async def flush(self) -> None:
         if self._letters:
             self._all_sent.clear()
+            self._send()
             await self._all_sent.wait()
 
     async def run(self, receive: Callable[[bytes], None]) -> None:

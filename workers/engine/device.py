@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -33,25 +34,32 @@ class Device:
     ) -> None:
         """Other arguments are those of `Model`."""
         # Loading happens on the same thread, since each thread that uses torch starts its own OpenMP team.
-        self._thread = ThreadPoolExecutor(1, "model")
+        self.thread = ThreadPoolExecutor(1, "model")
         self._stall_timeout = stall_timeout
+        self._owner = self.thread.submit(threading.get_ident).result()
         if threads:
-            self._thread.submit(torch.set_num_threads, threads).result()
-        self.threads = self._thread.submit(torch.get_num_threads).result()
-        self.model = self._thread.submit(Model, *model, **options).result()
-        self._thread.submit(self.model.allocate, cache_gib, cache_share).result()
+            self.thread.submit(torch.set_num_threads, threads).result()
+        self.threads = self.thread.submit(torch.get_num_threads).result()
+        self.model = self.thread.submit(Model, *model, **options).result()
+        self.thread.submit(self.model.allocate, cache_gib, cache_share).result()
 
     async def run(self, work: Callable[[], T]) -> T:
         try:
-            async with asyncio.timeout(self._stall_timeout):
-                return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except TimeoutError:
-            raise WorkerError(f"the model hangs: one step took over {self._stall_timeout:g} s") from None
+            if threading.get_ident() == self._owner:
+                return work()
+            return await self.unless_hung(asyncio.get_running_loop().run_in_executor(self.thread, work))
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
                 log.warning("out of memory; trying a smaller step")
                 raise OutOfMemory from None
             raise
+
+    async def unless_hung(self, step: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._stall_timeout):
+                return await step
+        except TimeoutError:
+            raise WorkerError(f"the model hangs: one step took over {self._stall_timeout:g} s") from None
 
     def report(self) -> dict[str, Any]:
         model = self.model

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -37,6 +37,7 @@ class Batcher:
         self.tokens = 0
         self._waiting: deque[_Step] = deque()
         self._work = asyncio.Event()
+        self._expected: set[int] = set()  # the sessions answered last and not back yet, by first page
         self._impatience = 0
 
     def fits(self, length: int) -> bool:
@@ -53,6 +54,8 @@ class Batcher:
         try:
             yield pages
         finally:
+            self._expected.difference_update(pages[:1])
+            self._work.set()
             self.pages.release(pages)
 
     def step(
@@ -62,23 +65,20 @@ class Batcher:
         size = inputs.tokens if isinstance(inputs, Hidden) else len(inputs)
         chunk = Chunk(pages[: self.pages.needed(start + size)], start, size)
         self._waiting.append(step := _Step(chunk, inputs, draw, asyncio.Future()))
+        self._expected.discard(pages[0])
         self._work.set()
         return step.done
 
-    async def run(self) -> None:
-        most = _BATCH_TOKENS
+    async def run(self, settle: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`settle` is awaited between two batches, once the outcomes of the first have been handed out."""
+        most, until = _BATCH_TOKENS, 0.0
         while True:
-            batch: list[_Step] = []
-            size = 0
-            while self._waiting and (not batch or size + self._waiting[0].chunk.size <= most):
-                if not (step := self._waiting.popleft()).done.done():
-                    batch.append(step)
-                    size += step.chunk.size
-            if not batch:
-                self._work.clear()
-                await self._work.wait()
+            while not self._waiting:
+                await self._news()
+            await self._linger(until)
+            if not (batch := self._take(most)):
                 continue
-            began = time.monotonic()
+            began, size = time.monotonic(), sum(step.chunk.size for step in batch)
             try:
                 outcomes = await self._device.run(partial(self._compute, batch))
             except OutOfMemory:
@@ -89,27 +89,44 @@ class Batcher:
                 outcomes = [TooLarge("the worker ran out of memory on one step of this session")]
             except Exception as error:
                 for step in (*batch, *self._waiting):
-                    if not step.done.done():
-                        step.done.set_exception(SessionLost(f"the model failed: {error}"))
+                    self._finish(step, SessionLost(f"the model failed: {error}"))
                 raise
             self.tokens += size
+            self._expected.clear()
             for step, outcome in zip(batch, outcomes, strict=True):
-                if not step.done.done():
-                    (step.done.set_exception if isinstance(outcome, Exception) else step.done.set_result)(
-                        outcome
-                    )
-            await self._linger((time.monotonic() - began) / 2)
+                self._finish(step, outcome)
+            until = (now := time.monotonic()) + (now - began) / 2
+            if settle:
+                await asyncio.sleep(0)
+                await settle()
 
-    async def _linger(self, seconds: float) -> None:
+    async def _news(self) -> None:
+        self._work.clear()
+        await self._work.wait()
+
+    async def _linger(self, until: float) -> None:
         """Sessions that take turns would do so for ever. Once those just answered are back, all go as one."""
         self._impatience -= 1
-        if self._waiting and self._impatience < 0:
-            self._work.clear()
+        if self._expected and self._impatience < 0 and (left := until - time.monotonic()) > 0:
             try:
-                async with asyncio.timeout(seconds):
-                    await self._work.wait()
+                async with asyncio.timeout(left):
+                    while self._expected:
+                        await self._news()
             except TimeoutError:
                 self._impatience = _BATCHES_WITHOUT_LINGERING
+
+    def _take(self, most: int) -> list[_Step]:
+        batch, size = list[_Step](), 0
+        while self._waiting and (not batch or size + self._waiting[0].chunk.size <= most):
+            if not (step := self._waiting.popleft()).done.done():
+                batch.append(step)
+                size += step.chunk.size
+        return batch
+
+    def _finish(self, step: _Step, outcome: Any) -> None:
+        if not step.done.done():
+            self._expected.add(step.chunk.pages[0])
+            (step.done.set_exception if isinstance(outcome, Exception) else step.done.set_result)(outcome)
 
     def _compute(self, batch: list[_Step]) -> list[Any]:
         parts: list[Any] = [step.inputs for step in batch]

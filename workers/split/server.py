@@ -1,0 +1,135 @@
+"""The sessions of one split worker. All but `full` and `report` belong to the model's thread."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from pipeline.protocol.codec import decode, encode
+from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost
+from pipeline.protocol.tasks import first_of
+from pipeline.serving.role import NotHere
+from pipeline.streams.connection import Connection
+from pipeline.streams.inbox import Inbox
+from workers.engine.device import Device
+from workers.engine.draws import Draw
+from workers.split.batcher import Batcher
+from workers.split.messages import STEP_TOKENS, Answer, Hidden, Open, Step
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Session:
+    opening: Open
+    pages: list[int]
+    used: float = field(default_factory=time.monotonic)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    position: int = 0  # where the next step begins
+    computing: asyncio.Future[Any] | None = None
+    answered: tuple[int, bytes] | None = None
+
+
+class Server:
+    def __init__(self, device: Device, url: str, run: str, timeout: float) -> None:
+        self._connection = Connection(url, run)  # of its own, since a connection belongs to one event loop
+        self._model, self._batcher, self._inbox = device.model, Batcher(device), Inbox(self._connection)
+        self._timeout = timeout
+        self._sessions: dict[str, _Session] = {}
+        self.full = False
+
+    async def hold(self, job: Open) -> None:
+        """Serves one session until it ends."""
+        if not self._batcher.fits(job.length):
+            self.full = True
+            raise NotHere
+        with self._batcher.reserve(job.length) as pages:
+            session = self._sessions[job.session] = _Session(job, pages)
+            try:
+                while not session.ended.is_set():
+                    if not session.position:  # said again until the client shows that it heard
+                        self._inbox.post(
+                            job.inbox, encode(Answer(session=job.session, inbox=self._inbox.name))
+                        )
+                    await first_of(session.ended.wait(), asyncio.sleep(min(1.0, self._timeout)))
+                    if not session.computing and time.monotonic() - session.used > self._timeout:
+                        raise SessionLost(f"the session was idle for {self._timeout:g} s")
+            finally:
+                self.full = False
+                if session.computing:
+                    session.computing.cancel()
+                if self._sessions.get(job.session) is session:
+                    del self._sessions[job.session]
+
+    async def run(self) -> None:
+        try:
+            await first_of(self._batcher.run(self._inbox.flush), self._inbox.run(self._receive))
+        finally:
+            await self._connection.close()
+
+    def report(self) -> dict[str, Any]:
+        pages = self._batcher.pages
+        return {
+            "inbox": self._inbox.name,
+            "tokens": self._batcher.tokens,
+            "cache": 1 - pages.free / pages.count,
+        }
+
+    def _receive(self, body: bytes) -> None:
+        try:
+            step = decode(body, Step)
+        except PipelineError as error:
+            log.warning("a letter that is not a step was dropped: %s", error)
+            return
+        try:
+            self._begin(step)
+        except PipelineError as error:
+            self._fail(step, error)
+
+    def _begin(self, step: Step) -> None:
+        session = self._sessions.get(step.session)
+        if session is None:
+            if step.hidden:
+                raise SessionLost("this worker has no such session")
+        elif step.hidden is None:
+            session.ended.set()
+        elif step.position < session.position:
+            if session.answered and session.answered[0] == step.position:
+                self._inbox.post(step.inbox, session.answered[1])
+        else:
+            hidden, opening = step.hidden, session.opening
+            hidden.check(self._model.width, self._model.dtype)
+            if session.computing or step.position > session.position:
+                raise SessionLost(f"this worker lacks what precedes the step at {step.position}")
+            if hidden.tokens > STEP_TOKENS or step.position + hidden.tokens > opening.length:
+                raise InvalidRequest(
+                    f"a step has {STEP_TOKENS} tokens at most, and this session {opening.length}"
+                )
+            draw = None if step.draw is None else Draw(opening.sampling, opening.stream, step.draw)
+            session.position += hidden.tokens
+            session.computing = self._batcher.step(session.pages, step.position, hidden, draw)
+            session.computing.add_done_callback(partial(self._answer, session, step))
+
+    def _answer(self, session: _Session, step: Step, done: asyncio.Future[Any]) -> None:
+        session.computing, session.used = None, time.monotonic()
+        if done.cancelled():
+            return
+        try:
+            outcome = done.result()
+        except PipelineError as error:
+            self._fail(step, error)
+            return
+        content = {"hidden": outcome} if isinstance(outcome, Hidden) else {"pick": outcome}
+        session.answered = (
+            step.position,
+            encode(Answer.checked(session=step.session, position=step.position, **content)),
+        )
+        self._inbox.post(step.inbox, session.answered[1])
+
+    def _fail(self, step: Step, error: PipelineError) -> None:
+        answer = Answer(session=step.session, position=step.position, code=error.code, message=str(error))
+        self._inbox.post(step.inbox, encode(answer))
+        if session := self._sessions.get(step.session):
+            session.ended.set()
