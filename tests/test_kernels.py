@@ -10,7 +10,7 @@ from workers.model.attention import Attention, Layer, Store
 from workers.model.chunk import Chunk
 from workers.model.cpu.attention import attention_on
 from workers.model.cpu.kernels import Kernels, kernels
-from workers.model.cpu.layers import FusedLayer, PackedLinear, logsumexp, pack
+from workers.model.cpu.layers import PackedLinear, logsumexp, pack
 from workers.model.model import Model
 
 
@@ -69,7 +69,7 @@ def test_a_fused_layer_follows_every_weight(built, kind, changes, fused, tmp_pat
     twin, tokens = build(kind, num_hidden_layers=2, **changes), ids(50)
     model = Model(save(twin, tmp_path), "cpu")
     model.allocate(0.001)
-    assert isinstance(model.module.model.layers[0].forward, FusedLayer) == fused
+    assert bool(model.fused) == fused
     for name, weight in twin.named_parameters():  # norms and biases too, which begin as 1 and 0
         model.update({name: weight.add_(torch.randn_like(weight) / 20)})
         [logits] = model.logits(model.forward([Chunk(list(range(7)), 0, 49)], tokens[:-1]))
@@ -98,8 +98,9 @@ def test_attention_over_sequences_that_share_pages(built, window, heads):
     layer, kinds = Layer(0, 0.2, window, None, None), (Attention, attention_on(built))
     stores = [Store(400, size) for _ in kinds]
     for kind, store in zip(kinds, stores, strict=True):
-        blank = kind(store, chunks).allocate(*[torch.empty(1, 2, 64)] * 2)
-        store.layers[0] = tuple(part.fill_(torch.nan) for part in blank)
+        kind(store, [Chunk([0], 0, 1)])(layer, *[torch.zeros(1, 2, 64)] * 3)
+        for part in store.layers[0]:
+            part.fill_(torch.nan)
     for step in steps:
         qkv = [torch.randn(sum(chunk.size for chunk in step), count, 64) * 2 for count in (heads, 2, 2)]
         plain, fast = (kind(store, step)(layer, *qkv) for kind, store in zip(kinds, stores, strict=True))

@@ -14,7 +14,7 @@ from tests.support.serving import running
 from workers.engine.device import Device
 from workers.engine.native import NativeEngine
 from workers.model.attention import Attention
-from workers.model.cpu import layers
+from workers.model.cpu import stack
 from workers.model.cpu.kernels import kernels
 from workers.model.model import Model
 from workers.roles.generate import Generate
@@ -78,8 +78,8 @@ def test_the_fast_path_is_taken_and_steps_down_if_wrong(tiny, monkeypatch, caplo
     if not kernels():
         pytest.skip("no C compiler with OpenMP")
     assert Model(tiny(), "cpu").attention is not Attention
-    right = layers.FusedLayer.__call__
-    monkeypatch.setattr(layers.FusedLayer, "__call__", lambda *args, **more: right(*args, **more) * 1.1)
+    right = stack.FusedStack.__call__
+    monkeypatch.setattr(stack.FusedStack, "__call__", lambda *args: right(*args) + 0.1)
     with caplog.at_level(logging.WARNING):
         assert Model(tiny(), "cpu").attention is Attention
     assert "failed its check" in caplog.text

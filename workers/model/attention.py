@@ -6,6 +6,7 @@ This is the twin that the faster kinds in `cpu/` and `cuda.py` are checked again
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -55,20 +56,40 @@ class Attention:
 
     def __init__(self, store: Store, chunks: Sequence[Chunk]) -> None:
         self.store, self.chunks = store, chunks
-        self.positions = np.array([at for chunk in chunks for at in range(chunk.start, chunk.end)])
-        self.owners = np.array([number for number, chunk in enumerate(chunks) for _ in range(chunk.size)])
-        self.first_rows = [0, *accumulate(chunk.size for chunk in chunks)]
-        longest = max(len(chunk.pages) for chunk in chunks)
-        self.table = np.array([chunk.pages + [0] * (longest - len(chunk.pages)) for chunk in chunks])
         self._memo: dict[Hashable, Any] = {}
+
+    @cached_property
+    def first_rows(self) -> list[int]:
+        return [0, *accumulate(chunk.size for chunk in self.chunks)]
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.chunks)), [chunk.size for chunk in self.chunks])
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        shifts = [chunk.start - row for chunk, row in zip(self.chunks, self.first_rows, strict=False)]
+        return np.arange(len(self.owners)) + np.take(shifts, self.owners)
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        longest = max(len(chunk.pages) for chunk in self.chunks)
+        return np.array([chunk.pages + [0] * (longest - len(chunk.pages)) for chunk in self.chunks])
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are `[tokens, heads, dim]`. Writing comes first, so a chunk may read what another adds."""
         if layer.number not in self.store.layers:
-            self.store.layers[layer.number] = self.allocate(key, value)
+            shape = self.store.pages, self.store.page_size
+            self.store.layers[layer.number] = (
+                key.new_empty(*shape, *key.shape[1:]),
+                value.new_empty(*shape, *value.shape[1:]),
+            )
         keys, values = self.store.layers[layer.number]
-        self.write(keys, values, key, value)
-        if (copies := self.once(("copies", key.device), lambda: self._copies(key.device))) is not None:
+        device = key.device
+        slots = self.once(("slots", device), lambda: upload(self.slots(self.owners, self.positions), device))
+        keys.flatten(0, 1).index_copy_(0, slots, key)
+        values.flatten(0, 1).index_copy_(0, slots, value)
+        if (copies := self.once(("copies", device), lambda: self._copies(device))) is not None:
             source, target, offset = copies
             keys[target, offset], values[target, offset] = keys[source, offset], values[source, offset]
         return self.read(layer, query, keys, values)
@@ -81,16 +102,6 @@ class Attention:
     def slots(self, owners: Any, positions: Any) -> Any:
         size = self.store.page_size
         return self.table[owners, positions // size] * size + positions % size
-
-    def allocate(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        shape = self.store.pages, self.store.page_size
-        return key.new_empty(*shape, *key.shape[1:]), value.new_empty(*shape, *value.shape[1:])
-
-    def write(self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor) -> None:
-        device = key.device
-        slots = self.once(("slots", device), lambda: upload(self.slots(self.owners, self.positions), device))
-        keys.flatten(0, 1).index_copy_(0, slots, key)
-        values.flatten(0, 1).index_copy_(0, slots, value)
 
     def read(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         device, window = query.device, layer.window

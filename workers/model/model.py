@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,8 @@ from workers.model.attention import Attention, Layer, Store, Unsupported, upload
 from workers.model.chunk import Chunk
 from workers.model.cpu.attention import attention_on
 from workers.model.cpu.kernels import Kernels, kernels
-from workers.model.cpu.layers import is_fused, logsumexp, pack, run_fused
+from workers.model.cpu.layers import logsumexp, pack
+from workers.model.cpu.stack import FusedStack
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +111,7 @@ class Model:
         self._decoder, self._stack = self.module.get_decoder(), loading.layer_list(self.module)
         self._windows = architecture.windows(self.module)
         self._kernels: Kernels | None = None
-        self._fused: list[nn.Module] = []  # all its layers, or none
+        self.fused: FusedStack | None = None
         self.attention, self.store = Attention, Store(0, 0)
         self._verify(plain)
 
@@ -128,18 +130,14 @@ class Model:
         self.store = Store(min(int(tokens), 1 << 24) // size, size)
         self._probe_step([Chunk([0], 0, 1)], [0])  # a budget that does not fit fails now, not under load
 
-    @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk], inputs: Sequence[int] | Tensor) -> Tensor:
         """Hidden states `[tokens, width]`, from ids or, past the first layer, from hidden states."""
-        attention = self.attention(self.store, chunks)
+        attention: Any = self.attention(self.store, chunks)
+        if self.fused:
+            hidden = self.fused(attention, inputs)
+            return self._decoder.norm(hidden) if self.has_head else hidden
         positions = upload(attention.positions, self.device)[None]
-        step = attention, self._windows
-        if not self._fused:
-            return self._decode(inputs, position_ids=positions, step=step)
-        if not isinstance(inputs, Tensor):
-            inputs = self._decoder.embed_tokens.forward(upload(inputs, self.device))
-        hidden = run_fused(self._decoder, self._fused, inputs, positions, step)
-        return self._decoder.norm(hidden) if self.has_head else hidden
+        return self._decode(inputs, position_ids=positions, step=(attention, self._windows))
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """Float32 logits, a few rows at a time."""
@@ -158,13 +156,18 @@ class Model:
         """Copies in place, so tied weights stay tied. No packed copy outlives its weight."""
         own = self.module.state_dict(keep_vars=True)
         changed = {id(own[name].copy_(weight)) for name, weight in weights.items()}
-        self._pack(changed)
+        try:
+            if self.fused:
+                self.fused.refresh(changed)
+            self._pack(changed)
+        except Unsupported:
+            self.fused = None
+            self._pack()
 
     def _pack(self, changed: set[int] | None = None) -> None:
-        pack(self.module, self._kernels, changed)
-        own = [self._stack[number] for number in self.layers]
-        self._fused = own if all(map(is_fused, own)) else []
+        pack(self.module, self._kernels, changed, but=self._stack if self.fused else None)
 
+    @torch.inference_mode()
     def _decode(self, inputs: Sequence[int] | Tensor, **keywords: Any) -> Tensor:
         if isinstance(inputs, Tensor):
             self._stack[self.layers.start - 1].received = inputs.to(self.device)[None]
@@ -201,6 +204,9 @@ class Model:
         kinds = {device.type for device in self.devices}
         if kinds == {"cpu"} and self.dtype == torch.float32 and (built := kernels()):
             self._kernels, fast = built, attention_on(built)
+            with suppress(Unsupported):
+                own = [self._stack[number] for number in self.layers]
+                self.fused = FusedStack(built, self._decoder, own, self._windows, self.context)
         elif kinds == {"cuda"} and self.dtype != torch.float32:
             from workers.model.cuda import CudaAttention as fast
         else:
@@ -215,7 +221,7 @@ class Model:
                     continue
         except Exception as error:
             problem = architecture.one_line(error)
-        self.attention, self._kernels = Attention, None
+        self.attention, self._kernels, self.fused = Attention, None, None
         self._pack()
         self._probe(ids, expected)
         log.warning("the fast path failed its check (%s), so the model runs on plain torch code", problem)

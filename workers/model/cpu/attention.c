@@ -1,15 +1,26 @@
 /* Attention on pages in place. `attention.py` describes their layout. */
 
-#include "vectors.h"
+#include "attention.h"
 
-void write_pages(const float *key, const float *value, float *keys, float *values, const i64 *slots,
-                 i64 tokens, i64 heads, i64 dim) {
-#pragma omp parallel for if (tokens > 16)
-  for (i64 row = 0; row < tokens * heads; row++) {
-    i64 slot = slots[row / heads], page = (slot / WIDTH * heads + row % heads) * WIDTH * dim;
-    for (i64 d = 0; d < dim; d++) keys[page + d * WIDTH + slot % WIDTH] = key[row * dim + d];
-    memcpy(values + page + slot % WIDTH * dim, value + row * dim, 4 * dim);
+static void write_pages(const Plan *p, const Cache *c, const float *key, const float *value) {
+  i64 heads = c->heads, dim = c->dim;
+#pragma omp parallel for num_threads(p->threads) if (p->tokens > 16)
+  for (i64 row = 0; row < p->tokens * heads; row++) {
+    i64 at = p->positions[row / heads], slot = at % WIDTH;
+    i64 page = (p->table[p->starts[row / heads] + at / WIDTH] * heads + row % heads) * WIDTH * dim;
+    for (i64 d = 0; d < dim; d++) c->keys[page + d * WIDTH + slot] = key[row * dim + d];
+    memcpy(c->values + page + slot * dim, value + row * dim, 4 * dim);
   }
+}
+
+static void copy_pages(const Plan *p, const Cache *c) {
+  i64 dim = c->dim;
+  for (const i64 *copy = p->copies; copy < p->copies + 3 * p->copy_count; copy += 3)
+    for (i64 head = 0; head < c->heads; head++) {
+      i64 from = (copy[0] * c->heads + head) * WIDTH * dim, to = (copy[1] * c->heads + head) * WIDTH * dim;
+      for (i64 d = 0; d < dim; d++) memmove(c->keys + to + d * WIDTH, c->keys + from + d * WIDTH, 4 * copy[2]);
+      memmove(c->values + to, c->values + from, 4 * copy[2] * dim);
+    }
 }
 
 /* Turns scores[from..to) into weights that are 0 elsewhere in [first, last). Returns their sum. */
@@ -60,31 +71,31 @@ static void sweep(const Band *b, int mixing, i64 first_row, i64 last_row, const 
   }
 }
 
-/* A band is (first token, tokens, how many positions they share). `starts` says where each token's pages
- * begin in `table`. Returns 1 if memory ran out. */
-int attend(const float *query, const float *keys, const float *values, float *out, const i64 *positions,
-           const i64 *starts, const i64 *table, const i64 *bands, i64 count, i64 most_tokens, i64 heads,
-           i64 group, i64 dim, i64 window, i64 longest, double scale) {
-  i64 most_rows = most_tokens * group, stride = longest + WIDTH, size = group * dim;
+int attend(const Plan *p, const Cache *c, const float *query, const float *key, const float *value, float *out) {
+  const i64 *starts = p->starts, *table = p->table;
+  i64 heads = c->heads, group = c->group, dim = c->dim, window = c->window ? c->window : p->longest;
+  i64 count = p->band_count, most_rows = p->most_tokens * group, stride = p->longest + WIDTH, size = group * dim;
   int failed = 0;
-#pragma omp parallel reduction(| : failed)
+  write_pages(p, c, key, value);
+  copy_pages(p, c);
+#pragma omp parallel num_threads(p->threads) reduction(| : failed)
   {
     float *scratch = aligned_alloc(4 * WIDTH, 4 * most_rows * (2 * dim + stride)), totals[most_rows];
     failed = !scratch;
 #pragma omp for schedule(dynamic) nowait
     for (i64 item = 0; item < heads * count; item++) {
       if (failed) continue;
-      i64 head = item / count, *band = (i64 *)bands + item % count * 3;
-      i64 first = band[0], tokens = band[1], shared = band[2], rows = tokens * group, from = longest;
-      Band b = {keys + head * WIDTH * dim, values + head * WIDTH * dim, scratch, scratch + 2 * most_rows * dim,
-                scratch + most_rows * dim, dim, heads * WIDTH * dim, stride};
-      const i64 *at = positions + first;
+      const i64 head = item / count, *band = p->bands + item % count * 3;
+      i64 first = band[0], tokens = band[1], shared = band[2], rows = tokens * group, from = p->longest;
+      Band b = {c->keys + head * WIDTH * dim, c->values + head * WIDTH * dim, scratch,
+                scratch + 2 * most_rows * dim, scratch + most_rows * dim, dim, heads * WIDTH * dim, stride};
+      const i64 *at = p->positions + first;
 
       memset(b.sums, 0, 4 * rows * dim);
       for (i64 t = 0; t < tokens; t++) {
         from = MIN(from, MAX(0, at[t] + 1 - window) / WIDTH * WIDTH);
         for (i64 i = 0; i < size; i += LANES)
-          *(floats *)(b.query + t * size + i) = *(floats *)(query + ((first + t) * heads + head) * size + i) * (float)scale;
+          *(floats *)(b.query + t * size + i) = *(floats *)(query + ((first + t) * heads + head) * size + i) * (float)c->scale;
       }
       for (int mixing = 0; mixing < 2; mixing++) {
         for (i64 row = 0; mixing && row < rows; row++) {

@@ -5,7 +5,7 @@ import logging
 import os
 import subprocess
 import tempfile
-from ctypes import c_double, c_int, c_int64, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,17 +23,20 @@ class Kernels:
             subprocess.run(command, check=True, capture_output=True, timeout=60)
             library = ctypes.CDLL(built)
 
-        def declare(name: str, pointers: int, integers: int, doubles: int = 0) -> Any:
+        def declare(name: str, pointers: int, integers: int = 0) -> Any:
             function = library[name]
-            function.argtypes = [c_void_p] * pointers + [c_int64] * integers + [c_double] * doubles
+            function.argtypes = [c_void_p] * pointers + [c_int64] * integers
             return function
 
         self.width = c_int.in_dll(library, "width").value
         self.linear, self.rms_norm = declare("linear", 3, 1), declare("rms_norm", 3, 1)
-        self.before_attention = declare("before_attention", 9, 1)
-        self.after_attention = declare("after_attention", 6, 1)
-        self.write_pages, self.attend = declare("write_pages", 5, 3), declare("attend", 8, 7, 1)
+        self.attend, self.run_layers = declare("attend", 6), declare("run_layers", 7, 1)
         self.logsumexp = declare("logsumexp", 2, 2)
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """For the twin of a C structure."""
+    return [(name, kind) for name in names.split()]
 
 
 @cache

@@ -1,7 +1,8 @@
-/* Linear layers on packed weights, RMS norm, and the two halves of a decoder layer that are made of them.
- * `layers.py` has the same structures. A static function shares its work among the threads that call it. */
+/* Linear layers on packed weights, RMS norm, and the decoder layers that are made of them.
+ * `layers.py` and `stack.py` have the same structures. A static function shares its work among the threads that
+ * call it. */
 
-#include "vectors.h"
+#include "attention.h"
 
 enum { CACHED_FLOATS = 1 << 16 };
 const int width = WIDTH;
@@ -20,7 +21,6 @@ typedef struct {
 typedef struct {
   const Norm *norm, *mlp_norm, *query_norm, *key_norm;
   const Linear *qkv, *out, *gate_up, *down;
-  i64 heads, key_heads, dim;
 } Layer;
 
 INLINE floats silu(floats x) {
@@ -107,30 +107,49 @@ void logsumexp(const float *x, float *y, i64 count, i64 size) {
   }
 }
 
-void before_attention(const Layer *l, const float *x, const float *cos, const float *sin, float *query,
-                      float *key, float *value, float *normed, float *wide, i64 count) {
-  i64 dim = l->dim, queries = l->heads * dim, keys = l->key_heads * dim;
-#pragma omp parallel
-  {
-    normalise(l->norm, x, normed, count);
-    project(l->qkv, normed, wide, 0, count);
+/* What a layer's parts hand to each other. Each has a row for each token. */
+typedef struct {
+  float *query, *key, *value, *attended, *normed, *wide;
+} Scratch;
+
+static void before_attention(const Layer *l, const Cache *c, const Plan *p, const Scratch *s, const float *x,
+                             const float *cos, const float *sin) {
+  i64 dim = c->dim, keys = c->heads * dim, queries = c->group * keys;
+  normalise(l->norm, x, s->normed, p->tokens);
+  project(l->qkv, s->normed, s->wide, 0, p->tokens);
 #pragma omp for nowait
-    for (i64 t = 0; t < count; t++) {
-      float *qkv = wide + t * l->qkv->outputs;
-      rotate(l->query_norm, qkv, query + t * queries, l->heads, dim, cos + t * dim, sin + t * dim);
-      rotate(l->key_norm, qkv + queries, key + t * keys, l->key_heads, dim, cos + t * dim, sin + t * dim);
-      memcpy(value + t * keys, qkv + queries + keys, 4 * keys);
-    }
+  for (i64 t = 0; t < p->tokens; t++) {
+    float *qkv = s->wide + t * l->qkv->outputs;
+    i64 at = p->positions[t] * dim;
+    rotate(l->query_norm, qkv, s->query + t * queries, c->group * c->heads, dim, cos + at, sin + at);
+    rotate(l->key_norm, qkv + queries, s->key + t * keys, c->heads, dim, cos + at, sin + at);
+    memcpy(s->value + t * keys, qkv + queries + keys, 4 * keys);
   }
 }
 
-void after_attention(const Layer *l, const float *x, const float *attended, float *y, float *normed,
-                     float *wide, i64 count) {
-#pragma omp parallel
-  {
-    project(l->out, attended, y, x, count);
-    normalise(l->mlp_norm, y, normed, count);
-    project(l->gate_up, normed, wide, 0, count);
-    project(l->down, wide, y, y, count);
+static void after_attention(const Layer *l, const Scratch *s, const float *x, float *y, i64 count) {
+  project(l->out, s->attended, y, x, count);
+  normalise(l->mlp_norm, y, s->normed, count);
+  project(l->gate_up, s->normed, s->wide, 0, count);
+  project(l->down, s->wide, y, y, count);
+}
+
+/* The layers have one shape, and the rotary angles a row for each position. Returns 1 if memory ran out. */
+int run_layers(const Layer *l, const Cache *c, const Plan *p, const float *x, const float *cos, const float *sin,
+               float *y, i64 depth) {
+  i64 count = p->tokens, keys = count * c->heads * c->dim, queries = c->group * keys;
+  i64 normed = count * l->norm->size, wide = count * MAX(l->qkv->outputs, l->gate_up->outputs / 2);
+  float *all = aligned_alloc(4 * LANES, 4 * (2 * queries + 2 * keys + normed + wide));
+  if (!all) return 1;
+  float *key = all + 2 * queries, *rest = key + 2 * keys;
+  Scratch s = {all, key, key + keys, all + queries, rest, rest + normed};
+  for (; depth; depth--, l++, c++, x = y) {
+#pragma omp parallel num_threads(p->threads)
+    before_attention(l, c, p, &s, x, cos, sin);
+    if (attend(p, c, s.query, s.key, s.value, s.attended)) break;
+#pragma omp parallel num_threads(p->threads)
+    after_attention(l, &s, x, y, count);
   }
+  free(all);
+  return depth > 0;
 }
