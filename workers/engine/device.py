@@ -43,9 +43,10 @@ class Device:
         self.model = self.thread.submit(Model, *model, **options).result()
         self.thread.submit(self.model.allocate, cache_gib, cache_share).result()
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T], brief: bool = False) -> T:
+        """A `brief` forward pass stays on the caller's thread, if it needs neither torch nor an OpenMP team."""
         try:
-            if threading.get_ident() == self._owner:
+            if threading.get_ident() == self._owner or (brief and self.threads == 1 and self.model.fused):
                 return work()
             return await self.unless_hung(asyncio.get_running_loop().run_in_executor(self.thread, work))
         except (MemoryError, RuntimeError) as error:

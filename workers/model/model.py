@@ -201,6 +201,7 @@ class Model:
 
     def _go_fast(self, ids: list[int], expected: Tensor) -> bool:
         """Take the device's fast path if it passes the probe."""
+        fast: type[Attention]
         kinds = {device.type for device in self.devices}
         if kinds == {"cpu"} and self.dtype == torch.float32 and (built := kernels()):
             self._kernels, fast = built, attention_on(built)

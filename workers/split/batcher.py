@@ -20,6 +20,7 @@ from workers.model.chunk import Chunk
 from workers.split.messages import Hidden
 
 _BATCH_TOKENS = 2048
+_BRIEF_SECONDS = 0.01  # so long may a batch hold up the event loop, to spare two changes of thread
 _BATCHES_WITHOUT_LINGERING = 32  # after lingering in vain, as for clients that are far away
 
 
@@ -71,7 +72,7 @@ class Batcher:
 
     async def run(self, settle: Callable[[], Awaitable[None]] | None = None) -> None:
         """`settle` is awaited between two batches, once the outcomes of the first have been handed out."""
-        most, until = _BATCH_TOKENS, 0.0
+        most, brief, until = _BATCH_TOKENS, 0, 0.0
         while True:
             while not self._waiting:
                 await self._news()
@@ -80,7 +81,7 @@ class Batcher:
                 continue
             began, size = time.monotonic(), sum(step.chunk.size for step in batch)
             try:
-                outcomes = await self._device.run(partial(self._compute, batch))
+                outcomes = await self._device.run(partial(self._compute, batch), size <= brief)
             except OutOfMemory:
                 if len(batch) > 1:
                     self._waiting.extendleft(reversed(batch))
@@ -95,7 +96,8 @@ class Batcher:
             self._expected.clear()
             for step, outcome in zip(batch, outcomes, strict=True):
                 self._finish(step, outcome)
-            until = (now := time.monotonic()) + (now - began) / 2
+            seconds = time.monotonic() - began
+            brief, until = size if seconds < _BRIEF_SECONDS else 0, began + 1.5 * seconds
             if settle:
                 await asyncio.sleep(0)
                 await settle()

@@ -1,6 +1,7 @@
 """What a split client and its workers say. `Open` is a job; the rest are letters."""
 
 from collections.abc import Sequence
+from ctypes import string_at
 from typing import Annotated, Self
 
 import torch
@@ -29,7 +30,8 @@ class Hidden(Message):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        data = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        tensor = tensor.cpu().contiguous()
+        data = string_at(tensor.data_ptr(), tensor.nbytes)
         return cls(dtype=dtype_name(tensor.dtype), shape=list(tensor.shape), data=data)
 
     @classmethod

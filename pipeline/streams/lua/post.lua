@@ -2,6 +2,7 @@
 -- ARGV: the sender's inbox, the last entry that it read, a lifetime in ms; then inbox and body for each letter.
 
 local own = run .. 'inbox:' .. ARGV[1]
+redis.set_repl(redis.REPL_NONE) -- a letter may be lost, so it need not reach a file or a replica
 ignore_maxmemory()
 if ARGV[2] ~= '0' then
   redis.call('XTRIM', own, 'MINID', ARGV[2])
