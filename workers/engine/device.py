@@ -44,7 +44,7 @@ class Device:
         self.thread.submit(self.model.allocate, cache_gib, cache_share).result()
 
     async def run(self, work: Callable[[], T], brief: bool = False) -> T:
-        """A `brief` forward pass stays on the caller's thread, if it needs neither torch nor an OpenMP team."""
+        """A `brief` forward pass stays with the caller, if it needs neither torch nor an OpenMP team."""
         try:
             if threading.get_ident() == self._owner or (brief and self.threads == 1 and self.model.fused):
                 return work()

@@ -2,6 +2,8 @@
  * `layers.py` and `stack.py` have the same structures. A static function shares its work among the threads that
  * call it. */
 
+#include <omp.h>
+
 #include "attention.h"
 
 enum { CACHED_FLOATS = 1 << 16 };
@@ -29,19 +31,46 @@ INLINE floats silu(floats x) {
   return (floats)(((words)(x * small) & negative) | ((words)x & ~negative)) / (1 + small);
 }
 
+/* Rows of sums lie `y_row` apart among the outputs, and `bias_row` apart in the bias. */
+INLINE void finish(int rows, floats sums[ROWS][2], const Linear *w, i64 column, float *y, const float *plus,
+                   i64 y_row, i64 bias_row) {
+  if (w->bias) add(rows, sums, w->bias + column, bias_row);
+  if (plus) add(rows, sums, plus + column, y_row);
+  if (w->gated) EACH_ROW *(floats *)(y + (r * y_row + column) / 2) = silu(sums[r][0]) * sums[r][1];
+  else put(rows, sums, y + column, y_row);
+}
+
+/* Several tokens against one panel. */
 INLINE void linear_tile(int rows, const Linear *w, const float *x, const float *panel, i64 column, float *y,
                         const float *plus, const char *ahead, i64 pace) {
   floats sums[ROWS][2] = {0};
   if (w->half) multiply(rows, sums, x, w->inputs, panel, LANES, w->inputs, 1, ahead, pace);
   else multiply(rows, sums, x, w->inputs, panel, WIDTH, w->inputs, 0, ahead, pace);
-  if (w->bias) add(rows, sums, w->bias + column, 0);
-  if (plus) add(rows, sums, plus + column, w->outputs);
-  if (w->gated) EACH_ROW *(floats *)(y + (r * w->outputs + column) / 2) = silu(sums[r][0]) * sums[r][1];
-  else put(rows, sums, y + column, w->outputs);
+  finish(rows, sums, w, column, y, plus, w->outputs, 0);
+}
+
+/* One token against several panels. */
+INLINE void panels_tile(int rows, const Linear *w, const float *x, i64 column, float *y, const float *plus) {
+  floats sums[ROWS][2] = {0};
+  if (w->half) multiply_panels(rows, sums, x, w->panels + column * w->inputs / 2, LANES, w->inputs, 1);
+  else multiply_panels(rows, sums, x, w->panels + column * w->inputs, WIDTH, w->inputs, 0);
+  finish(rows, sums, w, column, y, plus, WIDTH, WIDTH);
+}
+
+/* A lone token waits for memory, which serves a core faster from several places at once than from one. */
+static void project_one(const Linear *w, const float *x, float *y, const float *plus) {
+  i64 panels = w->outputs / WIDTH, streams = MAX(1, MIN(ROWS, panels / omp_get_num_threads()));
+#pragma omp for schedule(guided)
+  for (i64 panel = 0; panel < panels; panel += streams)
+    WITH_ROWS(MIN(streams, panels - panel), panels_tile, w, x, panel * WIDTH, y, plus)
 }
 
 /* y = plus + x @ w, a block of x at a time so that it stays in the cache. `plus` may be null, or y. */
 static void project(const Linear *w, const float *x, float *y, const float *plus, i64 count) {
+  if (count == 1) {
+    project_one(w, x, y, plus);
+    return;
+  }
   i64 inputs = w->inputs, panel_row = w->half ? LANES : WIDTH, fitting = CACHED_FLOATS / inputs + 4 * ROWS;
   i64 all_tiles = (count + ROWS - 1) / ROWS, blocks = (count + fitting - 1) / fitting;
   for (i64 block = 0; block < blocks; block++) {

@@ -44,20 +44,33 @@ typedef int64_t i64;
     default: function(ROWS, __VA_ARGS__);          \
   }
 
-/* sums += a[rows, depth] @ b[depth, WIDTH]. With `half`, a word of b holds two bfloat16 values.
- * Meanwhile it asks for the memory from `ahead` on, `pace` bytes a step. */
+/* The halves of WIDTH values at b. With `half`, a word of b holds two bfloat16 values. */
+INLINE floats left_of(const float *b, int half) { return half ? (floats)(*(words *)b << 16) : *(floats *)b; }
+INLINE floats right_of(const float *b, int half) {
+  return half ? (floats)(*(words *)b & 0xffff0000) : *(floats *)(b + LANES);
+}
+
+/* sums += a[rows, depth] @ b[depth, WIDTH]. It asks for the memory from `ahead` on, `pace` bytes a step. */
 INLINE void multiply(int rows, floats sums[ROWS][2], const float *a, i64 a_row, const float *b, i64 b_row,
                      i64 depth, int half, const char *ahead, i64 pace) {
 #pragma GCC unroll 2
   for (i64 k = 0; k < depth; k++, b += b_row) {
     if (ahead) __builtin_prefetch(ahead + k * pace, 0, 2);
-    floats left = half ? (floats)(*(words *)b << 16) : *(floats *)b;
-    floats right = half ? (floats)(*(words *)b & 0xffff0000) : *(floats *)(b + LANES);
+    floats left = left_of(b, half), right = right_of(b, half);
     EACH_ROW {
       sums[r][0] += a[r * a_row + k] * left;
       sums[r][1] += a[r * a_row + k] * right;
       FINISH_ROW(sums[r]);
     }
+  }
+}
+
+/* sums += a[depth] @ b[rows, depth, WIDTH]. */
+INLINE void multiply_panels(int rows, floats sums[ROWS][2], const float *a, const float *b, i64 b_row, i64 depth,
+                            int half) {
+  for (i64 k = 0; k < depth; k++, b += b_row) EACH_ROW {
+    sums[r][0] += a[k] * left_of(b + r * depth * b_row, half);
+    sums[r][1] += a[k] * right_of(b + r * depth * b_row, half);
   }
 }
 
