@@ -245,9 +245,9 @@ async def test_sessions_that_take_turns_merge_into_one_batch(tiny, monkeypatch):
         return compute(batch)
 
     async def session(steps):
-        with batcher.reserve(steps) as pages:
+        with batcher.reserve(steps) as seat:
             for position in range(steps):
-                await batcher.step(pages, position, [5])
+                await batcher.step(seat, position, [5])
 
     monkeypatch.setattr(batcher, "_compute", slowly)
     async with running(batcher):

@@ -46,11 +46,14 @@ def unpacker() -> Any:
 
 def encode(message: Message) -> bytes:
     try:
-        fields = message.model_dump(exclude_defaults=True, context=WIRE)
-        body = pack({"v": FORMAT, **fields})
+        return encode_fields(**message.model_dump(exclude_defaults=True, context=WIRE))
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"the message cannot be encoded: {error}") from None
-    _check_size(body)
+
+
+def encode_fields(**fields: Any) -> bytes:
+    """A message of plain values that only its reader checks, for a sender that a token waits for."""
+    _check_size(body := pack({"v": FORMAT, **fields}))
     return body
 
 

@@ -6,11 +6,12 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from pipeline.protocol.errors import NonFinite, SessionLost, TooLarge
+from pipeline.protocol.errors import NonFinite, PipelineError, SessionLost, TooLarge
 from workers.engine import sampler
 from workers.engine.device import Device, OutOfMemory
 from workers.engine.draws import Draw, Pick
@@ -22,13 +23,25 @@ from workers.split.messages import Hidden
 _BATCH_TOKENS = 2048
 _BRIEF_SECONDS = 0.01  # so long may a batch hold up the event loop, to spare two changes of thread
 _BATCHES_WITHOUT_LINGERING = 32  # after lingering in vain, as for clients that are far away
+_BROKEN = "the model's output held NaN or infinity"
+
+Outcome = Hidden | Pick | PipelineError | None
+
+
+@dataclass(eq=False)
+class Seat:
+    """One session's pages. Once it is left, its steps are dropped."""
+
+    pages: list[int]
+    left: bool = False
 
 
 class _Step(NamedTuple):
+    seat: Seat
     chunk: Chunk
     inputs: list[int] | Hidden
     draw: Draw | None
-    done: asyncio.Future[Any]
+    then: Callable[[Outcome], None]
 
 
 class Batcher:
@@ -37,8 +50,8 @@ class Batcher:
         self.pages = Pages(self.model.store.pages, self.model.store.page_size)
         self.tokens = 0
         self._waiting: deque[_Step] = deque()
-        self._work = asyncio.Event()
-        self._expected: set[int] = set()  # the sessions answered last and not back yet, by first page
+        self._expected: set[Seat] = set()  # answered by the last batch, and not back yet
+        self._changed = asyncio.Event()
         self._impatience = 0
 
     def fits(self, length: int) -> bool:
@@ -49,37 +62,52 @@ class Batcher:
         return self.pages.needed(length) <= self.pages.free
 
     @contextmanager
-    def reserve(self, length: int) -> Iterator[list[int]]:
+    def reserve(self, length: int) -> Iterator[Seat]:
         """All at once, because a session's inputs are not kept here and could not be computed again."""
-        pages = [self.pages.take() for _ in range(self.pages.needed(length))]
+        seat = Seat([self.pages.take() for _ in range(self.pages.needed(length))])
         try:
-            yield pages
+            yield seat
         finally:
-            self._expected.difference_update(pages[:1])
-            self._work.set()
-            self.pages.release(pages)
+            seat.left = True
+            self.pages.release(seat.pages)
+            self._heard_from(seat)
 
-    def step(
-        self, pages: list[int], start: int, inputs: list[int] | Hidden, draw: Draw | None = None
-    ) -> asyncio.Future[Any]:
-        """Gives hidden states or, with the head, the `Pick` of `draw`. Cancel it before freeing `pages`."""
+    def submit(
+        self,
+        seat: Seat,
+        start: int,
+        inputs: list[int] | Hidden,
+        draw: Draw | None,
+        then: Callable[[Outcome], None],
+    ) -> None:
+        """`then` gets hidden states or, with the head, the `Pick` of `draw`; or else an error."""
         size = inputs.tokens if isinstance(inputs, Hidden) else len(inputs)
-        chunk = Chunk(pages[: self.pages.needed(start + size)], start, size)
-        self._waiting.append(step := _Step(chunk, inputs, draw, asyncio.Future()))
-        self._expected.discard(pages[0])
-        self._work.set()
-        return step.done
+        chunk = Chunk(seat.pages[: self.pages.needed(start + size)], start, size)
+        self._waiting.append(_Step(seat, chunk, inputs, draw, then))
+        self._heard_from(seat)
+
+    def step(self, seat: Seat, start: int, ids: list[int]) -> asyncio.Future[Hidden]:
+        """For the front layers."""
+        done: asyncio.Future[Hidden] = asyncio.Future()
+
+        def then(outcome: Any) -> None:
+            if not done.cancelled():
+                (done.set_exception if isinstance(outcome, Exception) else done.set_result)(outcome)
+
+        self.submit(seat, start, ids, None, then)
+        return done
 
     async def run(self, settle: Callable[[], Awaitable[None]] | None = None) -> None:
-        """`settle` is awaited between two batches, once the outcomes of the first have been handed out."""
+        """`settle` is awaited after each batch, once its outcomes are handed out."""
         most, brief, until = _BATCH_TOKENS, 0, 0.0
         while True:
             while not self._waiting:
-                await self._news()
+                await self._change()
             await self._linger(until)
-            if not (batch := self._take(most)):
+            batch, size = self._take(most)
+            if not batch:
                 continue
-            began, size = time.monotonic(), sum(step.chunk.size for step in batch)
+            began = time.monotonic()
             try:
                 outcomes = await self._device.run(partial(self._compute, batch), size <= brief)
             except OutOfMemory:
@@ -92,19 +120,22 @@ class Batcher:
                 for step in (*batch, *self._waiting):
                     self._finish(step, SessionLost(f"the model failed: {error}"))
                 raise
+            seconds = time.monotonic() - began
+            brief, until = size if seconds < _BRIEF_SECONDS else 0, began + 1.5 * seconds
             self.tokens += size
             self._expected.clear()
             for step, outcome in zip(batch, outcomes, strict=True):
                 self._finish(step, outcome)
-            seconds = time.monotonic() - began
-            brief, until = size if seconds < _BRIEF_SECONDS else 0, began + 1.5 * seconds
             if settle:
-                await asyncio.sleep(0)
                 await settle()
 
-    async def _news(self) -> None:
-        self._work.clear()
-        await self._work.wait()
+    def _heard_from(self, seat: Seat) -> None:
+        self._expected.discard(seat)
+        self._changed.set()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     async def _linger(self, until: float) -> None:
         """Sessions that take turns would do so for ever. Once those just answered are back, all go as one."""
@@ -113,37 +144,37 @@ class Batcher:
             try:
                 async with asyncio.timeout(left):
                     while self._expected:
-                        await self._news()
+                        await self._change()
             except TimeoutError:
                 self._impatience = _BATCHES_WITHOUT_LINGERING
 
-    def _take(self, most: int) -> list[_Step]:
-        batch, size = list[_Step](), 0
+    def _take(self, most: int) -> tuple[list[_Step], int]:
+        batch: list[_Step] = []
+        size = 0
         while self._waiting and (not batch or size + self._waiting[0].chunk.size <= most):
-            if not (step := self._waiting.popleft()).done.done():
+            if not (step := self._waiting.popleft()).seat.left:
                 batch.append(step)
                 size += step.chunk.size
-        return batch
+        return batch, size
 
-    def _finish(self, step: _Step, outcome: Any) -> None:
-        if not step.done.done():
-            self._expected.add(step.chunk.pages[0])
-            (step.done.set_exception if isinstance(outcome, Exception) else step.done.set_result)(outcome)
+    def _finish(self, step: _Step, outcome: Outcome) -> None:
+        if not step.seat.left:
+            self._expected.add(step.seat)
+            step.then(outcome)
 
-    def _compute(self, batch: list[_Step]) -> list[Any]:
+    def _compute(self, batch: list[_Step]) -> list[Outcome]:
         parts: list[Any] = [step.inputs for step in batch]
         inputs = (
             Hidden.join(parts).tensor() if self.model.layers.start else [id for part in parts for id in part]
         )
         hidden = self.model.forward([step.chunk for step in batch], inputs)
         starts = [0, *accumulate(step.chunk.size for step in batch)]
-        broken = NonFinite("the model's output held NaN or infinity")
         if not self.model.has_head:
             whole = Hidden.of(hidden)
             parts = [whole.rows(start, end - start) for start, end in pairwise(starts)]
-            return [part if part.finite() else broken for part in parts]
+            return [part if part.finite() else NonFinite(_BROKEN) for part in parts]
         rows = [end - 1 for step, end in zip(batch, starts[1:], strict=True) if step.draw]
         draws = [step.draw for step in batch if step.draw]
         picks = iter(sampler.pick(self.model, hidden[upload(rows, hidden.device)], draws))
-        found: list[Pick | None] = [next(picks) if step.draw else None for step in batch]
-        return [broken if pick and not math.isfinite(pick.logprob) else pick for pick in found]
+        found = [next(picks) if step.draw else None for step in batch]
+        return [NonFinite(_BROKEN) if pick and not math.isfinite(pick.logprob) else pick for pick in found]

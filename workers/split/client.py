@@ -139,11 +139,11 @@ class SplitClient:
         ids, length, first = job.prompt_ids, len(job.prompt_ids) + ending.max_tokens - 1, 0.0
         while not front.fits(length):
             await asyncio.sleep(0.02)
-        with front.reserve(length) as pages:
+        with front.reserve(length) as seat:
             async with self.open(job.sampling, length=length, prompt_ids=ids, index=index) as session:
                 while not sample.finish_reason:
                     parts = [
-                        await front.step(pages, session.position + start, ids[start : start + STEP_TOKENS])
+                        await front.step(seat, session.position + start, ids[start : start + STEP_TOKENS])
                         for start in range(0, len(ids), STEP_TOKENS)
                     ]
                     pick = await session.step(Hidden.join(parts))

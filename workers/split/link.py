@@ -9,14 +9,14 @@ from typing import Any
 
 from pipeline.client.absence import Absence
 from pipeline.client.outbox import Bounds, Outbox
-from pipeline.protocol.codec import decode, encode
+from pipeline.protocol.codec import decode, encode, encode_fields
 from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost, error_for
 from pipeline.protocol.tasks import first_of
 from pipeline.streams.connection import Connection
 from pipeline.streams.inbox import Inbox
 from pipeline.streams.ledger import Parcel
 from pipeline.streams.survey import survey
-from workers.split.messages import Answer, Open, Step
+from workers.split.messages import Answer, Hidden, Open, Step
 
 log = logging.getLogger(__name__)
 
@@ -137,15 +137,13 @@ class Hop:
     async def opened(self) -> None:
         await self._answer
 
-    async def ask(self, **step: Any) -> Answer:
+    async def ask(self, position: int, hidden: Hidden, draw: int | None) -> Answer:
         if self._error:
             raise self._error
-        body = encode(Step(session=self._name, inbox=self._link.inbox.name, **step))
-        self._answer, self._question, self._patience = (
-            asyncio.Future(),
-            (step["position"], body),
-            _RESEND_SECONDS,
+        body = encode_fields(
+            session=self._name, inbox=self._link.inbox.name, position=position, hidden=vars(hidden), draw=draw
         )
+        self._answer, self._question, self._patience = asyncio.Future(), (position, body), _RESEND_SECONDS
         self._send()
         return await self._answer
 

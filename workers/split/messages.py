@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import string_at
+from dataclasses import dataclass
 from typing import Annotated, Self
 
 import torch
@@ -21,11 +22,12 @@ Name = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Position = Annotated[int, Field(ge=0, le=TOKENS)]
 
 
-class Hidden(Message):
+@dataclass
+class Hidden:
     """Hidden states stay bytes between two models, where tensor operations would only add to the wait."""
 
     dtype: str
-    shape: list[Position] = Field(max_length=8)
+    shape: Annotated[list[Position], Field(max_length=8)]
     data: bytes
 
     @classmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pipeline.protocol.codec import decode, encode
+from pipeline.protocol.codec import decode, encode, encode_fields
 from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost
 from pipeline.protocol.tasks import first_of
 from pipeline.serving.role import NotHere
@@ -15,7 +15,7 @@ from pipeline.streams.connection import Connection
 from pipeline.streams.inbox import Inbox
 from workers.engine.device import Device
 from workers.engine.draws import Draw
-from workers.split.batcher import Batcher
+from workers.split.batcher import Batcher, Outcome, Seat
 from workers.split.messages import STEP_TOKENS, Answer, Hidden, Open, Step
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Session:
     opening: Open
-    pages: list[int]
+    seat: Seat
     used: float = field(default_factory=time.monotonic)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     position: int = 0  # where the next step begins
-    computing: asyncio.Future[Any] | None = None
+    computing: bool = False
     answered: tuple[int, bytes] | None = None
 
 
@@ -45,8 +45,8 @@ class Server:
         if not self._batcher.fits(job.length):
             self.full = True
             raise NotHere
-        with self._batcher.reserve(job.length) as pages:
-            session = self._sessions[job.session] = _Session(job, pages)
+        with self._batcher.reserve(job.length) as seat:
+            session = self._sessions[job.session] = _Session(job, seat)
             try:
                 while not session.ended.is_set():
                     if not session.position:  # said again until the client shows that it heard
@@ -58,8 +58,6 @@ class Server:
                         raise SessionLost(f"the session was idle for {self._timeout:g} s")
             finally:
                 self.full = False
-                if session.computing:
-                    session.computing.cancel()
                 if self._sessions.get(job.session) is session:
                     del self._sessions[job.session]
 
@@ -108,25 +106,20 @@ class Server:
                     f"a step has {STEP_TOKENS} tokens at most, and this session {opening.length}"
                 )
             draw = None if step.draw is None else Draw(opening.sampling, opening.stream, step.draw)
-            session.position += hidden.tokens
-            session.computing = self._batcher.step(session.pages, step.position, hidden, draw)
-            session.computing.add_done_callback(partial(self._answer, session, step))
+            session.position, session.computing = session.position + hidden.tokens, True
+            self._batcher.submit(
+                session.seat, step.position, hidden, draw, partial(self._answer, session, step)
+            )
 
-    def _answer(self, session: _Session, step: Step, done: asyncio.Future[Any]) -> None:
-        session.computing, session.used = None, time.monotonic()
-        if done.cancelled():
+    def _answer(self, session: _Session, step: Step, outcome: Outcome) -> None:
+        session.computing, session.used = False, time.monotonic()
+        if isinstance(outcome, PipelineError):
+            self._fail(step, outcome)
             return
-        try:
-            outcome = done.result()
-        except PipelineError as error:
-            self._fail(step, error)
-            return
-        content = {"hidden": outcome} if isinstance(outcome, Hidden) else {"pick": outcome}
-        session.answered = (
-            step.position,
-            encode(Answer.checked(session=step.session, position=step.position, **content)),
-        )
-        self._inbox.post(step.inbox, session.answered[1])
+        content = {"hidden": vars(outcome)} if isinstance(outcome, Hidden) else {"pick": outcome}
+        body = encode_fields(session=step.session, position=step.position, **content)
+        session.answered = step.position, body
+        self._inbox.post(step.inbox, body)
 
     def _fail(self, step: Step, error: PipelineError) -> None:
         answer = Answer(session=step.session, position=step.position, code=error.code, message=str(error))

@@ -96,11 +96,11 @@ class Session:
 
     async def _send(self, hidden: Hidden, position: int, draw: int | None) -> Pick | None:
         for start in range(0, hidden.tokens, STEP_TOKENS):
-            part: Hidden | None = hidden.rows(start, STEP_TOKENS)
+            part = hidden.rows(start, STEP_TOKENS)
             last = start + STEP_TOKENS >= hidden.tokens
             for hop in self._hops:
-                answer = await hop.ask(position=position + start, hidden=part, draw=draw if last else None)
-                part = answer.hidden
+                answer = await hop.ask(position + start, part, draw if last else None)
+                part = answer.hidden or part
         return answer.pick
 
     def _drop_hops(self) -> None:

@@ -60,6 +60,8 @@ class FusedStack:
         self._windows, self._context = windows, context
         self._layers = [FusedLayer(kernels, module) for module in modules]
         self._width = decoder.config.hidden_size
+        if modules[0].self_attn.layer_idx == 0:
+            self._embedding = decoder.embed_tokens.weight.numpy()
         self._reach = 0  # the rotary angles cover so many positions
         self._store: Store | None = None  # which the arrays for the kernel point into
 
@@ -71,9 +73,11 @@ class FusedStack:
 
     def __call__(self, attention: CpuAttention, inputs: Sequence[int] | Tensor) -> Tensor:
         if isinstance(inputs, Tensor):
-            x = inputs.contiguous()
+            y = torch.empty_like(x := inputs.contiguous())
+            count = count_rows(x, self._width)
         else:
-            x = torch.from_numpy(self._decoder.embed_tokens.weight.numpy().take(inputs, 0))
+            x = y = torch.from_numpy(self._embedding.take(inputs, 0))
+            count = len(inputs)
         if attention.store is not self._store:
             self._bind(attention)
         if (end := max(chunk.end for chunk in attention.chunks)) > self._reach:
@@ -81,8 +85,7 @@ class FusedStack:
             reach = max(end, min(2 * end, self._context))
             self._angles = self._decoder.rotary_emb.forward(x, upload(range(reach), x.device)[None])
             self._reach = count_rows(self._angles[0], self._cache.dim)
-        plan, y = attention.plan(self._cache), torch.empty_like(x)
-        if count_rows(x, self._width) != plan.tokens:
+        if (plan := attention.plan(self._cache)).tokens != count:
             raise ValueError("the inputs do not fit the step")
         tensors = map(Tensor.data_ptr, (x, *self._angles, y))
         if self._kernels.run_layers(*self._arrays, addressof(plan), *tensors, len(self._layers)):
