@@ -74,13 +74,15 @@ async def rates(contenders, workload, rounds, warm_up):
     """Each contender's median tokens/s. A contender takes jobs and returns how many tokens it made.
 
     Every round has new ids of the same shape, so the model is warm and the prefix cache is cold.
+    `workload` may be a dict that has one for each contender.
     """
     found = {name: [] for name in contenders}
     for contender in contenders.values():
         await play(contender, warm_up)
     for round in range(rounds):
         for name, contender in contenders.items():
-            jobs, began = workload(round), time.perf_counter()
+            jobs = (workload[name] if isinstance(workload, dict) else workload)(round)
+            began = time.perf_counter()
             tokens = await play(contender, jobs)
             found[name].append(tokens / (time.perf_counter() - began))
             print(f"  round {round + 1}, {name}: {found[name][-1]:,.1f} tokens/s", file=sys.stderr)

@@ -17,18 +17,21 @@ async def split(options):
         fleet(Post("generate", both), Post("split", {**both, "layers": "3:"})) as pipe,
         SplitClient(MODEL, 3, pipe.url, RUN, threads=1) as client,
     ):
-        contenders = {"unsplit": Ours(pipe.generate), "split": Ours(client.generate)}
-        one = await rates(contenders, workloads.single, 4 * options.rounds, workloads.ROLLOUT_WARM_UP)
-        del contenders["unsplit"]
-        many = await rates(contenders, workloads.sixteen, options.rounds, [])
+        contenders = {
+            "unsplit": Ours(pipe.generate),
+            "split": Ours(client.generate),
+            "sixteen": Ours(client.generate),
+        }
+        workload = {"unsplit": workloads.single, "split": workloads.single, "sixteen": workloads.sixteen}
+        found = await rates(contenders, workload, 4 * options.rounds, workloads.ROLLOUT_WARM_UP)
     times, ratio = (
-        [f"{1000 / one[name]:.1f} ms" for name in ("split", "unsplit")],
-        one["unsplit"] / one["split"],
+        [f"{1000 / found[name]:.1f} ms" for name in ("split", "unsplit")],
+        found["unsplit"] / found["split"],
     )
     yield Line(
         "Split against unsplit, time per token", *times, f"{ratio:.2f}x", "1.15x or less", ratio <= 1.15
     )
-    yield speedup("Split, 16 sessions against one", many["split"], one["split"], 4)
+    yield speedup("Split, 16 sessions against one", found["sixteen"], found["split"], 4)
     whole = memory.measure("side", 0, 30)
     for name, layers in [("client", (0, 3)), ("worker", (3, 30))]:
         used, weights = memory.measure("side", *layers)

@@ -1,6 +1,8 @@
 """Letters get through whatever happens to their wires."""
 
 import asyncio
+import time
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,26 @@ async def test_a_silent_redis_is_noticed(server, run):
         server.client.client_pause(5000)
         with pytest.raises(RedisUnavailable, match="no answer in"):
             await task
+
+
+async def test_a_loop_that_was_held_up_does_not_blame_redis(server, run):
+    async with listening(f"{server.url}?socket_timeout=2.2", run, patience=0) as (inbox, letters, task):
+        for count in (1, 2):
+            inbox.post(inbox.name, b"between two long steps")
+            await inbox.flush()
+            time.sleep(2.3)
+            await until(lambda count=count: task.done() or len(letters) == count)
+        assert not task.done()
+
+
+async def test_letters_stay_out_of_the_append_only_file(server, run):
+    async with listening(server.url, run) as (inbox, letters, _):
+        inbox.post(inbox.name, b"passing")
+        await until(lambda: letters)
+        server.client.set("key", "lasting")
+    folder = Path(server.client.config_get("dir")["dir"])
+    written = b"".join(file.read_bytes() for file in folder.rglob("*.aof"))
+    assert (b"lasting" in written, b"passing" in written) == (True, False)
 
 
 async def test_patience_that_ends_stops_a_wait_under_way(server, run):

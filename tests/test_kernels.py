@@ -1,12 +1,13 @@
 """The CPU kernels against their plain twins, at every vector width."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
 
 from tests.support.models import build, ids, oracle, save
-from workers.model.attention import Attention, Layer, Store
+from workers.model.attention import Attention, Layer, Store, Unsupported
 from workers.model.chunk import Chunk
 from workers.model.cpu.attention import attention_on
 from workers.model.cpu.kernels import Kernels, kernels
@@ -28,6 +29,7 @@ def seeded():
 
 def test_linear(built):
     shapes = [(1, 7, 5, False), (13, 64, 96, True), (200, 1100, 40, True), (5, 9, 64, False)]
+    shapes += [(1, 33, 32 * panels - 3, panels % 2 == 0) for panels in range(1, 30)]
     for rows, inputs, outputs, half in shapes:
         layer, x = torch.nn.Linear(inputs, outputs).requires_grad_(False), torch.randn(1, rows, inputs)
         layer = layer.bfloat16().float() if half else layer
@@ -72,9 +74,46 @@ def test_a_fused_layer_follows_every_weight(built, kind, changes, fused, tmp_pat
     assert bool(model.fused) == fused
     for name, weight in twin.named_parameters():  # norms and biases too, which begin as 1 and 0
         model.update({name: weight.add_(torch.randn_like(weight) / 20)})
-        [logits] = model.logits(model.forward([Chunk(list(range(7)), 0, 49)], tokens[:-1]))
-        found = logits.log_softmax(-1)[range(49), tokens[1:]].tolist()
+        found = logprobs(model, tokens, [0, 48, 49])
         assert found == pytest.approx(oracle(twin, tokens[:1], tokens[1:]), abs=1e-3), name
+
+
+def logprobs(model, tokens, cuts):
+    pages = list(range(model.store.pages))
+    steps = [model.forward([Chunk(pages, a, b - a)], tokens[a:b]) for a, b in pairwise(cuts)]
+    return (
+        torch.cat(list(model.logits(torch.cat(steps)))).log_softmax(-1)[range(cuts[-1]), tokens[1:]].tolist()
+    )
+
+
+@pytest.mark.parametrize("rope", ["default", "dynamic", "yarn"])
+@torch.inference_mode()
+def test_rotary_angles_grow_up_to_the_context(rope, tmp_path):
+    scaling = {"rope_type": rope, "rope_theta": 100.0, **({} if rope == "default" else {"factor": 4.0})}
+    twin, tokens = build(max_position_embeddings=200, rope_parameters=scaling), ids(200)
+    model = Model(save(twin, tmp_path), "cpu")
+    model.allocate(0.001)
+    found = logprobs(model, tokens, [0, 39, 40, 41, 150, 198, 199])
+    assert found == pytest.approx(oracle(twin, tokens[:1], tokens[1:]), abs=1e-3)
+
+
+@torch.inference_mode()
+def test_a_layer_that_an_update_cannot_fuse_leaves_no_stale_weights(built, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise Unsupported
+
+    monkeypatch.setattr("workers.model.model.kernels", lambda: built)
+    twin, tokens = build(), ids(30)
+    model = Model(save(twin, tmp_path), "cpu")
+    model.allocate(0.001)
+    for layer in (0, 2, 3):
+        name = f"model.layers.{layer}.mlp.up_proj.weight"
+        model.update({name: twin.get_parameter(name).mul_(2)})
+        assert bool(model.fused) == (layer == 0)
+        assert logprobs(model, tokens, [0, 28, 29]) == pytest.approx(
+            oracle(twin, tokens[:1], tokens[1:]), abs=1e-3
+        )
+        monkeypatch.setattr("workers.model.cpu.stack.FusedNorm", refuse)
 
 
 @pytest.mark.parametrize("window", [None, 5, 40])

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-import time
+import threading
 import uuid
 from contextlib import asynccontextmanager
 
@@ -12,8 +12,9 @@ import torch
 from pipeline import InvalidRequest, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.codec import decode, encode
-from pipeline.protocol.errors import TooLarge
+from pipeline.protocol.errors import TooLarge, WorkerError
 from pipeline.protocol.tasks import cancel
+from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from pipeline.streams.inbox import Inbox
 from tests.support.models import SMOL, P, build, ids, oracle, plain, save
@@ -25,7 +26,6 @@ from workers.engine.native import NativeEngine
 from workers.model.model import Model
 from workers.roles.generate import Generate
 from workers.roles.split import Split
-from workers.split.batcher import Batcher
 from workers.split.messages import Answer, Hidden, Step
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
@@ -235,27 +235,41 @@ async def test_the_worker_fails_only_the_session_that_sent_something_wrong(tiny,
         await cancel(post)
 
 
-async def test_sessions_that_take_turns_merge_into_one_batch(tiny, monkeypatch):
-    batcher, sizes = Batcher(Device(tiny(), "cpu", None, slice(2), cache_gib=0.01)), []
-    compute = batcher._compute
+@pytest.mark.parametrize("ending", ["lasts", "hangs"])
+async def test_a_long_step_keeps_its_lease_and_a_hung_one_ends_the_worker(tiny, server, run, caplog, ending):
+    """The step lasts longer than the lease and than the socket's timeout."""
+    device = Device(
+        tiny(), "cpu", None, slice(2, None), cache_gib=0.05, stall_timeout=30 if ending == "lasts" else 1
+    )
+    forward, freed, starts = device.model.forward, threading.Event(), []
 
-    def slowly(batch):
-        sizes.append(len(batch))
-        time.sleep(0.2)
-        return compute(batch)
+    def slow_once(chunks, inputs):
+        starts.append(chunks[0].start)
+        if len(starts) == 5:
+            freed.wait(3 if ending == "lasts" else None)
+        return forward(chunks, inputs)
 
-    async def session(steps):
-        with batcher.reserve(steps) as seat:
-            for position in range(steps):
-                await batcher.step(seat, position, [5])
-
-    monkeypatch.setattr(batcher, "_compute", slowly)
-    async with running(batcher):
-        early = asyncio.create_task(session(4))
-        while not sizes:
-            await asyncio.sleep(0)
-        await asyncio.gather(early, session(3))
-    assert sizes == [1, 2, 2, 2]
+    device.model.forward = slow_once
+    async with (
+        Connection(f"{server.url}?socket_timeout=2.5", run) as connection,
+        SplitClient(tiny(), 2, server.url, run, device="cpu") as client,
+    ):
+        job = asyncio.create_task(client.generate(ids(20), GREEDY))
+        worker = Worker(connection, Split(device, connection), lease=1.5)
+        job.add_done_callback(lambda _: worker.stop())
+        if ending == "lasts":
+            await worker.run()
+            assert (starts, caplog.text) == ([0, *range(20, 35)], "")
+        else:
+            try:
+                with pytest.raises(WorkerError, match="hangs"):
+                    await worker.run()
+                async with chain(server.url, run, tiny(), [2]):
+                    await job
+            finally:
+                freed.set()
+    assert_same([await job], await unsplit(Device(tiny(), "cpu", cache_gib=0.05), [(ids(20), GREEDY)]))
+    await asyncio.wait_for(device.run(lambda: None), 30)  # a worker that has ended gives the thread back
 
 
 @pytest.mark.parametrize("victim", ["1:3", "3:"])

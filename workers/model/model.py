@@ -229,19 +229,18 @@ class Model:
         return True
 
     def _probe(self, ids: list[int], expected: Tensor) -> None:
-        """Prefill, more prefill and decode, each behind another sequence, so that any mixing shows."""
-        size, cuts = self.attention.page_size, [0, len(ids) // 2, *range(len(ids) - 3, len(ids) + 1)]
+        """Prefill, more prefill and decode behind another sequence, so that any mixing shows; then alone."""
+        size, cuts = self.attention.page_size, [0, len(ids) // 2, *range(len(ids) - 3, len(ids))]
         count = -(-len(ids) // size)
         self.store = Store(count + 1, size)
         pages = list(range(count, 0, -1))
-        found = torch.cat(
-            [
-                self._probe_step(
-                    [Chunk([0], 0, 3), Chunk(pages, start, end - start)], ids[-3:] + ids[start:end]
-                )[3:]
-                for start, end in pairwise(cuts)
+        parts = [
+            self._probe_step([Chunk([0], 0, 3), Chunk(pages, start, end - start)], ids[-3:] + ids[start:end])[
+                3:
             ]
-        )
+            for start, end in pairwise(cuts)
+        ]
+        found = torch.cat([*parts, self._probe_step([Chunk(pages, cuts[-1], 1)], ids[-1:])])
         if silent := set(self.layers) - self.store.layers.keys():
             raise ValueError(f"layer {min(silent)} does not use the attention interface")
         if self.has_head:

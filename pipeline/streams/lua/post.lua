@@ -2,7 +2,8 @@
 -- ARGV: the sender's inbox, the last entry that it read, a lifetime in ms; then inbox and body for each letter.
 
 local own = run .. 'inbox:' .. ARGV[1]
-redis.set_repl(redis.REPL_NONE) -- a letter may be lost, so it need not reach a file or a replica
+-- A letter may be lost, so it need not reach the append-only file or a replica. fakeredis has neither.
+if redis.set_repl then redis.set_repl(redis.REPL_NONE) end
 ignore_maxmemory()
 if ARGV[2] ~= '0' then
   redis.call('XTRIM', own, 'MINID', ARGV[2])
