@@ -7,10 +7,13 @@ import time
 import pytest
 import torch
 
+from pipeline.protocol.errors import SessionLost, TooLarge
+from pipeline.protocol.tasks import cancel
 from tests.support.serving import running
 from workers.engine.device import Device
 from workers.model.cpu.kernels import kernels
 from workers.split.batcher import Batcher
+from workers.split.seats import Seats
 
 
 @pytest.fixture
@@ -19,7 +22,7 @@ def watched(tiny, monkeypatch):
 
     def make(seconds=0.0, kind="llama", **options):
         batcher, batches = Batcher(Device(tiny(kind), "cpu", None, slice(2), cache_gib=0.01, **options)), []
-        compute = batcher._compute
+        compute, batcher.reserve = batcher._compute, Seats(batcher.model.store).reserve
 
         def slowly(batch):
             batches.append((len(batch), threading.current_thread()))
@@ -36,7 +39,7 @@ def watched(tiny, monkeypatch):
 
 async def session(batcher, steps, away=0.0):
     found = []
-    with batcher.reserve(steps) as seat:
+    with batcher.reserve(steps) as seat, batcher.serving(seat):
         for position in range(steps):
             found.append(await batcher.step(seat, position, [5]))
             await asyncio.sleep(away)
@@ -51,6 +54,51 @@ async def test_sessions_that_take_turns_or_come_back_one_by_one_merge(watched):
             await asyncio.sleep(0)
         await asyncio.gather(early, session(batcher, 3), session(batcher, 3, 0.04))
     assert [size for size, _ in batches] == [1, 3, 3, 3]
+
+
+async def test_a_session_that_stays_away_is_not_waited_for_again(watched):
+    batcher, batches = watched(0.6)
+    async with running(batcher):
+        absent = asyncio.create_task(session(batcher, 1, 300))
+        await asyncio.gather(session(batcher, 3), session(batcher, 3, 0.04))
+        await cancel(absent)
+    assert [size for size, _ in batches] == [3, 2, 1, 1]
+
+
+async def test_a_session_that_ends_is_not_waited_for(watched):
+    batcher, batches = watched(0.6)
+    async with running(batcher):
+        await asyncio.gather(session(batcher, 1), session(batcher, 3), session(batcher, 3, 0.04))
+    assert [size for size, _ in batches] == [3, 2, 2]
+
+
+async def test_running_out_of_memory_halves_the_batch_for_that_load_only(watched, monkeypatch):
+    (batcher, batches), room = watched(), 2
+    forward = batcher.model.forward
+
+    def cramped(chunks, ids):
+        if len(ids) > room:
+            raise MemoryError
+        return forward(chunks, ids)
+
+    monkeypatch.setattr(batcher.model, "forward", cramped)
+    async with running(batcher):
+        with batcher.reserve(3) as seat, batcher.serving(seat), pytest.raises(TooLarge):
+            await batcher.step(seat, 0, [5] * 3)
+        first = await asyncio.gather(*(session(batcher, 1) for _ in range(4)))
+        await asyncio.sleep(0)
+        room = 4
+        second = await asyncio.gather(*(session(batcher, 1) for _ in range(4)))
+    assert [size for size, _ in batches] == [1, 4, 2, 2, 4]
+    torch.testing.assert_close(*([part.tensor() for [part] in found] for found in (first, second)))
+
+
+async def test_a_model_that_fails_leaves_no_step_waiting(watched, monkeypatch):
+    batcher, _ = watched()
+    monkeypatch.setattr("workers.split.batcher._BATCH_TOKENS", 1)
+    monkeypatch.setattr(batcher.model, "forward", lambda *_: 1 / 0)
+    work = asyncio.gather(session(batcher, 1), session(batcher, 1), batcher.run(), return_exceptions=True)
+    assert list(map(type, await asyncio.wait_for(work, 30))) == [SessionLost, SessionLost, ZeroDivisionError]
 
 
 async def test_a_step_is_dropped_once_its_pages_may_be_another_sessions(watched):

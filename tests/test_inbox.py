@@ -59,12 +59,15 @@ async def test_a_silent_redis_is_noticed(server, run):
 
 
 async def test_a_loop_that_was_held_up_does_not_blame_redis(server, run):
-    async with listening(f"{server.url}?socket_timeout=2.2", run, patience=0) as (inbox, letters, task):
-        for count in (1, 2):
-            inbox.post(inbox.name, b"between two long steps")
-            await inbox.flush()
-            time.sleep(2.3)
-            await until(lambda count=count: task.done() or len(letters) == count)
+    """The reply needs many turns of the loop, and several of them outlast the timeout."""
+    async with listening(f"{server.url}?socket_timeout=1.5", run, patience=0) as (inbox, letters, task):
+        inbox.post(inbox.name, b"x" * 4_000_000)
+        await inbox.flush()
+        for _ in range(3):
+            time.sleep(1.6)
+            await asyncio.sleep(0)
+        assert not letters
+        await until(lambda: task.done() or letters)
         assert not task.done()
 
 

@@ -272,6 +272,53 @@ async def test_a_long_step_keeps_its_lease_and_a_hung_one_ends_the_worker(tiny, 
     await asyncio.wait_for(device.run(lambda: None), 30)  # a worker that has ended gives the thread back
 
 
+def gated(name, **options):
+    """A device whose every step waits for a release of `gate`, and the steps that have begun."""
+    device, gate, begun = Device(name, "cpu", None, slice(2, None), **options), threading.Semaphore(0), []
+    forward = device.model.forward
+    device.model.forward = lambda *step: (begun.append(step), gate.acquire(timeout=60), forward(*step))[-1]
+    return device, gate, begun
+
+
+async def test_a_full_worker_in_a_long_step_leaves_new_sessions_to_another(tiny, real_url, run):
+    device, gate, begun = gated(tiny(), cache_gib=600 * 1024 / 2**30)
+    async with (
+        serving(real_url, run, lambda link: Split(device, link)),
+        SplitClient(tiny(), 2, real_url, run, device="cpu") as client,
+        client.open(length=500) as first,
+    ):
+        step = asyncio.create_task(first.step(torch.ones(1, 128)))
+        await until(lambda: begun)
+        others = asyncio.gather(*(client.open(length=500).__aenter__() for _ in range(8)))
+        await asyncio.sleep(0.5)
+        async with chain(real_url, run, tiny(), [2]):
+            await asyncio.wait_for(others, 20)
+        assert not step.done()
+        gate.release()
+        await step
+
+
+async def test_long_steps_neither_delay_answers_nor_expire_sessions(tiny, real_url, run, monkeypatch, caplog):
+    monkeypatch.setattr("workers.split.batcher._BATCH_TOKENS", 1)
+    (device, gate, begun), hidden = gated(tiny(), cache_gib=0.05), torch.ones(1, 128)
+    async with (
+        serving(real_url, run, lambda link: Split(device, link, timeout=2.5)),
+        SplitClient(tiny(), 2, real_url, run, device="cpu") as client,
+        client.open() as one,
+        client.open() as two,
+        client.open() as bystander,
+    ):
+        steps = [asyncio.create_task(session.step(hidden)) for session in (one, two)]
+        gate.release()
+        await asyncio.wait_for(steps[0], 20)
+        await asyncio.sleep(3.5)
+        gate.release(2)
+        await steps[1]
+        await asyncio.sleep(0.1)
+        await bystander.step(hidden)
+    assert (len(begun), caplog.text) == (3, "")
+
+
 @pytest.mark.parametrize("victim", ["1:3", "3:"])
 async def test_a_killed_worker_is_replaced_after_five_tokens(tiny, real_url, run, processes, victim):
     def start(layers):

@@ -31,7 +31,7 @@ class Client(Redis):
                 self._idle.append(self._all[-1])
             connection = self._idle.pop()
             try:
-                async with self.deadline():
+                async with self._deadline():
                     if connection.is_connected and await _hung_up(connection):
                         await connection.disconnect(nowait=True)
                     await connection.send_packed_command(hiredis.pack_command((*name.split(), *args)))
@@ -40,24 +40,19 @@ class Client(Redis):
                 self._idle.append(connection)
 
     @asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
-        """In two halves, so that a loop that was held up has time to read what came meanwhile."""
-        loop, half = asyncio.get_running_loop(), self._timeout / 2
+    async def _deadline(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(None) as limit:
-                halfway = loop.call_later(half, lambda: limit.reschedule(loop.time() + half))
-                try:
-                    yield
-                finally:
-                    halfway.cancel()
+            async with asyncio.timeout(self._timeout):
+                yield
         except TimeoutError:
             raise exceptions.TimeoutError(f"no answer in {self._timeout:g} s") from None
 
     async def wire(self) -> Wire:
         """One more connection, which the caller closes."""
         connection = self.connection_pool.make_connection()
-        await connection.connect()
-        return Wire(connection)
+        async with self._deadline():
+            await connection.connect()
+        return Wire(connection, self._timeout)
 
     async def hang_up(self, busy_too: bool = False) -> None:
         for connection in list(self._all):

@@ -55,15 +55,13 @@ class Inbox:
             return self._reading(until) if time.monotonic() < until else None
 
         try:
-            async with redis.deadline():
-                if not self._wires:
-                    await redis.script_load(script("post").source)
-                    for _ in range(2):
-                        self._wires.append(await redis.wire())
-                    self._send()
-                await self._wires[1].ask(self._reading(until), read)
-            async with redis.deadline():
-                await self._wires[0].ask(self._posting())
+            if not self._wires:
+                await redis.script_load(script("post").source)
+                for _ in range(2):
+                    self._wires.append(await redis.wire())
+                self._send()
+            await self._wires[1].ask(self._reading(until), read)
+            await self._wires[0].ask(self._posting())
         except Exception:
             await self._hang_up()
             raise

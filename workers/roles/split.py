@@ -3,12 +3,13 @@
 from typing import Any
 
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.serving.role import Role
+from pipeline.serving.role import NotHere, Role
 from pipeline.streams.connection import Connection
 from workers.engine.checks import check_length
 from workers.engine.device import Device
 from workers.engine.host import Host
 from workers.split.messages import Open
+from workers.split.seats import Seats
 from workers.split.server import Server
 
 
@@ -20,12 +21,13 @@ class Split(Role[Open]):
     ) -> None:
         self._model, self._host, self._max_sessions = device.model, Host(device), max_sessions
         self._server = Server(device, connection.url, connection.run, timeout)
+        self._seats, self._full = Seats(self._model.store), False  # here, so that no step delays a refusal
         self.stage = f"split:{self._model.layers.start}:{self._model.layers.stop}"
         self._facts = device.report()
         self._facts["hidden_dtype"] = self._facts["dtype"]  # which the workers of one range must share
 
     def room(self, held: int) -> int:
-        return int(held < self._max_sessions and not self._server.full)
+        return int(held < self._max_sessions and not self._full)
 
     async def handle(self, job: Open) -> Open:
         for name in ("fingerprint", "dtype"):
@@ -34,11 +36,19 @@ class Split(Role[Open]):
                     f"{self.stage} serves {self._model.name} in {self._facts['dtype']}: another {name}"
                 )
         check_length(self._model.context, job.length, 0)
-        await self._host.call(self._server.hold(job))
+        if not self._seats.fits(job.length):
+            self._full = True
+            raise NotHere
+        with self._seats.reserve(job.length) as seat:
+            try:
+                await self._host.call(self._server.hold(job, seat))
+            finally:
+                self._full = False
         return job
 
     async def run(self) -> None:
         await self._host.run(self._server.run())
 
     def report(self) -> dict[str, Any]:
-        return {**self._facts, **self._server.report()}
+        pages = self._seats.pages
+        return {**self._facts, **self._server.report(), "cache": 1 - pages.free / pages.count}

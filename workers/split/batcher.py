@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -15,10 +14,10 @@ from pipeline.protocol.errors import NonFinite, PipelineError, SessionLost, TooL
 from workers.engine import sampler
 from workers.engine.device import Device, OutOfMemory
 from workers.engine.draws import Draw, Pick
-from workers.engine.pages import Pages
 from workers.model.attention import upload
 from workers.model.chunk import Chunk
 from workers.split.messages import Hidden
+from workers.split.seats import Seat
 
 _BATCH_TOKENS = 2048
 _BRIEF_SECONDS = 0.01  # so long may a batch hold up the event loop, to spare two changes of thread
@@ -26,14 +25,6 @@ _BATCHES_WITHOUT_LINGERING = 32  # after lingering in vain, as for clients that 
 _BROKEN = "the model's output held NaN or infinity"
 
 Outcome = Hidden | Pick | PipelineError | None
-
-
-@dataclass(eq=False)
-class Seat:
-    """One session's pages. Once it is left, its steps are dropped."""
-
-    pages: list[int]
-    left: bool = False
 
 
 class _Step(NamedTuple):
@@ -47,30 +38,19 @@ class _Step(NamedTuple):
 class Batcher:
     def __init__(self, device: Device) -> None:
         self._device, self.model = device, device.model
-        self.pages = Pages(self.model.store.pages, self.model.store.page_size)
         self.tokens = 0
         self._waiting: deque[_Step] = deque()
         self._expected: set[Seat] = set()  # answered by the last batch, and not back yet
         self._changed = asyncio.Event()
         self._impatience = 0
 
-    def fits(self, length: int) -> bool:
-        """Whether a session could have its pages now."""
-        if self.pages.needed(length) > self.pages.count:
-            most = self.pages.count * self.pages.size
-            raise TooLarge(f"the session needs {length} tokens, and the KV budget holds {most}")
-        return self.pages.needed(length) <= self.pages.free
-
     @contextmanager
-    def reserve(self, length: int) -> Iterator[Seat]:
-        """All at once, because a session's inputs are not kept here and could not be computed again."""
-        seat = Seat([self.pages.take() for _ in range(self.pages.needed(length))])
+    def serving(self, seat: Seat) -> Iterator[None]:
+        """After this, no batch waits for the seat."""
         try:
-            yield seat
+            yield
         finally:
-            seat.left = True
-            self.pages.release(seat.pages)
-            self._heard_from(seat)
+            self._stop_expecting(seat)
 
     def submit(
         self,
@@ -82,9 +62,9 @@ class Batcher:
     ) -> None:
         """`then` gets hidden states or, with the head, the `Pick` of `draw`; or else an error."""
         size = inputs.tokens if isinstance(inputs, Hidden) else len(inputs)
-        chunk = Chunk(seat.pages[: self.pages.needed(start + size)], start, size)
+        chunk = Chunk(seat.pages[: math.ceil((start + size) / self.model.store.page_size)], start, size)
         self._waiting.append(_Step(seat, chunk, inputs, draw, then))
-        self._heard_from(seat)
+        self._stop_expecting(seat)
 
     def step(self, seat: Seat, start: int, ids: list[int]) -> asyncio.Future[Hidden]:
         """For the front layers."""
@@ -102,8 +82,10 @@ class Batcher:
         most, brief, until = _BATCH_TOKENS, 0, 0.0
         while True:
             while not self._waiting:
+                if not self._expected:
+                    most = _BATCH_TOKENS  # in case memory ran out on the last load
                 await self._change()
-            await self._linger(until)
+            await self._linger(until, most)
             batch, size = self._take(most)
             if not batch:
                 continue
@@ -129,7 +111,7 @@ class Batcher:
             if settle:
                 await settle()
 
-    def _heard_from(self, seat: Seat) -> None:
+    def _stop_expecting(self, seat: Seat) -> None:
         self._expected.discard(seat)
         self._changed.set()
 
@@ -137,13 +119,13 @@ class Batcher:
         self._changed.clear()
         await self._changed.wait()
 
-    async def _linger(self, until: float) -> None:
+    async def _linger(self, until: float, most: int) -> None:
         """Sessions that take turns would do so for ever. Once those just answered are back, all go as one."""
         self._impatience -= 1
         if self._expected and self._impatience < 0 and (left := until - time.monotonic()) > 0:
             try:
                 async with asyncio.timeout(left):
-                    while self._expected:
+                    while self._expected and sum(step.chunk.size for step in self._waiting) < most:
                         await self._change()
             except TimeoutError:
                 self._impatience = _BATCHES_WITHOUT_LINGERING

@@ -22,6 +22,7 @@ from workers.model.text import Tokenizer
 from workers.split.batcher import Batcher
 from workers.split.link import Link
 from workers.split.messages import STEP_TOKENS, Hidden
+from workers.split.seats import Seats
 from workers.split.session import Session
 
 
@@ -72,7 +73,7 @@ class SplitClient:
         self._connection = Connection(url, run, patience=120)
         self._link = Link(self._connection, identity, range(layers, depth), worker_timeout)
         self._load = partial(Device, model, device, dtype, slice(0, layers), **front)
-        self._front: Batcher | None = None
+        self._front: tuple[Batcher, Seats] | None = None
         self._loading = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -134,12 +135,12 @@ class SplitClient:
         return job
 
     async def _decode(self, job: Group, index: int) -> AsyncGenerator[Token, None]:
-        front = await self._loaded()
+        front, seats = await self._loaded()
         sample, ending, began = job.samples[index], Ending(self._text, job), time.monotonic()
         ids, length, first = job.prompt_ids, len(job.prompt_ids) + ending.max_tokens - 1, 0.0
-        while not front.fits(length):
+        while not seats.fits(length):
             await asyncio.sleep(0.02)
-        with front.reserve(length) as seat:
+        with seats.reserve(length) as seat, front.serving(seat):
             async with self.open(job.sampling, length=length, prompt_ids=ids, index=index) as session:
                 while not sample.finish_reason:
                     parts = [
@@ -155,12 +156,13 @@ class SplitClient:
                     pace = (now - first) / max(1, len(sample.token_ids) - 1)
                     yield Token(pick.token, pick.logprob, "", sample, first - began, pace, session.bytes_sent)
 
-    async def _loaded(self) -> Batcher:
+    async def _loaded(self) -> tuple[Batcher, Seats]:
         async with self._loading:
             for task in self._tasks:
                 if task.done():
                     task.result()
             if not self._front:
-                self._front = Batcher(await asyncio.to_thread(self._load))
-                self._tasks.append(asyncio.create_task(self._front.run()))
+                batcher = Batcher(await asyncio.to_thread(self._load))
+                self._front = batcher, Seats(batcher.model.store)
+                self._tasks.append(asyncio.create_task(batcher.run()))
         return self._front

@@ -1,8 +1,7 @@
-"""The sessions of one split worker. All but `full` and `report` belong to the model's thread."""
+"""The sessions of one split worker. All but `report` belongs to the model's thread."""
 
 import asyncio
 import logging
-import time
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,13 +9,13 @@ from typing import Any
 from pipeline.protocol.codec import decode, encode, encode_fields
 from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost
 from pipeline.protocol.tasks import first_of
-from pipeline.serving.role import NotHere
 from pipeline.streams.connection import Connection
 from pipeline.streams.inbox import Inbox
 from workers.engine.device import Device
 from workers.engine.draws import Draw
-from workers.split.batcher import Batcher, Outcome, Seat
+from workers.split.batcher import Batcher, Outcome
 from workers.split.messages import STEP_TOKENS, Answer, Hidden, Open, Step
+from workers.split.seats import Seat
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 class _Session:
     opening: Open
     seat: Seat
-    used: float = field(default_factory=time.monotonic)
+    idle_ticks: int = 0  # not a clock, which would run on while a long step keeps letters from being read
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     position: int = 0  # where the next step begins
     computing: bool = False
@@ -38,28 +37,16 @@ class Server:
         self._model, self._batcher, self._inbox = device.model, Batcher(device), Inbox(self._connection)
         self._timeout = timeout
         self._sessions: dict[str, _Session] = {}
-        self.full = False
 
-    async def hold(self, job: Open) -> None:
+    async def hold(self, job: Open, seat: Seat) -> None:
         """Serves one session until it ends."""
-        if not self._batcher.fits(job.length):
-            self.full = True
-            raise NotHere
-        with self._batcher.reserve(job.length) as seat:
-            session = self._sessions[job.session] = _Session(job, seat)
-            try:
-                while not session.ended.is_set():
-                    if not session.position:  # said again until the client shows that it heard
-                        self._inbox.post(
-                            job.inbox, encode(Answer(session=job.session, inbox=self._inbox.name))
-                        )
-                    await first_of(session.ended.wait(), asyncio.sleep(min(1.0, self._timeout)))
-                    if not session.computing and time.monotonic() - session.used > self._timeout:
-                        raise SessionLost(f"the session was idle for {self._timeout:g} s")
-            finally:
-                self.full = False
-                if self._sessions.get(job.session) is session:
-                    del self._sessions[job.session]
+        session = self._sessions[job.session] = _Session(job, seat)
+        try:
+            with self._batcher.serving(seat):
+                await self._until_ended(session)
+        finally:
+            if self._sessions.get(job.session) is session:
+                del self._sessions[job.session]
 
     async def run(self) -> None:
         try:
@@ -68,12 +55,17 @@ class Server:
             await self._connection.close()
 
     def report(self) -> dict[str, Any]:
-        pages = self._batcher.pages
-        return {
-            "inbox": self._inbox.name,
-            "tokens": self._batcher.tokens,
-            "cache": 1 - pages.free / pages.count,
-        }
+        return {"inbox": self._inbox.name, "tokens": self._batcher.tokens}
+
+    async def _until_ended(self, session: _Session) -> None:
+        job, tick = session.opening, min(1.0, self._timeout)
+        while not session.ended.is_set():
+            if not session.position:  # said again until the client shows that it heard
+                self._inbox.post(job.inbox, encode(Answer(session=job.session, inbox=self._inbox.name)))
+            await first_of(session.ended.wait(), asyncio.sleep(tick))
+            if not session.computing and session.idle_ticks * tick >= self._timeout:
+                raise SessionLost(f"the session was idle for {self._timeout:g} s")
+            session.idle_ticks += 1
 
     def _receive(self, body: bytes) -> None:
         try:
@@ -112,7 +104,7 @@ class Server:
             )
 
     def _answer(self, session: _Session, step: Step, outcome: Outcome) -> None:
-        session.computing, session.used = False, time.monotonic()
+        session.computing, session.idle_ticks = False, 0
         if isinstance(outcome, PipelineError):
             self._fail(step, outcome)
             return
