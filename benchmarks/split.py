@@ -23,7 +23,7 @@ async def split(options):
             "sixteen": Ours(client.generate),
         }
         workload = {"unsplit": workloads.single, "split": workloads.single, "sixteen": workloads.sixteen}
-        found = await rates(contenders, workload, 4 * options.rounds, workloads.ROLLOUT_WARM_UP)
+        found = await rates(contenders, workload, 8 * options.rounds, workloads.ROLLOUT_WARM_UP)
     times, ratio = (
         [f"{1000 / found[name]:.1f} ms" for name in ("split", "unsplit")],
         found["unsplit"] / found["split"],
