@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pipeline import BadMessage, Group, InvalidRequest, PipelineError, Sample, Sampling
 from pipeline.client.jobs import make_job, route_for
 from pipeline.protocol import limits
-from pipeline.protocol.codec import decode, decode_outcome, encode
+from pipeline.protocol.codec import decode, decode_outcome, encode, encode_fields
 from pipeline.protocol.errors import TooLarge, UnknownFormat
 
 PLAIN = st.recursive(
@@ -127,3 +127,12 @@ def test_ready_made_samples_skip_generation():
 def test_the_pipeline_and_the_stub_import_no_torch():
     code = "import sys, pipeline.cli.main, workers.__main__; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_message_over_the_limit_keeps_its_own_error_code(monkeypatch):
+    monkeypatch.setattr("pipeline.protocol.limits.MESSAGE_BYTES", 100)
+    stops = ["x" * 50] * 4
+    for too_much in (lambda: encode(Sampling(stop=stops)), lambda: encode_fields(stop=stops)):
+        with pytest.raises(InvalidRequest, match="the limit is 100") as caught:
+            too_much()
+        assert caught.value.code == "too_large"

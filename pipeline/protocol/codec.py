@@ -46,9 +46,11 @@ def unpacker() -> Any:
 
 def encode(message: Message) -> bytes:
     try:
-        return encode_fields(**message.model_dump(exclude_defaults=True, context=WIRE))
+        body = pack({"v": FORMAT, **message.model_dump(exclude_defaults=True, context=WIRE)})
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"the message cannot be encoded: {error}") from None
+    _check_size(body)
+    return body
 
 
 def encode_fields(**fields: Any) -> bytes:

@@ -234,12 +234,10 @@ class Model:
         count = -(-len(ids) // size)
         self.store = Store(count + 1, size)
         pages = list(range(count, 0, -1))
-        parts = [
-            self._probe_step([Chunk([0], 0, 3), Chunk(pages, start, end - start)], ids[-3:] + ids[start:end])[
-                3:
-            ]
-            for start, end in pairwise(cuts)
-        ]
+        parts = []
+        for start, end in pairwise(cuts):
+            chunks = [Chunk([0], 0, 3), Chunk(pages, start, end - start)]
+            parts.append(self._probe_step(chunks, ids[-3:] + ids[start:end])[3:])
         found = torch.cat([*parts, self._probe_step([Chunk(pages, cuts[-1], 1)], ids[-1:])])
         if silent := set(self.layers) - self.store.layers.keys():
             raise ValueError(f"layer {min(silent)} does not use the attention interface")
