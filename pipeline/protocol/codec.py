@@ -46,11 +46,11 @@ def unpacker() -> Any:
 
 def encode(message: Message) -> bytes:
     try:
-        body = pack({"v": FORMAT, **message.model_dump(exclude_defaults=True, context=WIRE)})
+        return encode_fields(**message.model_dump(exclude_defaults=True, context=WIRE))
+    except TooLarge:
+        raise
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"the message cannot be encoded: {error}") from None
-    _check_size(body)
-    return body
 
 
 def encode_fields(**fields: Any) -> bytes:
