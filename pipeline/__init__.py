@@ -19,6 +19,7 @@ from pipeline.protocol.errors import (
     QueueFull,
     RedisUnavailable,
     RewardFailed,
+    Unavailable,
     VersionUnavailable,
     WorkerError,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "Sampling",
     "Scores",
     "Span",
+    "Unavailable",
     "VersionUnavailable",
     "WorkerError",
 ]

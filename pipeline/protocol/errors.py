@@ -5,6 +5,23 @@ from typing import ClassVar, Literal
 from pydantic import ValidationError
 
 _BY_CODE: dict[str, type["PipelineError"]] = {}
+# The connection errors of aiohttp, httpx, requests, urllib3, http.client and the OpenAI and Anthropic SDKs.
+# They go by name, as none of those packages need be installed.
+_CONNECTION_ERRORS = {
+    "APIConnectionError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectError",
+    "ConnectTimeout",
+    "ConnectTimeoutError",
+    "ConnectionError",
+    "IncompleteRead",
+    "NetworkError",
+    "RemoteProtocolError",
+    "Timeout",
+    "TimeoutException",
+    "gaierror",
+}
 
 
 class PipelineError(Exception):
@@ -91,6 +108,13 @@ class RewardFailed(PipelineError):
     fault = "worker"
 
 
+class Unavailable(PipelineError):
+    """A service that a reward or an agent needs is away, or limits its rate. The work waits for it."""
+
+    code = "unavailable"
+    fault = "worker"
+
+
 class BadWeights(InvalidRequest):
     """A policy version is damaged, or does not fit the model."""
 
@@ -168,6 +192,20 @@ class EngineDied(Requeue):
 def error_for(code: str, message: str) -> PipelineError:
     """Build the error that `code` names. An unknown code gives a plain `PipelineError`."""
     return _BY_CODE.get(code, PipelineError)(message)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Return whether an exception from a user's code, or one that caused it, says that a service is away."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(is_outage(member) for member in error.exceptions)
+    if isinstance(error, Unavailable) or any(cls.__name__ in _CONNECTION_ERRORS for cls in type(error).__mro__):
+        return True
+    for holder in error, getattr(error, "response", None):
+        status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
+        if isinstance(status, int):
+            return status == 429 or 500 <= status < 600
+    cause = error.__cause__ or getattr(error, "reason", None)  # urllib's URLError has a `reason`
+    return isinstance(cause, BaseException) and cause is not error and is_outage(cause)
 
 
 def explain(error: ValidationError) -> str:
