@@ -39,16 +39,17 @@ def _response(completion: Any, row: dict[str, Any]) -> str:
     if completion is None:
         raise ValueError(NO_TEXT)
     if isinstance(reply := row.get("parsed_replies"), dict):
-        return after_thinking(_content(reply))
+        return after_thinking(content_text(reply))
     if isinstance(completion, list):
         replies = [message for message in completion if message.get("role", "assistant") == "assistant"]
-        completion = _content(replies[-1]) if replies else ""
+        completion = content_text(replies[-1]) if replies else ""
     prompt = row.get("prompts")
     is_open = row.get("starts_in_thinking") or (isinstance(prompt, str) and opens_thinking(prompt))
     return after_thinking(str(completion), starts_in_thinking=bool(is_open))
 
 
-def _content(message: dict[str, Any]) -> str:
+def content_text(message: dict[str, Any]) -> str:
+    """Return a message's content as text, without its parts of other types."""
     content = message.get("content") or ""
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content if part.get("type", "text") == "text")

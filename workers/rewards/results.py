@@ -32,9 +32,17 @@ class CallLog:
         return parts
 
 
-def read_grades(result: Any, count: int, log: CallLog) -> list[Grade]:
-    """Return the grades in a list with an item for each sample, or in a dict of such lists."""
-    if isinstance(result, Mapping):
+def total(parts: Mapping[str, float]) -> float | None:
+    """Return the reward in a function's or an agent's dict: its `score`, or else the sum of its numbers."""
+    return parts.get("score", sum(parts.values())) if parts else None
+
+
+def read_grades(result: Any, count: int, log: CallLog, *, needs_score: bool = False) -> list[Grade]:
+    """Return the grades in a list with an item for each sample, or in a dict of such lists.
+
+    `needs_score` is for verl's forms, whose other numbers are metrics and must not be summed.
+    """
+    if isinstance(result, Mapping) and _is_list(result.get("score", [])):
         lists = {name: values for name, values in result.items() if _is_list(values)}
         result = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     if not _is_list(result):
@@ -43,15 +51,18 @@ def read_grades(result: Any, count: int, log: CallLog) -> list[Grade]:
         )
     if len(result) != count:
         raise ValueError(f"{len(result)} rewards for {count} completions")
-    return [replace(_grade(value), logged=log.parts(index, count)) for index, value in enumerate(result)]
+    grades = (_grade(value, needs_score) for value in result)
+    return [replace(grade, logged=log.parts(index, count)) for index, grade in enumerate(grades)]
 
 
-def _grade(value: Any) -> Grade:
-    """Read one sample's value. A dict's reward is its `score`, or else the sum of its numbers."""
+def _grade(value: Any, needs_score: bool) -> Grade:
+    """Read one sample's value."""
     parts = {}
     if isinstance(value, Mapping):
+        if needs_score and "score" not in value:
+            return Grade(error=f"a dict in verl's form needs the key 'score'; it has {list(value)!r:.80}")
         parts = {_name(key): number for key, item in value.items() if (number := _number(item)) is not None}
-        value = value.get("score", sum(parts.values()) if parts else None)
+        value = value.get("score", total(parts))
     if value is None:
         return Grade(parts=parts)
     try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.files.columns import tidy
-from workers.rewards.answers import ANSWER_COLUMNS
+from workers.rewards.answers import ANSWER_COLUMNS, content_text
 from workers.rewards.source import NO_TEXT
 
 
@@ -53,5 +53,19 @@ def _text(completion: Any) -> str:
     if completion is None:
         raise ValueError(NO_TEXT)
     if isinstance(completion, list):
-        return "\n".join(str(message.get("content") or "") for message in completion)
+        return "\n".join(map(_turn_text, completion))
     return str(completion)
+
+
+def _turn_text(message: dict[str, Any]) -> str:
+    """Return a message with its thinking and its calls, marked up in `hermes`, verl's default format."""
+    content = content_text(message)
+    if message.get("role") == "tool":
+        return f"<tool_response>\n{content}\n</tool_response>"
+    thinking = message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")
+    parts = [f"<think>\n{thinking}\n</think>\n" if thinking else "", content]
+    for call in message.get("tool_calls") or []:
+        function = call.get("function", call)
+        body = {"name": function.get("name"), "arguments": _struct(function.get("arguments"))}
+        parts.append(f"<tool_call>\n{json.dumps(body, ensure_ascii=False)}\n</tool_call>")
+    return "\n".join(filter(None, parts))

@@ -11,6 +11,7 @@ from pipeline.protocol.errors import UniformRewards
 from pipeline.protocol.summary import Summary
 from pipeline.runtime.tasks import first_of
 from workers.rewards import verl
+from workers.rewards.columns import columns
 from workers.rewards.results import CallLog, read_grades
 from workers.roles.reward import Reward
 
@@ -86,6 +87,36 @@ async def test_verls_functions(function):
     samples = await rewarded(f"{MODULE}:{function}", job)
     assert [sample.reward for sample in samples] == [5, None, 0]
     assert (samples[0].rewards, samples[1].reward_error) == ({"score": 5, "acc": 1}, "KeyError: 'raise'")
+
+
+@pytest.mark.parametrize("result", [[{"acc": 1, "length": 812}], {"acc": [1], "length": [812]}, [{}]])
+def test_a_dict_in_verls_form_needs_a_score(result):
+    [grade] = read_grades(result, 1, CallLog(), needs_score=True)
+    assert grade.reward is None
+    assert "needs the key 'score'" in grade.error
+
+
+def test_one_score_for_a_whole_group_is_refused():
+    with pytest.raises(TypeError, match="a reward for each sample"):
+        read_grades({"score": 1, "length": [812, 90]}, 2, CallLog())
+
+
+@pytest.mark.parametrize("arguments", [{"q": "Köln"}, '{"q": "K\\u00f6ln"}'])
+def test_verls_solution_has_an_episodes_thinking_and_calls(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": "Which river?"},
+        {"role": "assistant", "content": None, "reasoning_content": "Look it up.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "On the Rhine."}]},
+        {"role": "assistant", "content": "The Rhine.", "reasoning_content": "Found."},
+    ]
+    row = columns(make_job(messages[:1]), [Sample(messages=messages)])
+    assert verl.sample_arguments(row, 0, [])["solution_str"] == (
+        "<think>\nLook it up.\n</think>\n\n"
+        '<tool_call>\n{"name": "find", "arguments": {"q": "Köln"}}\n</tool_call>\n'
+        "<tool_response>\nOn the Rhine.\n</tool_response>\n"
+        "<think>\nFound.\n</think>\n\nThe Rhine."
+    )
 
 
 def test_verls_ground_truth_is_the_column_that_a_built_in_would_read():
