@@ -15,6 +15,8 @@ _POLICY = load_script("publishers", "policy")
 _REPORT_PUBLISHER = load_script("publishers", "report_publisher")
 
 PROMISE_SECONDS = 15
+TAKEOVER_SECONDS = 5.0  # of a publisher's silence, after which another may take its place
+_EXPERIMENT_SECONDS = 24 * 3600  # the name is needed only until the first version is announced
 
 
 class Announcement(BaseModel, frozen=True):
@@ -83,14 +85,23 @@ class VersionRegistry:
         )
         return PolicySnapshot(version, first_version, parse_publishers(publishers))
 
-    async def report(self, name: str, info: PublisherInfo, *, first_version: int) -> list[PublisherSnapshot]:
-        """Store a publisher's report, which lapses unless repeated. Returns the live publishers."""
-        arguments = name, PROMISE_SECONDS * 1000, first_version, info.model_dump_json(exclude_none=True)
-        return parse_publishers(await self._connection.call(_REPORT_PUBLISHER, *arguments))
+    async def report(self, name: str, info: PublisherInfo, *, first_version: int) -> PublisherSnapshot | None:
+        """Store a publisher's report, which lapses unless repeated, or return the one that is in its way."""
+        times = PROMISE_SECONDS * 1000, int(TAKEOVER_SECONDS * 1000)
+        arguments = name, *times, first_version, info.model_dump_json(exclude_none=True)
+        return next(iter(parse_publishers(await self._connection.call(_REPORT_PUBLISHER, *arguments))), None)
 
     async def leave(self, name: str) -> None:
         """Remove a publisher's report."""
-        await self._connection.call(_REPORT_PUBLISHER, name, 0, 0, "{}", outage_timeout=0)
+        await self._connection.call(_REPORT_PUBLISHER, name, 0, 0, 0, "{}", outage_timeout=0)
+
+    async def name_experiment(self, name: str) -> None:
+        """Give a run on a new Redis the name by which its publisher finds its old versions in the store."""
+        await self._connection.call(_POLICY_CHANGED, "experiment", name, _EXPERIMENT_SECONDS * 1000)
+
+    async def experiment(self) -> bytes | None:
+        """Return what `name_experiment` stored."""
+        return await self._connection.retry(lambda: self._redis.get(f"{self._prefix}experiment"))
 
     async def wait_beyond(self, version: int) -> None:
         """Return when a later version is announced, and after a second at the latest."""

@@ -5,9 +5,11 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
@@ -19,7 +21,22 @@ from workers.weights.failures import MissingFile
 from workers.weights.watchdog import Progress, Watchdog
 
 WRITE_SILENCE_TIMEOUT = 300.0  # a network file system may send a whole shard only as it is closed
-_FOLDER_PATTERN = r"v(\d{8,})-[0-9a-f]{8}"
+_FOLDER_PATTERN = r"v(\d{8,})-([0-9a-f]{8})([0-9a-f]{8})?"  # the number, the experiment's mark, and a token
+
+
+class Folder(NamedTuple):
+    """A version's folder, and what its name says."""
+
+    path: str
+    number: int
+    mark: str
+    is_old: bool  # from before experiments had marks
+
+    @classmethod
+    def parse(cls, path: str) -> Self | None:
+        """Return None if the path or URL is not that of a version."""
+        match = re.search(f"/{_FOLDER_PATTERN}/?$", path)
+        return cls(path, int(match[1]), match[2], is_old=not match[3]) if match else None
 
 
 class Manifest(BaseModel):
@@ -36,27 +53,31 @@ class StoreFiles:
     """Lists, writes and deletes the folders of one run's versions."""
 
     def __init__(self, url: str) -> None:
+        _check_url(url)
         self._fs, self._root = _open(url)
-        self.url: str = self._fs.unstrip_protocol(self._root)
+        # Workers need a folder's absolute path. Any other URL stays as it is, since fsspec drops its host.
+        is_local = isinstance(self._fs, LocalFileSystem)
+        self.url: str = self._fs.unstrip_protocol(self._root) if is_local else url
 
-    def folders(self) -> list[tuple[int, str]]:
-        """Return the number and path of each version, finished or not."""
+    def folders(self) -> list[Folder]:
+        """Return the folder of each version, finished or not."""
         try:
             paths = Watchdog().call(lambda: self._fs.ls(self._root, detail=False))
         except FileNotFoundError:
+            self._check_bucket()
             return []
-        matches = {path: re.search(f"/{_FOLDER_PATTERN}/?$", path) for path in paths}
-        return [(int(match[1]), path) for path, match in matches.items() if match]
+        return [folder for path in paths if (folder := Folder.parse(path))]
 
-    def write(self, number: int, parts: list[dict[str, Tensor]], manifest_json: bytes) -> str:
+    def write(self, number: int, mark: str, parts: list[dict[str, Tensor]], manifest_json: bytes) -> str:
         """Write a version's shards and then its manifest to a new folder, and return its URL."""
-        folder_name = f"v{number:08d}-{secrets.token_hex(4)}"
+        folder_name = f"v{number:08d}-{mark}{secrets.token_hex(4)}"
         folder = f"{self._root}/{folder_name}"
 
         def write_shard(index: int, progress: Progress) -> None:
             with self._fs.open(_shard_path(folder, index), "wb", block_size=shards.BLOCK_BYTES) as file:
                 shards.write(file, parts[index], progress)
 
+        self._check_bucket()
         Watchdog().call(lambda: self._fs.makedirs(folder, exist_ok=True))
         Watchdog(WRITE_SILENCE_TIMEOUT).map(write_shard, range(len(parts)))
         Watchdog().call(lambda: self._fs.pipe_file(f"{folder}/manifest.json", manifest_json))
@@ -70,6 +91,12 @@ class StoreFiles:
                 self._fs.rm(path, recursive=True)
 
         Watchdog().map(delete_folder, paths)
+
+    def _check_bucket(self) -> None:
+        """Refuse a bucket that is not there, which `makedirs` would create. Only object stores have one."""
+        bucket = self._root.partition("/")[0]
+        if bucket and not Watchdog().call(lambda: self._fs.exists(bucket)):
+            raise FileNotFoundError(f"the bucket {bucket!r} does not exist, or cannot be reached")
 
 
 class VersionFiles:
@@ -120,6 +147,14 @@ class VersionFiles:
         except FileNotFoundError as error:
             self._manifest_json(self._folder_name)
             raise MissingFile(f"a file is missing: {error}") from error
+
+
+def _check_url(url: str) -> None:
+    """Refuse a store's URL that would be misread, or that must not be announced to the run."""
+    if re.match(r"(?!file:)\w+:/[^/]", url):  # as `Path` leaves it
+        raise ValueError("a URL needs two slashes after its scheme; pass it as a string, not as a Path")
+    if "://" in url and (urlsplit(url).password or "?" in url):
+        raise ValueError("its URL has a password or a query; give those in fsspec's configuration")
 
 
 def _open(url: str) -> tuple[Any, str]:

@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import re
+import socket
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +41,7 @@ class Publisher:
     """Publishes a trainer's weights as the run's policy versions.
 
     Use it as `with Publisher(store, url, run) as publisher`, from one process of the trainer,
-    or from all its ranks with `publish_collective`.
+    or from all its ranks with `publish_collective`. A run takes one publisher at a time.
 
     Args:
         store: a folder that all workers can read, or an fsspec URL.
@@ -65,7 +68,7 @@ class Publisher:
         self._report = PublisherReport(self._versions)
         try:
             self._store = WeightStore(f"{str(store).rstrip('/')}/{run}")
-            self._last_number = max((number for number, _ in self._store.folders()), default=0)
+            self._last_number = self._store.last_number()
         except Exception as error:
             raise InvalidRequest(f"cannot use the weight store: {one_line(error)}") from error
         self._last_written = Version()
@@ -162,6 +165,7 @@ class Publisher:
         """Give the weights the next version number, promise it to the run, and see that it gets written."""
         if self._writer and self._writer.done():
             await self._join_writer()
+        await self._report.claim()
         self._last_number = max(self._last_number, await self._versions.current()) + 1
         if self._report.failure:  # the writer failed during that await
             await self._join_writer()
@@ -194,9 +198,12 @@ class Publisher:
         # A worker that refused a version can only recover from a full one.
         needs_full = any(worker.refused for worker in await self._generate_workers())
         parent = None if needs_full else previous
-        self._last_written = await self._write_with_retries(number, tensors, parent)
+        self._store.adopt(previous, await self._versions.experiment() or _location(self._connection.url))
+        version = await self._write_with_retries(number, tensors, parent)
 
-        written = self._last_written.announcement
+        await self._report.claim()  # another may have taken over while this process was frozen
+        self._last_written = version
+        written = version.announcement
         if not written or await self._versions.announce(written) != written:
             raise PipelineError(f"version {number} was overtaken: another publisher is at work on this run")
 
@@ -262,6 +269,12 @@ class Publisher:
             with suppress(PipelineError):
                 await self._versions.announce(self._last_written.announcement)
                 await self._report.send()
+
+
+def _location(url: str) -> bytes:
+    """Name a Redis by this machine and its URL without passwords. A loss of its data changes neither."""
+    address = re.sub(r"(?<=//).*@|password=[^&]*", "", url)
+    return f"{socket.gethostname()} {uuid.getnode()} {address}".encode()
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -1,18 +1,19 @@
-"""What a publisher tells its run: the version that it is writing, and what holds that up or made it fail."""
+"""What a publisher tells its run: the version that it is writing, and what holds that up or made it fail.
+
+The report is also a lease. A run has one publisher, and another takes its place only once it has gone silent.
+"""
 
 import asyncio
-import logging
 import time
 from contextlib import suppress
 
-from pipeline.protocol.errors import RedisUnavailable
+from pipeline.protocol.errors import InvalidRequest, RedisUnavailable
 from pipeline.protocol.status import PublisherInfo
 from pipeline.runtime.child import unique_name
 from pipeline.streams.versions import PublisherSnapshot, VersionRegistry
 
-log = logging.getLogger(__name__)
-
 _SLOW_WRITE_SECONDS = 5.0  # from then on a write is shown in `status`
+_CLAIM_POLL_SECONDS = 0.1
 
 
 class PublisherReport:
@@ -26,22 +27,24 @@ class PublisherReport:
         self._versions = versions
         self._name = unique_name()
         self._first_version = 0
-        self._others_at_start: dict[str, int] | None = None  # when the report of each was to expire
-        self._warned_of: set[str] = set()
+        self._holds_run = False
         self._lock = asyncio.Lock()  # or a promise could overtake its withdrawal
+
+    async def claim(self) -> None:
+        """Become or remain the run's publisher. If there is another, wait to see whether it is alive."""
+        first_seen = None
+        while other := await self._send(claim=True):
+            first_seen = first_seen or other
+            if other != first_seen:
+                raise InvalidRequest(
+                    f"another publisher ({other.name}) is at work on this run; close it or use another run. "
+                    "The ranks of one trainer publish from one process, or with `publish_collective`"
+                )
+            await asyncio.sleep(_CLAIM_POLL_SECONDS)
 
     async def send(self) -> None:
         """Send the report and renew the promise. Both lapse unless this is repeated."""
-        async with self._lock:
-            self._first_version = self._first_version or self.promised
-            if not self._first_version:
-                return
-            info = self.failure or PublisherInfo(problem=self._problem())
-            self._warn_of_others(
-                await self._versions.report(self._name, info, first_version=self._first_version)
-            )
-            if self.promised:
-                await self._versions.promise(self.promised)
+        await self._send(claim=False)
 
     async def fail(self, version: int, problem: str) -> None:
         """Tell the trainers that a version will not come, and then let the workers go on without it."""
@@ -49,15 +52,31 @@ class PublisherReport:
         self.failure = PublisherInfo(failed=version, problem=problem)
         with suppress(RedisUnavailable):
             await self.send()
-            await self._versions.promise(0)
+            if self._holds_run:
+                await self._versions.promise(0)
 
     async def withdraw(self) -> None:
         """Remove the report, and the promise of a version that is still unwritten."""
         with suppress(RedisUnavailable):
-            if self._first_version:
+            if self._holds_run:
+                if self.promised:
+                    await self._versions.promise(0)
                 await self._versions.leave(self._name)
-            if self.promised:
-                await self._versions.promise(0)
+
+    async def _send(self, *, claim: bool) -> PublisherSnapshot | None:
+        """Report, or return the publisher that holds the run. Only a `claim` can begin to hold it."""
+        async with self._lock:
+            if not (claim or self._holds_run):
+                return None
+            self._first_version = self._first_version or self.promised
+            info = self.failure or PublisherInfo(problem=self._problem())
+            other = await self._versions.report(self._name, info, first_version=self._first_version)
+            self._holds_run = not other
+            if other:
+                self._first_version = 0
+            elif self.promised:
+                await self._versions.promise(self.promised)
+            return other
 
     def _problem(self) -> str | None:
         seconds = 0 if self.writing_since is None else time.monotonic() - self.writing_since
@@ -65,17 +84,3 @@ class PublisherReport:
             return None
         problem = f"has waited {seconds:.0f} s for the weight store"
         return f"{problem}: {self.store_error}" if self.store_error else problem
-
-    def _warn_of_others(self, publishers: list[PublisherSnapshot]) -> None:
-        """Warn of each publisher that has reported since this one began. One that has not may be dead."""
-        others = {one.name: one.expires_at for one in publishers if one.name != self._name}
-        if self._others_at_start is None:
-            self._others_at_start = others
-        for name, expires_at in others.items():
-            if expires_at != self._others_at_start.get(name) and name not in self._warned_of:
-                self._warned_of.add(name)
-                log.warning(
-                    "another publisher (%s) is at work on this run, so the workers alternate between its "
-                    "weights and these; publish from one process, or give each trainer a run of its own",
-                    name,
-                )

@@ -4,10 +4,14 @@ A version is either full or a delta on its parent. Its manifest has a checksum f
 the tensor as it was last stored whole and each patch since. So a reader ends with exactly the publisher's
 bits or with an error, and both sides hash only what is stored.
 
+Experiments that each have a Redis may share a store and a run name. So a version's folder carries the mark of
+its experiment, and only that experiment deletes it.
+
 A store that is away or silent raises `OSError`, and a damaged version raises `BadWeights`.
 """
 
 import hashlib
+import secrets
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +23,7 @@ from pipeline.protocol.errors import BadWeights
 from pipeline.streams.versions import Announcement
 from workers.weights import buffers, delta, shards
 from workers.weights.delta import Change, Patch
-from workers.weights.files import Manifest, StoreFiles, VersionFiles
+from workers.weights.files import Folder, Manifest, StoreFiles, VersionFiles
 from workers.weights.watchdog import Watchdog
 
 _FORMAT: Literal[2] = 2  # in format 1, a checksum was that of the whole tensor even after a patch
@@ -56,10 +60,16 @@ class WeightStore:
 
     def __init__(self, url: str) -> None:
         self._files = StoreFiles(url)
+        self._mark = secrets.token_hex(4)
 
-    def folders(self) -> list[tuple[int, str]]:
-        """Return the number and path of each version, finished or not."""
-        return self._files.folders()
+    def adopt(self, latest: Announcement | None, experiment: bytes) -> None:
+        """Take on the mark of the run's latest version or, if it has none, that of the experiment's name."""
+        folder = Folder.parse(latest.url) if latest else None
+        self._mark = folder.mark if folder else hashlib.sha256(experiment).hexdigest()[:8]
+
+    def last_number(self) -> int:
+        """Return the highest number of any version, finished or not, or 0."""
+        return max((folder.number for folder in self._files.folders()), default=0)
 
     def write(self, number: int, tensors: dict[str, Tensor], parent: Version | None) -> Version:
         """Write a version: as a delta on `parent` if that saves a tenth or more, and otherwise in full."""
@@ -79,7 +89,7 @@ class WeightStore:
             format=_FORMAT, parent=parent.folder_name, depth=depth, shards=len(parts), checksums=checksums
         )
         manifest_json = manifest.model_dump_json().encode()
-        url = self._files.write(number, parts, manifest_json)
+        url = self._files.write(number, self._mark, parts, manifest_json)
         announcement = Announcement(
             version=number,
             base=base,
@@ -93,8 +103,15 @@ class WeightStore:
         return announcement.url.rpartition("/")[0] == self._files.url
 
     def delete_before(self, number: int) -> None:
-        """Delete every version below `number`."""
-        self._files.delete([path for version, path in self.folders() if version < number])
+        """Delete this experiment's versions below `number`.
+
+        An old folder's mark is a random token. If that was adopted, the old folders before it go with it.
+        """
+        folders = [folder for folder in self._files.folders() if folder.number < number]
+        own = [folder for folder in folders if folder.mark == self._mark]
+        adopted = max((folder.number for folder in own if folder.is_old), default=0)
+        own += [folder for folder in folders if folder.is_old and folder.number < adopted]
+        self._files.delete([folder.path for folder in own])
 
 
 def read(

@@ -1,15 +1,24 @@
-"""What a trainer hears when publishing is held up, fails, or meets another publisher."""
+"""What a trainer hears when publishing is held up, fails, or meets another publisher or experiment."""
 
 import asyncio
+import shutil
 import threading
+from pathlib import Path
 
+import pyarrow.fs
 import pytest
+import redis
 import torch
+from fsspec.implementations.arrow import HadoopFileSystem
 
-from pipeline import BadWeights, Pipeline, PipelineError, VersionUnavailable
+from pipeline import BadWeights, InvalidRequest, Pipeline, PipelineError, VersionUnavailable
+from pipeline.streams import versions
+from pipeline.streams.connection import Connection
+from pipeline.streams.versions import VersionRegistry
 from tests.pipeline.client.test_consumer import generator, submit
 from tests.support.processes import until
 from tests.support.serving import serving, state
+from tests.workers.weights.test_store import FIXTURES, announced
 from workers import Publisher
 from workers.weights import publisher_report, store
 
@@ -100,21 +109,138 @@ async def test_a_write_that_hangs_is_shown(any_url, run, tmp_path, monkeypatch):
     assert await problems(any_url, run) == []
 
 
-@pytest.mark.expect_log("another publisher")
-def test_two_publishers_on_one_run_are_both_warned(any_url, run, tmp_path, caplog):
-    with Publisher(tmp_path, any_url, run) as one, Publisher(tmp_path, any_url, run) as two:
-        for step, publisher in enumerate([one, two] * 2):
-            publisher.publish(weights(step))
-            publisher.wait()
-    warned_of = [record.args[0] for record in caplog.records if "another publisher" in record.msg]
-    assert sorted(warned_of) == sorted([one._report._name, two._report._name])
+def publish(publisher, *values):
+    for value in values:
+        version = publisher.publish(weights(value))
+        publisher.wait()
+    return version
 
 
-def test_a_killed_publisher_and_one_that_never_publishes_cause_no_warning(any_url, run, tmp_path, caplog):
-    with Publisher(tmp_path, any_url, run) as killed, Publisher(tmp_path, any_url, run):
-        killed.publish(weights(0))
-        killed.wait()
-        killed._heartbeat_task.get_loop().call_soon_threadsafe(killed._heartbeat_task.cancel)
-        with Publisher(tmp_path, any_url, run) as restarted:
-            assert [restarted.publish(weights(step)) for step in (1, 2)] == [2, 3]
-    assert not caplog.records
+def silence(publisher):
+    """Stop a publisher's heartbeat, as a kill or a freeze does."""
+    publisher._heartbeat_task.get_loop().call_soon_threadsafe(publisher._heartbeat_task.cancel)
+
+
+async def served(url, run):
+    """Return the value of the weights that a new worker of the run would load."""
+    async with Connection(url, run) as connection:
+        return store.read(await VersionRegistry(connection).announce(), store.Version()).tensors["w"][0]
+
+
+def numbers(folder):
+    return sorted(int(path.name[1:9]) for path in folder.iterdir())
+
+
+def lose_data(url, run):
+    with redis.Redis.from_url(url, protocol=2) as client:
+        client.delete(*client.keys(f"rollstream:{{{run}}}:*"))
+
+
+async def test_a_second_live_publisher_is_refused_until_the_first_closes(any_url, run, tmp_path):
+    with Publisher(
+        tmp_path, any_url, run
+    ) as second:  # like a rank that never publishes, it is in no one's way
+        with Publisher(tmp_path, any_url, run) as first:
+            publish(first, 1)
+            with pytest.raises(InvalidRequest, match="another publisher"):
+                second.publish(weights(-1))
+            assert await served(any_url, run) == 1
+            assert publish(first, 2) == 2
+        assert publish(second, 3) == 3
+
+
+@pytest.mark.expect_log("version 2 was not published: another publisher")
+async def test_a_restarted_publisher_takes_over_and_a_frozen_one_announces_no_more(
+    any_url, run, tmp_path, monkeypatch
+):
+    gate, write = threading.Event(), store.WeightStore.write
+
+    def freeze_in_version_2(self, number, *rest):
+        assert number != 2 or gate.wait(30)
+        return write(self, number, *rest)
+
+    monkeypatch.setattr(store.WeightStore, "write", freeze_in_version_2)
+    with Publisher(tmp_path, any_url, run) as frozen, Publisher(tmp_path, any_url, run) as restarted:
+        publish(frozen, 1)
+        silence(frozen)
+        frozen.publish(weights(2))
+        with monkeypatch.context() as patch:
+            patch.setattr(versions, "TAKEOVER_SECONDS", 0.2)
+            restarted._thread.block_on(restarted._report.claim())
+        gate.set()
+        with pytest.raises(InvalidRequest, match="another publisher"):
+            frozen.wait()
+        assert await served(any_url, run) == 1
+        publish(restarted, 3)
+        assert await served(any_url, run) == 3
+        assert await problems(any_url, run) == []
+
+
+async def test_experiments_that_share_a_store_and_a_run_name_keep_their_versions(any_url, run, tmp_path):
+    one, two = f"{any_url}/1", f"{any_url}/2"
+    with Publisher(tmp_path, one, run, full_every=1) as first:
+        publish(first, 1)
+        with Publisher(tmp_path, two, run, full_every=1) as second:
+            publish(second, 20, 30, 40, 50)
+        assert await served(one, run) == 1
+        publish(first, *range(2, 9))
+    assert (await served(one, run), await served(two, run)) == (8, 50)
+    assert numbers(tmp_path / run) == [4, 5, 7, 8]
+
+
+@pytest.mark.parametrize("restart", ["on another host", "with an empty Redis", "both, under a name"])
+async def test_a_restarted_trainer_deletes_its_predecessors_versions(
+    any_url, run, tmp_path, monkeypatch, restart
+):
+    for step in range(3):
+        if restart != "with an empty Redis":
+            monkeypatch.setattr("socket.gethostname", lambda step=step: f"host-{step}")
+        if step and restart != "on another host":
+            lose_data(any_url, run)
+        if restart == "both, under a name":
+            async with Connection(any_url, run) as connection:
+                await VersionRegistry(connection).name_experiment("mine")
+        with Publisher(tmp_path, any_url, run, full_every=1) as publisher:
+            assert publish(publisher, 0, step) == 2 * step + 2
+        assert await served(any_url, run) == step
+    assert numbers(tmp_path / run) == [5, 6]
+
+
+@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("is_ours", [True, False])
+async def test_versions_without_a_mark_are_deleted_only_by_their_run(any_url, run, tmp_path, format, is_ours):
+    folder = shutil.copytree(FIXTURES / f"weights-{format}", tmp_path / run)
+    if is_ours:
+        async with Connection(any_url, run) as connection:
+            await VersionRegistry(connection).announce(announced(max(folder.iterdir())))
+    for value in 3, 4:
+        with Publisher(tmp_path, any_url, run, full_every=1) as publisher:
+            assert publish(publisher, value) == value
+    assert numbers(folder) == ([3, 4] if is_ours else [1, 2, 3, 4])
+
+
+async def test_a_stores_url_keeps_its_host(any_url, run, tmp_path, monkeypatch):
+    def folder_for_host(host, port, **_):
+        return pyarrow.fs.SubTreeFileSystem(f"{tmp_path}/{host}-{port}", pyarrow.fs.LocalFileSystem())
+
+    monkeypatch.setattr(pyarrow.fs, "HadoopFileSystem", folder_for_host)
+    monkeypatch.setattr(HadoopFileSystem, "cachable", False)
+    with Publisher("hdfs://namenode:8020/w", any_url, run, full_every=2) as publisher:
+        publish(publisher, 1, 2, 3, 4)
+        assert publisher._last_written.depth == 1
+    assert await served(any_url, run) == 4
+    assert numbers(tmp_path / "namenode-8020" / "w" / run) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        (Path("memory://bucket/w"), "two slashes"),
+        ("memory://user:secret@host/w", "password"),
+        ("memory://bucket/w?token=secret", "query"),
+    ],
+)
+def test_a_stores_url_that_would_be_misread_or_leak_is_refused(any_url, run, url, cause):
+    with pytest.raises(InvalidRequest, match=cause) as refusal:
+        Publisher(url, any_url, run)
+    assert "secret" not in str(refusal.value)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pipeline import BadWeights, Pipeline, PipelineError, Sampling, VersionUnavailable
+from pipeline import BadWeights, InvalidRequest, Pipeline, PipelineError, Sampling, VersionUnavailable
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import VersionRegistry
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, build, ids, oracle, plain, save
@@ -323,7 +323,6 @@ async def test_the_command_publishes_an_adapter_folder(tiny, rig, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.expect_log("another publisher")  # the command, if it lives through a heartbeat
 async def test_the_command_converts_checkpoint_names_and_sends_a_delta(tiny, rig, tmp_path):
     def publish(folder):
         flags = "--store", rig.folder, "--redis", rig.url, "--run", rig.run
@@ -331,6 +330,7 @@ async def test_the_command_converts_checkpoint_names_and_sends_a_delta(tiny, rig
 
     model = build("mixtral")
     await rig.publish(model)
+    rig.publisher.close()
     folder = save(perturb(model, 0), tmp_path / "good")
     assert (await publish(folder)).stdout == "2\n"
     assert json.loads((rig.versions()[2] / "manifest.json").read_text())["depth"] == 1
@@ -346,7 +346,7 @@ async def test_the_command_converts_checkpoint_names_and_sends_a_delta(tiny, rig
 
 
 @pytest.mark.slow
-async def test_s3_is_a_store(tiny, rig, monkeypatch):
+async def test_s3_is_a_store_and_a_mistyped_bucket_is_refused(tiny, rig, monkeypatch):
     import fsspec
     from moto.server import ThreadedMotoServer
 
@@ -357,6 +357,9 @@ async def test_s3_is_a_store(tiny, rig, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "test", "secret": "test", "endpoint_url": endpoint})
     try:
         fsspec.filesystem("s3").mkdir("weights")
+        with pytest.raises(InvalidRequest, match="the bucket 'wieghts' does not exist"):
+            Publisher("s3://wieghts/policy", rig.url, rig.run)
+        assert fsspec.filesystem("s3").ls("", refresh=True) == ["weights"]
         model = build()
         with Publisher("s3://weights/policy", rig.url, rig.run, full_every=2) as publisher:
             for seed in range(4):
