@@ -32,6 +32,7 @@ class ClassifierSource:
     """Scores the samples of all the groups that the worker holds, in batches of similar length."""
 
     max_jobs = 64
+    pointwise = True
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class ClassifierSource:
     ) -> None:
         """Load the model. A batch has at most `step_tokens` with its padding; a longer sample runs alone."""
         config = architecture.load_config(name)
+        self.digest = architecture.fingerprint(config) or ""
         self._thread = ModelThread(threads, stall_timeout)
         with loading_within_share(device, memory_share):
             self._model = self._thread.thread.submit(Classifier, config, device, dtype).result()

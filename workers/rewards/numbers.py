@@ -6,6 +6,9 @@ from collections import deque
 from decimal import Decimal
 from fractions import Fraction
 
+FLOAT_ERROR = Fraction(1, 10**14)  # relative; a data set keeps 1/3 as 0.3333333333333333
+BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+
 _SIGNS = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
@@ -56,12 +59,22 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 # What makes a number a part of an expression with another value, such as a root or a power.
-_OPERATOR_BEFORE = re.compile(r"(?:\\sqrt(?:\[\d\])?\s?[{(]?|sqrt\(|√\(?|\^[{(]?|\}\{|frac\{|/)\Z")
-_OPERATOR_AFTER = re.compile(r"\s?(?:\\pi|pi\b|π|\\?sqrt|√|\^|[²³])")
-# Endings after which the last number is not the whole answer.
-_SCALE_OR_TUPLE = re.compile(
-    r"(?:\d[ ~]?(?:\\text\{ ?)?(?:hundred|thousand|[mb]illion|trillion)\b\D*|\d, ?-?[\d./]+[)\]]\D*)\Z"
+_OPERATOR_BEFORE = re.compile(
+    r"""(?:
+        \\sqrt(?:\[\d\])?\s?[{(]? | sqrt\( | √\(? | \^[{(]? | \}\{ | frac\{ | overline\{ | /
+        | \d_\{? | \d:                                                     # a base, a time or a ratio
+        | (?:\b|\\)(?:log|ln|sin|cos|tan|exp)\ ?[{(]?
+        | (?:[\d)}]|(?<![a-zA-Z])[a-z]|\\pi)\ ?(?:[+\u00d7\u00b1]|\\times|\\cdot|\\pm)\ ?
+        | \d\ ?\*\ ? | (?:(?<![a-zA-Z'])[a-z]|\\pi)\ ?-\ ?
+    )\Z""",
+    re.VERBOSE,
 )
+_OPERATOR_AFTER = re.compile(r"\s?(?:\\pi|pi\b|π|\\?sqrt|√|\^|[²³]|[-+]\s?[a-z]\b)|i\b")
+_IN_LIST = re.compile(r"\d(?:\\?[^\w\s,;])*\s?(?:[,;]|,? and|,? or)\s*(?:\\[()]|[a-z]\s?=\s?)*\Z")
+_CLOSING_BRACKET = re.compile(r"\s*(?:\\right)?(?:[)\]]|\\\})")
+_POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = re.compile(rf"(?<=\d)(?:[ ~]|\\[ ,])?(\\text\{{ ?|\()?({'|'.join(_POWERS)})\b(?(1)[}})]?)")
+_REMARK = re.compile(r"(?<=[\d%}])\s+\((?![^()]*(?:\bpi\b|[+\\]))(?:[^\d()]|(?<=[a-z^])[23]\b)+\)\.?\Z")
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox|[%,;!()\[\] ])|[{}%*~]")
 _LABEL = re.compile(r"(?:[^\W\d]|[\s:=\uff1a])*")
 _UNIT = re.compile(r"(?:(?:\s|[a-zA-Z]{2})(?:[^\W\d]|[\s/])*)?[.\u3002]?\s*")
@@ -74,18 +87,29 @@ def plain_digits(text: str) -> str:
     return _SCRIPT_BOUNDARY.sub(" ", text)
 
 
+def plain_numbers(text: str) -> str:
+    """Return a text with `plain_digits`, commas between thousands, and "million" and the like as powers."""
+    text = _THOUSANDS_SEPARATOR.sub(",", plain_digits(text))
+    return _SCALE.sub(lambda scale: rf"\times10^{{{_POWERS[scale[2]]}}}", text)
+
+
 def bare_number(text: str) -> Fraction | None:
     """Return the value of a text that is a number and nothing else."""
     match = _NUMBER.fullmatch(plain_digits(text).strip())
     return _value(match) if match else None
 
 
-def final_number(text: str) -> Fraction | None:
-    """Return a text's last number, or None if there is none or it is part of a root, a power or the like."""
+def final_number(text: str, *, alone: bool = False) -> Fraction | None:
+    """Return a text's last number, or None if there is none or it is part of a formula or a tuple.
+
+    With `alone`, the end of a list without brackets, as in "2 or 7", gives None too.
+    """
     text = _simplify(text)
     for match in deque(_NUMBER.finditer(text), maxlen=1):
         before = text[max(0, match.start() - 16) : match.start()]
-        if not _OPERATOR_BEFORE.search(before) and not _OPERATOR_AFTER.match(text, match.end()):
+        in_formula = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(text, match.end())
+        in_list = _IN_LIST.search(before) and (alone or _CLOSING_BRACKET.match(text, match.end()))
+        if not in_formula and not in_list:
             return _value(match)
     return None
 
@@ -93,36 +117,43 @@ def final_number(text: str) -> Fraction | None:
 def stated_number(answer: str) -> Fraction | None:
     """Return the number that an answer states: alone, with a label or a unit, or last in a worked solution.
 
-    A pair, an interval, a formula or "10 million" states none.
+    A pair, an interval or a formula states none. Nor does "10 million", whose question may ask for millions.
     """
-    boxed = _last_box(answer)
-    answer = boxed or answer
-    if _SCALE_OR_TUPLE.search(answer):
+    boxed = [content for content, _ in boxes(answer)]
+    answer = boxed[-1] if boxed else answer
+    if (scales := list(_SCALE.finditer(answer))) and not re.search(r"\d", answer[scales[-1].end() :]):
         return None
-    if not boxed and _PROSE.search(answer):
-        return final_number(answer)
+    answer = _REMARK.sub("", answer)
     text = _simplify(answer)
     match = _NUMBER.search(text)
     if not match:
         return None
     label, unit = (_TEXT_COMMAND.sub(" ", part) for part in (text[: match.start()], text[match.end() :]))
-    return final_number(answer) if _LABEL.fullmatch(label) and _UNIT.fullmatch(unit) else None
+    is_one_number = _LABEL.fullmatch(label) and _UNIT.fullmatch(unit)
+    # In "9 pears in each of 3 bags", the result is not the last number.
+    is_solution = (
+        not boxed and _PROSE.search(answer) and (label.strip() or "=" in unit or not re.search(r"\d", unit))
+    )
+    return final_number(answer, alone=True) if is_one_number or is_solution else None
 
 
-def _last_box(text: str) -> str | None:
-    """Return what the last `\\boxed{...}` holds."""
-    _, box, rest = text.rpartition("\\boxed{")
+def boxes(text: str) -> list[tuple[str, str]]:
+    """Return what each `\\boxed{...}` holds, with the text up to the next. An unclosed one holds nothing."""
+    return [_split_at_closing_brace(rest) for rest in BOX.split(text)[1:]]
+
+
+def _split_at_closing_brace(text: str) -> tuple[str, str]:
     depth = 1
-    for brace in re.finditer("[{}]", rest if box else ""):
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
-            return rest[: brace.start()]
-    return None
+            return text[: brace.start()], text[brace.end() :]
+    return "", text
 
 
 def _simplify(text: str) -> str:
     text = _VULGAR_FRACTION.sub(lambda sign: " " + unicodedata.normalize("NFKC", sign[0]), text)
-    return _DECORATION.sub("", _THOUSANDS_SEPARATOR.sub(",", plain_digits(text)))
+    return _DECORATION.sub("", re.sub(r"\b[Nn]egative (?=\d)", "-", plain_numbers(text)))
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

@@ -53,6 +53,14 @@ def grades(reward, answer, *texts):
         ("\uff14\uff12", 42, 2),
         ("\u0663\u066b\u0665", 3.5, 5),
         ("Ответ: 42.", [41, "42"], [41, "forty-two"]),
+        ("9", "9 (pears)", "8 (pears)"),
+        ("9 pears", "9 (pears in each bag)", "90 (T-shirts)"),
+        ("3.5", "3.5 (cm2)", "2 (m^2)"),
+        ("0.5", "1/2 (cup)", "2 (km/h)"),
+        ("It is $2.5 million.", 2_500_000, 2.5),
+        ("negative 4", -4, 4),
+        ("2 + 5 = 7", [2, 7], [2, 5]),
+        ("(after 2 steps, 7)", 7, 2),
         ("12", r"Add 5 and 7 to get $\boxed{12}$ in 1 step.", "We add 12 and then get 13."),
     ],
 )
@@ -62,7 +70,15 @@ def test_last_number_reads_the_whole_number(text, right, wrong):
 
 def test_a_part_of_a_formula_is_not_the_last_number():
     texts = r"\sqrt{2}", r"2\pi", "3^2", "2^3", r"\frac{\pi}{2}", "x/2", "2/0", "2" * 100_000
+    texts += "3x + 2", "x - 2", "2 - x", "1+2i", "2i", "101_2", "3:2", r"\ln 2", r"0.\overline{2}", "5 * 2"
     assert grades(last_number, 2, *texts) == [0] * len(texts)
+
+
+def test_an_element_of_a_tuple_is_not_the_last_number():
+    tuples = "(5, 7)", "[5,7]", r"\left( \frac{1}{2}, 7 \right)", r"\{5, 7\}", "so (x = 5, y = 7)."
+    lists = "5, 7", "5 or 7", "$x = 5$ and $y = 7$"
+    assert grades(last_number, 7, *tuples) == [0] * len(tuples)
+    assert grades(last_number, [2, 7], *tuples, *lists, "7") == [0] * len(tuples + lists) + [1]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +86,8 @@ def test_a_part_of_a_formula_is_not_the_last_number():
     [
         *(r"3\sqrt{2}", "(1, 2)", "1,2", "2x", "1+2i", "52_8", "two", float("inf")),
         *("2 pi", "2 million", r"\boxed{2\text{ million}}", "The points are (1, 2)."),
+        *("[2, 7]", "2 (million)", "2 (or 3)", "2 (x + y)", "8 (bags); 2 (pears left over)", "1:02 (p.m.)"),
+        *("The two roots are 1 and 2.", "9 pears in each of 2 bags", "log 2"),
     ],
 )
 def test_last_number_refuses_an_answer_that_is_not_a_number(answer):
@@ -109,10 +127,68 @@ def test_exact_match(answer, right, wrong):
         (27.0, "It is 27.", "It is 28."),
         ("025", "答案是25。", "答案是-25。"),
         (["1/2", "3"], r"\boxed{3}", r"\boxed{\frac{1}{}"),
+        # An answer or a response is read whole.
+        ("$3 x+$ $5$", "3x+5", "5"),
+        ("$1$ and $2$", r"$x = \boxed{2}$ or $x = \boxed{1}$", r"\boxed{2}"),
+        ("The area is $5$.", "**5**", "5 or 6"),
+        ("3x+5", "The answer is 3x + 5.", "The answer is 3x + 6."),
+        ("3", "So we get 3 pears.", "So we get 3x + 5."),
+        ("2", r"We get \sqrt{4}", r"We get 2\sqrt{3}"),
+        ("3", r"First \boxed{4}, but that is wrong: \boxed{3}", r"It is $3$. No, \boxed{\frac{1}{}}"),
+        ("0.5", "It is 50%.", "It is 5%."),
+        ("10 000", r"\boxed{10\,000}", r"\boxed{0}"),
+        ("6", r"\boxed{2(3)}", r"\boxed{3(3)}"),
+        ("3", r"\boxed{1 + 2}", r"\boxed{1 2}"),
+        (r"5\text{ million}", r"\boxed{5{,}000{,}000}", r"\boxed{5}"),
     ],
 )
 def test_math_verify(answer, right, wrong):
     assert grades(math_verify, answer, right, wrong) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"\frac{1}{2^{98}}", "2^{-98}", r"\frac{1}{2^{99}}"),
+        (r"\frac{1}{2^{98}}", r"\frac{2}{2^{99}}", "0.0"),
+        (r"1 - \frac{1}{80!}", r"\frac{80! - 1}{80!}", r"1 - \frac{1}{81!}"),
+        (r"\frac{\pi x}{10^{40}}", r"10^{-40} x \pi", r"\frac{\pi x}{10^{41}}"),
+        (r"6.6 \times 10^{-34}", r"66 \cdot 10^{-35}", r"6.7 \times 10^{-34}"),
+        ("(1, 0.0000002)", r"(1, 2 \cdot 10^{-7})", "(1, 0.0000003)"),
+        ("x < 10^{-30}", "10^{-30} > x", "x < 10^{-31}"),
+        ("0.1234567", "0.123457", "0.1234568"),
+        ("2", "2.0", "2.0000001"),
+        ("0", "0.0", "0.0000001"),
+        (r"\frac{1}{3}", "0.333333", "0.33"),
+        (1 / 3, r"\frac{1}{3}", "0.3333334"),
+        ("east", r"\text{East}", "seat"),
+        ("no", "No", "on"),
+        ("ACB", r"\text{ACB}", "ABC"),
+        ("(3, east)", r"(3, \text{east})", "(3, seat)"),
+        ("no solution", r"\text{No solution}", "on solution"),
+        ("xy", "yx", "xx"),
+        ("R - r", "-r + R", "r - R"),
+        (r"\text{(C)}", "c", "B"),
+        ("2t", r"t \cdot 2", "2"),
+        (r"\frac{1}{2} ab", r"\frac{ab}{2}", r"\frac{1}{2}"),
+        ("2m", "2 m", "2"),
+        ("3", r"3 \text{ pears}", r"3\mathrm{i}"),
+        (r"5 \text{ cm}", "5", r"5 \text{ km}"),
+        (r"5 \text{ cm}^2", "5 square centimetres", r"5 \text{ cm}^3"),
+        ("9 (pears)", "9", "8"),
+        ("52_8", "52_{8}", "52_9"),
+        ("4:30", "04:30", "2:15"),
+        (r"4:30 \text{ p.m.}", "4:30", r"4:30 \text{ a.m.}"),
+    ],
+)
+def test_math_verify_tells_close_answers_apart(answer, right, wrong):
+    assert grades(math_verify, answer, rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}") == [1, 0]
+
+
+@pytest.mark.parametrize("answer", ["$5$ $6$", "$1$ if $n$ is even, else $2$", "all numbers but $0$"])
+def test_math_verify_refuses_an_answer_that_is_not_one_formula(answer):
+    with pytest.raises(ValueError, match="cannot parse"):
+        grades(math_verify, answer, "2")
 
 
 def test_math_verify_gives_an_error_where_it_has_no_verdict(monkeypatch):
