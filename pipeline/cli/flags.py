@@ -30,9 +30,7 @@ PromptColumn = Annotated[
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(
-        help="Default: detected among UTF-8, UTF-16, UTF-32 and Windows-1252.", rich_help_panel=PROMPTS
-    ),
+    typer.Option(help="Default: UTF-8, or UTF-16 with a byte-order mark.", rich_help_panel=PROMPTS),
 ]
 Chat = Annotated[
     bool, typer.Option("--chat", help="Wrap text in the model's chat template.", rich_help_panel=PROMPTS)

@@ -85,6 +85,8 @@ def _spaces_are_layout(delimiter: str, header: str, first_row: str) -> bool:
 def read_records(file: TextFile, header: Header) -> Iterator[Record]:
     """Yield the rows below the header. Blank rows and repeats of the header are skipped."""
     names = header.names
+    if undecoded := decoding_error("".join(names)):
+        raise InvalidRequest(f"line {header.last_line}: {undecoded}")
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InvalidRequest(f"line {header.last_line}: two columns are named {repeated[0]!r}")
     dialect = header.dialect

@@ -71,5 +71,6 @@ def _read(file: TextFile, parser: _Parser) -> Iterator[Record]:
 
 def _read_prompt_lines(file: IO[str]) -> Iterator[Record]:
     for number, line in enumerate(file, 1):
-        if line.strip():
-            yield Record(f"line {number}", decoding_error(line) or line.removesuffix("\n"))
+        prompt = line.removeprefix("\ufeff").removesuffix("\n")
+        if prompt.strip():
+            yield Record(f"line {number}", decoding_error(prompt) or prompt)
