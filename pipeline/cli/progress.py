@@ -1,6 +1,9 @@
-"""The progress bar and the summary line of `rollstream run`."""
+"""The progress bar, or the progress lines in a log, and the summary line of `rollstream run`."""
 
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
@@ -13,6 +16,7 @@ from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.summary import Summary
 
 _SHOWN_FAILURES = 5
+_LINE_SECONDS = 30
 
 
 class RunProgress:
@@ -29,19 +33,38 @@ class RunProgress:
         self._started_at = time.monotonic()
         self._last_outcome_at = self._started_at
         console = Console(stderr=True)
-        self.bar = progress.Progress(
+        self._bar = progress.Progress(
             *progress.Progress.get_default_columns(),
             progress.MofNCompleteColumn(),
             console=console,
             transient=True,
             disable=not console.is_terminal,
         )
-        self._task = self.bar.add_task("starting workers", total=total_rows, completed=len(output.done))
+        self._task = self._bar.add_task("starting workers", total=total_rows, completed=len(output.done))
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Show the bar. Where standard error is no terminal, print a line now and then."""
+        ended = threading.Event()
+
+        def print_lines() -> None:
+            [task] = self._bar.tasks
+            while not ended.wait(_LINE_SECONDS):
+                rows = f"{task.completed:,} of {task.total:,} rows ({self._output.failed:,} failed)"
+                terminal.say(f"{self._output.path}: {rows}; {task.description}")
+
+        if self._bar.disable:
+            threading.Thread(target=print_lines, daemon=True).start()
+        try:
+            with self._bar:
+                yield
+        finally:
+            ended.set()
 
     def start(self) -> None:
         """Start the clock, once the workers are ready."""
         self._started_at = time.monotonic()
-        self.bar.update(self._task, description="rolling out")
+        self._bar.update(self._task, description="rolling out")
 
     def add(self, outcome: Group | Failure) -> None:
         self._rows += 1
@@ -53,7 +76,7 @@ class RunProgress:
             self._failures += 1
             if self._failures <= _SHOWN_FAILURES:
                 terminal.say(f"id {outcome.id!r} failed: {outcome.message}")
-        self.bar.update(self._task, advance=1, description=f"{self._tokens_per_second():,.0f} tokens/s")
+        self._bar.update(self._task, advance=1, description=f"{self._tokens_per_second():,.0f} tokens/s")
 
     def summary(self) -> str:
         output = self._output

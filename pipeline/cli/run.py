@@ -12,8 +12,10 @@ from pipeline.cli.progress import RunProgress
 from pipeline.cli.worker_flags import WorkerFlags, stage_options, with_worker_flags
 from pipeline.client.jobs import check_score_top_logprobs
 from pipeline.files.chats import ChatFormat
+from pipeline.files.output_settings import Settings
 from pipeline.files.rollouts import Rollouts
 from pipeline.files.rows import Rows
+from pipeline.launch.config import WorkerConfig
 from pipeline.launch.output_row import InputRow, output_row
 from pipeline.launch.placement import stage_workers
 from pipeline.launch.reward_specs import reward_identity
@@ -23,8 +25,9 @@ from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Sampling
 from pipeline.protocol.stages import Stage, after_sampling
+from pipeline.protocol.status import WorkerInfo
 
-_PROMPT_FLAGS = {"chat", "system", "system_column", "chat_template", "chat_template_kwargs"}
+_PROMPT_FLAGS = ("chat", "system", "system_column", "chat_template", "chat_template_kwargs")
 
 
 @with_worker_flags(stage_options(without=["grace"]))  # its workers get no SIGTERM
@@ -87,15 +90,14 @@ def run(
     route = choose_route(stages, available, shared_redis=bool(redis))
     check_score_top_logprobs(score_top_logprobs, route)
     workers = [worker for worker in available if worker.stage in stages_needed(route)]
-    # Scripts pass these with any --stages.
-    options.refuse_unused(workers, allow=["engine", "engine_url", "device", "dtype", "reward"])
+    _refuse_unused(options, available, workers, model=model)
     chat_options = chat_flags.chat_options(chat_template, chat_template_kwargs)
     chat = chat or "episode" in route
     chat_format = ChatFormat(chat=chat, system=system, system_column=system_column, options=chat_options)
     rows = Rows(file, sampling, prompt_column=prompt_column, chat=chat_format, encoding=encoding)
     rollouts = None
     if rows.is_output and not prompts_only and not prompt_column:
-        rollouts = _rollouts(rows, route, sampling, options.own_flags)
+        rollouts = _rollouts(rows, route, sampling, options)
     if rollouts:
         route = after_sampling(route)
         workers = [worker for worker in workers if not Stage(worker.role).paced]
@@ -113,7 +115,7 @@ def run(
         "prompt_column": prompt_column,
         "chat": chat,
         "system": system,
-        "system_column": system_column,
+        "system_column": system_column if rollouts else rows.system_column,
         "chat_template": chat_options.chat_template,
         "chat_template_kwargs": chat_options.chat_template_kwargs,
         "engine": config.engine,
@@ -131,7 +133,7 @@ def run(
             progress.add(outcome)
 
         if len(out.done) < rows.count:
-            with progress.bar:
+            with progress.shown():
                 asyncio.run(
                     roll_out(
                         (row for row in rollouts or rows if row.id not in out.done),
@@ -142,6 +144,7 @@ def run(
                         run=run,
                         worker_timeout=worker_timeout,
                         on_ready=progress.start,
+                        on_served=lambda stage, worker: out.check(_served_by(stage, worker)),
                         on_outcome=record,
                     )
                 )
@@ -160,18 +163,38 @@ def _refuse_own_input(file: str, output: Path) -> None:
         raise InvalidRequest(f"{output} is also the input; choose another output")
 
 
-def _rollouts(rows: Rows, route: list[str], sampling: Sampling, given: Sequence[str]) -> Rollouts | None:
+def _refuse_unused(
+    options: WorkerFlags, asked: Sequence[WorkerConfig], started: Sequence[WorkerConfig], *, model: str | None
+) -> None:
+    """Refuse the flags of the workers that `--stages` leaves out. Others may use `--model` as a tokenizer."""
+    options.refuse_unused(started)
+    for worker in asked:
+        if worker not in started and worker.role == "reference":
+            options.refuse_given(
+                ["teacher" if worker.name else "reference"], f"--stages lacks {worker.stage}"
+            )
+    if not any(worker.model == model for worker in started if worker.role != "reference"):
+        options.refuse_given(["model"], "--stages lacks generate")
+
+
+def _served_by(stage: str, worker: WorkerInfo) -> Settings:
+    """Return the setting that tells apart the models or rewards with which a stage can be served."""
+    return {f"model or reward in the {stage} stage": worker.fingerprint or worker.model}
+
+
+def _rollouts(rows: Rows, route: list[str], sampling: Sampling, options: WorkerFlags) -> Rollouts | None:
     """Return an output's rollouts, or None if no stage of the route would grade or score them."""
     name = rows.source.name
     if not after_sampling(route):
         terminal.say(f"{name} is an output, and nothing grades or scores it; its prompts get new samples")
         return None
+    options.refuse_given(_PROMPT_FLAGS, f"{name} is an output, whose prompts stay without --prompts-only")
     rollouts = Rollouts(
         rows,
-        {field: value for field, value in sampling if field in given},
+        {field: value for field, value in sampling if field in options.own_flags},
         needs_temperature=any(Stage.parse(stage).kind == "reference" for stage in route),
     )
-    if after_sampling(route) != route or _PROMPT_FLAGS.intersection(given):
+    if after_sampling(route) != route:
         terminal.say(
             f"{name} is an output, so its prompts and samples stay as they are; --prompts-only draws anew"
         )

@@ -38,7 +38,17 @@ def exit_status(error: Exception) -> int:
 
 
 class GroupedHelp(TyperCommand):
-    """A command whose plain-text help lists each option under its `rich_help_panel`."""
+    """A command whose plain-text help lists each option under its `rich_help_panel`.
+
+    It refuses a flag that is given twice, unless that is repeatable. Typer would drop the first value.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(args=list(args))
+        for parameter in given:
+            if not parameter.multiple and given.count(parameter) > 1:
+                raise InvalidRequest(f"{parameter.opts[0]} is given twice, and takes only one value")
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}

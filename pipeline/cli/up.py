@@ -34,7 +34,9 @@ def up(
     workers = assign_devices(stages, parse_devices(devices), reference_workers)
     if not workers:
         raise InvalidRequest("give --model, --agent, --reference, --teacher or --reward")
-    options.refuse_unused(workers, allow=["engine", "dtype"])  # scripts pass these with any workers
+    options.refuse_unused(workers)
+    if not reference and not teacher:
+        options.refuse_given(["reference_workers"], "there is no --reference or --teacher")
 
     def announce() -> None:
         placed = ", ".join(f"{worker.stage} on {worker.device or 'cpu'}" for worker in workers)

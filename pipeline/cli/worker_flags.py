@@ -40,6 +40,11 @@ class WorkerFlags:
                 f"no worker that this command starts uses {' or '.join(unused)}; it starts {started}"
             )
 
+    def refuse_given(self, names: Iterable[str], reason: str) -> None:
+        """Raise if one of these parameters of the command is on the command line, where it has no effect."""
+        if given := [flag_name(name) for name in names if name in self.own_flags]:
+            raise InvalidRequest(f"{' and '.join(given)} would have no effect: {reason}")
+
 
 def stage_options(*, without: Collection[str]) -> list[str]:
     """List the options of all workers but split ones. A command gives each its model and name."""

@@ -78,11 +78,18 @@ def _rows(batch: Any) -> list[Fields]:
 
 
 def _records(batches: Iterable[list[Fields]]) -> Iterator[Record]:
-    """Yield a record for each row. It passes through JSON, so that dates and decimals become text."""
     rows = (row for batch in batches for row in batch)
     for number, row in enumerate(rows, 1):
-        yield Record(f"row {number}", json.loads(json.dumps(row, default=_as_text)))
+        yield Record(f"row {number}", _plain(row))
 
 
-def _as_text(value: object) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+def _plain(value: Any) -> Any:
+    """Return a value as data that a job can carry. Dates and decimals become text."""
+    match value:
+        case None | str() | bytes() | int() | float() | list([int() | float(), *_]):
+            return value
+        case dict():
+            return {key: _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+    return str(value)

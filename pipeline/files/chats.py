@@ -1,6 +1,5 @@
-"""Turns a row's prompt and columns into a chat and its options, which are the same from any file format."""
+"""Turns a row's prompt and columns into a chat and its options, or says why they cannot be used."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,8 @@ from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.limits import NESTING
 from pipeline.protocol.samples import Chat
 
-log = logging.getLogger(__name__)
-
 _SYSTEM_COLUMNS = ("system", "system_prompt")
-_OPTION_COLUMNS = ("tools", "chat_template_kwargs", "continue_final_message")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 # The usual order of the keys of messages and of tool schemas. Other keys follow these, by name.
 _KEY_ORDER = (
     *("role", "content", "id", "type", "function", "name", "items", "enum", "description"),
@@ -38,57 +35,76 @@ class ChatFormat:
 
 
 class ChatColumns:
-    """Reads the columns that shape a row's chat, and warns once of each such column that has no effect."""
+    """Reads the columns that shape a row's chat. One that would have no effect fails the row."""
 
-    def __init__(self, format: ChatFormat) -> None:
+    def __init__(self, format: ChatFormat, *, has_structs: bool) -> None:
         self._format = format
-        self._warned: set[str] = set()
+        self._has_structs = has_structs
 
     def job(self, prompt: str | list[Any], fields: Fields) -> dict[str, Any]:
         """Return a row's prompt and chat options, as keywords of `Pipeline.submit`."""
-        filled = {tidy(name): value for name, value in fields.items() if value not in (None, "")}
-        is_text = isinstance(prompt, str)
-        if is_text and not self._format.wraps_text:
-            self._warn(filled, _OPTION_COLUMNS, "it needs --chat")
+        filled = _filled(fields)
+        for name in _MEDIA_COLUMNS:
+            if filled.get(name, "[]") != "[]":
+                raise InvalidRequest(
+                    f"{name}: only text is supported; if the model need not see this column, rename it"
+                )
+        if isinstance(prompt, list) and not is_chat(prompt):  # token ids
             return {"prompt": prompt}
-        if not is_text and not is_chat(prompt):  # token ids
+        options = self._options(filled).given()
+        system_columns = self.system_columns(fields)
+        if isinstance(prompt, str) and not self._format.wraps_text:
+            if unused := [*system_columns, *options]:
+                raise InvalidRequest(
+                    f"{unused[0]}: it needs --chat; if the model need not see this column, rename it"
+                )
             return {"prompt": prompt}
-        given = self._options(filled).given()
-        return {"prompt": self._with_system(prompt, filled), **given}
+        return {"prompt": self._with_system(prompt, system_columns, filled), **options}
 
-    def _with_system(self, prompt: str | Chat, filled: Fields) -> Chat:
-        column = self._format.system_column
-        if not column:
-            self._warn(filled, _SYSTEM_COLUMNS, "to make it the system message, name it with --system-column")
-        if not column or tidy(column) not in filled:
-            return in_chat(prompt, self._format.system)
-        system = filled[tidy(column)]
-        if not isinstance(system, str):
-            raise InvalidRequest(f"{column}: expected text")
-        turns = in_chat(prompt, system)
-        if turns[0].get("content") != system:
-            raise InvalidRequest(f"the chat has a system message, and the column {column!r} has another")
-        return turns
+    def system_columns(self, fields: Fields) -> list[str]:
+        """Return the columns that hold this row's system message."""
+        named = self._format.system_column
+        return [name for name in ([tidy(named)] if named else _SYSTEM_COLUMNS) if name in _filled(fields)]
+
+    def as_written(self, cell: Any) -> Any:
+        """Return a cell's value, without what a Parquet struct has added to it."""
+        return _canonical(cell) if self._has_structs else cell
+
+    def _with_system(self, prompt: str | Chat, columns: list[str], filled: Fields) -> Chat:
+        for column in columns:
+            system = filled[column]
+            if not isinstance(system, str):
+                raise InvalidRequest(f"{column}: expected text")
+            prompt = in_chat(prompt, system)
+            if prompt[0].get("content") != system:
+                raise InvalidRequest(f"the chat has a system message, and the column {column!r} has another")
+        return in_chat(prompt, self._format.system)
 
     def _options(self, filled: Fields) -> ChatOptions:
         """Return the row's options, with the command's as defaults."""
         defaults = self._format.options
-        variables = read_template_input(filled.get("chat_template_kwargs"), "chat_template_kwargs", dict)
+        variables = json_cell(
+            self.as_written(filled.get("chat_template_kwargs")), "chat_template_kwargs", dict
+        )
         continues = str(filled.get("continue_final_message", False)).strip().lower()
         if continues not in ("true", "false", "1", "0"):
             raise InvalidRequest("continue_final_message: expected true or false")
         return ChatOptions(
-            tools=read_template_input(filled.get("tools"), "tools", list),
+            tools=json_cell(self.as_written(filled.get("tools")), "tools", list),
             chat_template_kwargs=defaults.variables_with(variables),
             continue_final_message=continues in ("true", "1"),
             chat_template=defaults.chat_template,
         )
 
-    def _warn(self, filled: Fields, columns: tuple[str, ...], advice: str) -> None:
-        for name in columns:
-            if name in filled and name not in self._warned:
-                self._warned.add(name)
-                log.warning("the column %r is only copied to meta; %s", name, advice)
+
+def refuse_final_answer(job: dict[str, Any]) -> None:
+    """Refuse a chat that would show the model an assistant's last message, and then start another."""
+    prompt = job["prompt"]
+    if is_chat(prompt) and prompt[-1].get("role") == "assistant" and not job.get("continue_final_message"):
+        raise InvalidRequest(
+            "the chat ends with the assistant's message; remove it if it is the answer, "
+            "or set the column continue_final_message to continue it"
+        )
 
 
 def in_chat(prompt: str | Chat, system: str | None) -> Chat:
@@ -100,13 +116,11 @@ def in_chat(prompt: str | Chat, system: str | None) -> Chat:
     return turns
 
 
-def read_template_input(cell: Any, name: str, kind: type) -> Any:
-    """Return a cell's list or object, or None. JSON text is taken as written, and the rest is `canonical`."""
-    value = json_cell(cell, name, kind)
-    return value if isinstance(cell, str) else canonical(value)
+def _filled(fields: Fields) -> Fields:
+    return {tidy(name): value for name, value in fields.items() if value not in (None, "", [])}
 
 
-def canonical(value: Any, depth: int = 0) -> Any:
+def _canonical(value: Any, depth: int = 0) -> Any:
     """Return a value in the one form that it has both before and after it is stored in a Parquet struct.
 
     A struct gives each object the keys of all rows, in one order and with null for those that it lacks. It
@@ -115,10 +129,10 @@ def canonical(value: Any, depth: int = 0) -> Any:
     if depth > NESTING:  # the job will be refused
         return value
     if isinstance(value, list):
-        return [canonical(item, depth + 1) for item in value]
+        return [_canonical(item, depth + 1) for item in value]
     if isinstance(value, dict):
         keys = sorted(value, key=lambda key: (_KEY_RANKS.get(key, len(_KEY_RANKS)), key))
-        return {key: canonical(value[key], depth + 1) for key in keys if value[key] is not None}
+        return {key: _canonical(value[key], depth + 1) for key in keys if value[key] is not None}
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)
     return value

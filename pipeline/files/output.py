@@ -25,8 +25,11 @@ class Output:
     With `retry_failed`, it also drops the error rows on opening, so that they can be written again.
     """
 
+    _has_other_rows = False  # in another file, under the same settings
+
     def __init__(self, path: Path, settings: Settings, *, retry_failed: bool = False) -> None:
         self.path = path
+        self._settings_path = settings_path(path)
         self.done: set[str] = set()
         self.failed = 0
         try:
@@ -69,6 +72,11 @@ class Output:
             with self.path.open("rb") as file:
                 yield from map(json.loads, file)
 
+    def check(self, settings: Settings) -> None:
+        """Store settings that are known only once workers serve. Raises if it was begun with others."""
+        if self.resumable:
+            check_settings(self._settings_path, settings, self.path)
+
     def finish(self) -> None:
         """Complete the file once every row is written. JSONL needs nothing more."""
 
@@ -86,11 +94,10 @@ class Output:
 
     def _resume(self, settings: Settings, retry_failed: bool) -> None:
         complete_bytes, error_rows = self._read_existing_rows()
-        stored = settings_path(self.path)
-        if complete_bytes and stored.exists():
-            check_settings(stored, settings, self.path)
+        if complete_bytes or self._has_other_rows:
+            self.check(settings)
         else:
-            write_settings(stored, settings)
+            write_settings(self._settings_path, settings)
         os.truncate(self.path, complete_bytes)
         if retry_failed and error_rows:
             self._drop_lines(error_rows.keys())

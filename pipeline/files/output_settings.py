@@ -21,17 +21,22 @@ def partial_path(output: Path) -> Path:
 
 
 def write_settings(path: Path, settings: Settings) -> None:
-    path.write_text(json.dumps({"format": FORMAT, "settings": settings}))
+    temporary = path.with_name(f"{path.name}.new")  # a crash must not leave an empty file, which fits any run
+    temporary.write_text(json.dumps({"format": FORMAT, "settings": settings}))
+    temporary.replace(path)
 
 
 def read_settings(path: Path) -> Settings:
+    """Return the stored settings. An empty file has none, and so fits any run."""
+    if not (content := path.read_bytes().strip()):
+        return {}
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(content)
         if stored["format"] == FORMAT:
             return dict(stored["settings"])
     except (ValueError, KeyError, TypeError):
         pass
-    raise InvalidRequest(f"{path} is damaged or from a newer release; delete it to continue unchecked")
+    raise InvalidRequest(f"{path} is damaged or from a newer release; make it empty to continue unchecked")
 
 
 def settings_of(output: Path) -> Settings:
@@ -50,9 +55,19 @@ def models_of(output: Path) -> list[str]:
 
 
 def check_settings(path: Path, settings: Settings, output: Path) -> None:
-    """Raise if a setting stored at `path` differs from `settings`. `output` is for the message."""
+    """Raise if one of `settings` differs from that stored at `path`, and store those that are new.
+
+    `output` is for the message.
+    """
+    if not path.exists():
+        raise InvalidRequest(
+            f"{output} exists without {path.name}, which says how it was begun; put that beside it, or "
+            "choose another output. If you are sure that this command began it, create that file empty"
+        )
     earlier = read_settings(path)
-    if changed := [name for name, value in earlier.items() if settings.get(name) != value]:
+    if changed := [name for name, value in settings.items() if earlier.get(name, value) != value]:
         raise InvalidRequest(
             f"{output} was begun with another {', '.join(changed)}; delete it or choose another output"
         )
+    if settings.keys() - earlier.keys():
+        write_settings(path, {**earlier, **settings})

@@ -28,11 +28,9 @@ class ParquetOutput(Output):
     def __init__(self, path: Path, settings: Settings, *, retry_failed: bool = False) -> None:
         self._partial = partial_path(path)
         self._converted = path.exists()  # by an earlier run
-        if self._converted:
-            stored = settings_path(self._partial)
-            if not stored.exists():
-                raise InvalidRequest(f"{path} exists, and is not the output of a run; choose another")
-            check_settings(stored, settings, path)
+        self._has_other_rows = self._converted
+        if self._converted:  # first, so that a refusal leaves no partial file
+            check_settings(settings_path(self._partial), settings, path)
         super().__init__(self._partial, settings, retry_failed=retry_failed)
         self.path = path
         self._collected_ids = {_storable(id) for id in self.done}

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeGuard, TypeVar
 
-from pipeline.files.chats import ChatColumns, ChatFormat, canonical, read_template_input
+from pipeline.files.chats import ChatColumns, ChatFormat, refuse_final_answer
 from pipeline.files.columns import (
     JSON_COLUMNS,
     KNOWN_COLUMNS,
@@ -38,7 +39,7 @@ class Rows:
     """The rows of an input: a `Row` for each good one, and a `Failure` for each bad one. No two share an id.
 
     The input is read once at the start, to count its rows, to collect their ids, and to refuse an input
-    that has no prompts.
+    that has no usable row. `system_column` is the column that gives system messages, if one does.
 
     If the input `is_output`, these are its prompts, without its samples. It `lacks_sampling` if some of its
     results do not say how they were drawn.
@@ -55,8 +56,8 @@ class Rows:
         self.source = Source(file, prompt_column, encoding)
         self.count = 0
         self._sampling = sampling
-        self._chats = ChatColumns(chat)
-        self._system_column = chat.system_column
+        self._chats = ChatColumns(chat, has_structs=self.source.has_structs)
+        self.system_column = chat.system_column
         self._prompt_columns = (tidy(prompt_column),) if prompt_column else PROMPT_COLUMNS
         self._chat_options = chat.options
         self._given_ids: set[str] = set()
@@ -95,9 +96,9 @@ class Rows:
                 yield Failure(id, error.code, f"{where}: {error}", {})
 
     def _scan(self) -> None:
-        """Count the rows and collect their ids. If none has a prompt, raise the first row's error."""
-        has_prompt = False
-        missing_column = self._system_column
+        """Count the rows and collect their ids. If none is usable, raise the first row's error."""
+        any_usable = self.is_output
+        missing_column = self.system_column
         problem = "it has no rows"
         for record in self.source:
             self.count += 1
@@ -111,11 +112,14 @@ class Rows:
                     fields = meta_of(fields)
                 if missing_column and tidy(missing_column) in map(tidy, fields):
                     missing_column = None
-                has_prompt = has_prompt or self.is_output or bool(self._find_prompt_column(fields))
+                self.system_column = self.system_column or next(
+                    iter(self._chats.system_columns(fields)), None
+                )
+                any_usable = any_usable or bool(self._job(fields))
             except InvalidRequest as error:
                 if self.count == 1:
                     problem = f"{record.where}: {error}"
-        if not has_prompt:
+        if not any_usable:
             raise InvalidRequest(f"{self.source.name}: {problem}")
         if missing_column:
             raise InvalidRequest(f"{self.source.name}: --system-column: no column is {missing_column!r}")
@@ -139,10 +143,15 @@ class Rows:
         return fields
 
     def _find_prompt_column(self, fields: Fields) -> str:
-        """Return the one prompt column that is filled, or the first if all are empty."""
+        """Return the one prompt column that is filled, or the first if all are empty.
+
+        A copy of it does not count, nor does the bare question beside a chat, as in verl's files.
+        """
         present = [name for name in self._prompt_columns if name in fields]
         candidates = [name for name in present if fields[name] not in (None, "")] or present[:1]
-        if len(candidates) == 1:
+        if "prompt" in candidates and is_chat(fields["prompt"]):
+            candidates = [name for name in candidates if name not in ("question", "problem")]
+        if candidates and all(fields[name] == fields[candidates[0]] for name in candidates):
             return candidates[0]
         if candidates:
             problem = f"{' or '.join(candidates)} could be the prompt"
@@ -153,6 +162,7 @@ class Rows:
     def _job(self, fields: Fields) -> dict[str, Any]:
         """Take the known columns out of `fields`. What remains becomes the job's `meta`."""
         prompt = self._chats.job(self._pop_prompt(fields), fields)
+        refuse_final_answer(prompt)
         sampling = self._pop_sampling(fields)
         rollouts = {name: json_cell(fields.pop(name, None), name, list) for name in ROLLOUT_COLUMNS}
         return {**prompt, "sampling": sampling, **rollouts, "meta": fields}
@@ -170,23 +180,28 @@ class Rows:
                 job["chat_template"] = template
             if variables := self._chat_options.chat_template_kwargs:
                 job["chat_template_kwargs"] = {**job["chat_template_kwargs"], **variables}
+        refuse_final_answer(job)
         return {**job, "sampling": self._sampling, "meta": meta}
 
     def _pop_prompt(self, fields: Fields) -> str | list[Any]:
         name = self._find_prompt_column(fields)
-        cell = fields.pop(name)
-        prompt = read_template_input(cell, name, list) if name in JSON_COLUMNS else canonical(cell)
+        cell = self._chats.as_written(fields.pop(name))
+        prompt = json_cell(cell, name, list) if name in JSON_COLUMNS else cell
         if prompt in (None, "", []):
             raise InvalidRequest("the prompt is empty")
-        if not isinstance(prompt, str | list):
-            raise InvalidRequest(f"{name}: expected text or a list")
-        return prompt
+        if isinstance(prompt, str) or _is_list_of(prompt, dict) or _is_list_of(prompt, int | float):
+            return prompt
+        raise InvalidRequest(f"{name}: expected text, a list of messages or a list of token ids")
 
     def _pop_sampling(self, fields: Fields) -> Sampling:
         overrides = _without_nulls(json_cell(fields.pop("sampling", None), "sampling", dict) or {})
         if not overrides:
             return self._sampling
         return Sampling(**{**dict(self._sampling), **overrides})
+
+
+def _is_list_of(value: object, kind: type | UnionType) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
 def _without_nulls(fields: Fields) -> Fields:

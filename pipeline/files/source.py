@@ -25,7 +25,7 @@ class Source:
     """The records of an input, which can be iterated more than once.
 
     `name` is a file, `-` for standard input, or a Hugging Face dataset as FOLDER or NAME[:CONFIG][:SPLIT].
-    Without `tables`, CSV and TSV are read as plain lines.
+    Without `tables`, CSV and TSV are read as plain lines. A Parquet file or a dataset `has_structs`.
     """
 
     _content: arrow_rows.Dataset | Path
@@ -35,6 +35,7 @@ class Source:
         self, name: str, prompt_column: str | None = None, encoding: str | None = None, *, tables: bool = True
     ) -> None:
         self.name = "standard input" if name == "-" else name
+        self.has_structs = True
         with self._naming_errors():
             if _is_dataset(name):
                 dataset = arrow_rows.Dataset(name)
@@ -48,6 +49,7 @@ class Source:
             if is_parquet:
                 self._read = partial(arrow_rows.read_parquet, path)
             else:
+                self.has_structs = False
                 text = TextFile(path, self.name, encoding)
                 self._read = text_formats.choose_reader(text, name, prompt_column, tables_allowed=tables)
 

@@ -1,4 +1,4 @@
-"""Builds the row that `rollstream run` writes for an input row's outcome."""
+"""Builds the row of an output for an input row's outcome."""
 
 from pipeline.client.jobs import make_job
 from pipeline.files.columns import Fields

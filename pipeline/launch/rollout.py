@@ -1,7 +1,6 @@
 """Rolls out the rows of a file, on workers that it starts or that already run. This is `rollstream run`."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,10 @@ from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, RedisUnavailable
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.stages import teacher_names
+from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import cancel
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import VersionRegistry
-
-log = logging.getLogger(__name__)
 
 _MAX_IN_FLIGHT = 4096  # jobs
 _MAX_TOKENS_IN_FLIGHT = 1 << 23  # of rollouts that are graded or scored again
@@ -84,41 +82,47 @@ async def roll_out(
     run: str,
     worker_timeout: float,
     on_ready: Callable[[], None],
+    on_served: Callable[[str, WorkerInfo], None],
     on_outcome: Callable[[InputRow, Group | Failure], None],
 ) -> None:
-    """Start `workers`, and a private Redis if there is no `url`, and report one outcome for each row."""
+    """Start `workers`, and a private Redis if there is no `url`, and report one outcome for each row.
+
+    `on_served` gets a worker's report for each stage that the rows need, and may refuse it by raising.
+    """
+    model = next((worker.model for worker in workers if worker.role == "generate"), None)
+
+    def refuse_version(version: int) -> None:
+        """Generate workers load a run's published weights over those of `--model`."""
+        if model and version:
+            raise InvalidRequest(
+                f"run {run!r} has published policy version {version}, which would replace the weights of "
+                f"--model {model}; choose another --run, or omit --model and use its workers with --stages"
+            )
+
+    def record(row: InputRow, outcome: Group | Failure) -> None:
+        if isinstance(outcome, Group):
+            refuse_version(
+                max((span.version for one in outcome.sequences for span in one.versions), default=0)
+            )
+        on_outcome(row, outcome)
+
     async with (
         redis_or_private(url) as url,
         Pipeline(url, run, worker_timeout=worker_timeout, reply_ttl=20) as pipe,
     ):
-        await _warn_of_published_weights(url, run, workers)
+        async with Connection(url, run) as connection:
+            refuse_version(await VersionRegistry(connection).current())
         supervisor = Supervisor(url, run, workers)
 
         async def work() -> None:
             await supervisor.ready()
             on_ready()
             run_row = partial(_run_row, pipe, route=route, score_top_logprobs=score_top_logprobs)
-            await _run_all(run_row, rows, on_outcome)
+            await supervisor.run_checked(
+                partial(_run_all, run_row, rows, record), stages_needed(route), on_served
+            )
 
         await supervisor.run(work())
-
-
-async def _warn_of_published_weights(url: str, run: str, workers: Sequence[WorkerConfig]) -> None:
-    """Warn if the generate workers will load a trainer's weights over those of `--model`."""
-    models = [worker.model for worker in workers if worker.role == "generate"]
-    if not models:
-        return
-    async with Connection(url, run) as connection:
-        latest = await VersionRegistry(connection).announce()
-    if latest:
-        log.warning(
-            "run %r has published weights, so this serves policy version %d from %s, and not the weights of "
-            "%s; for those, choose another --run",
-            run,
-            latest.version,
-            latest.url,
-            models[0] or "the model",
-        )
 
 
 async def _run_all(

@@ -3,13 +3,14 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from pipeline.launch.config import WorkerConfig, variable_name
 from pipeline.launch.placement import share_machine
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import Child, cores, python
 from pipeline.runtime.restart import RestartingChild
 from pipeline.runtime.tasks import first_of
@@ -78,6 +79,36 @@ class Supervisor:
                 infos = [worker.info for queue in queues for worker in queue.live]
                 pids = {info.pid for info in infos if info.host == host and not info.starting}
                 self._ready = all(child.pid in pids for child in self._children())
+
+    async def run_checked(
+        self,
+        work: Callable[[], Awaitable[T]],
+        stages: Collection[str],
+        check: Callable[[str, WorkerInfo], None],
+    ) -> T:
+        """Run `work`, unless `check` raises. It gets one worker's report of each stage, whoever started that.
+
+        The stages that are served now are checked first, and the others when their first worker joins.
+        """
+        unchecked = set(stages)
+
+        async def check_served() -> None:
+            for stage, queue in (await read_snapshot(connection)).stages.items():
+                infos = [worker.info for worker in queue.live if not worker.info.starting]
+                if infos and stage in unchecked:
+                    unchecked.remove(stage)
+                    check(stage, infos[0])
+
+        async def check_later() -> NoReturn:
+            while True:
+                await asyncio.sleep(0.25)
+                if unchecked:
+                    await check_served()
+
+        async with Connection(self._url, self._run) as connection:
+            await check_served()
+            result: T = await first_of(work(), check_later())
+            return result
 
     def _children(self) -> list[Child]:
         return [worker.child for worker in self._workers if worker.child]

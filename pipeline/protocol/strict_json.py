@@ -1,16 +1,21 @@
 """Writes JSON that every parser accepts."""
 
+import base64
 import json
 import math
 from typing import Any
 
 
 def strict_json(value: Any, ascii: bool = False) -> str:
-    """Serialise `value` as JSON. NaN and infinity, which JSON lacks, become null."""
+    """Serialise `value` as JSON. NaN and infinity, which JSON lacks, become null. Bytes become base64."""
     try:
-        return json.dumps(value, ensure_ascii=ascii, allow_nan=False, default=str)
+        return json.dumps(value, ensure_ascii=ascii, allow_nan=False, default=_as_text)
     except ValueError:
-        return json.dumps(_finite(value), ensure_ascii=ascii, default=str)
+        return json.dumps(_finite(value), ensure_ascii=ascii, default=_as_text)
+
+
+def _as_text(value: object) -> str:
+    return base64.urlsafe_b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _finite(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,8 +17,10 @@ from pipeline.files.chats import ChatFormat
 from pipeline.files.rows import Rows
 from pipeline.launch.config import WorkerConfig
 from pipeline.launch.placement import stage_workers
+from pipeline.launch.reward_specs import reward_identity
 from pipeline.launch.teachers import parse_teachers
 from pipeline.protocol.stages import reference_stage
+from pipeline.protocol.status import WorkerInfo
 from workers.training import tasks
 
 app = terminal.new_app()
@@ -40,7 +42,8 @@ def train(
         int, typer.Option("-n", min=1, help="Samples for each prompt.", rich_help_panel=flags.SAMPLING)
     ] = 8,
     max_tokens: Annotated[
-        int | None, typer.Option(help="Default: 256, and 16 for the sums.", rich_help_panel=flags.SAMPLING)
+        int | None,
+        typer.Option(min=1, help="Default: 256, and 16 for the sums.", rich_help_panel=flags.SAMPLING),
     ] = None,
     temperature: flags.Temperature = 1.0,
     learning_rate: Annotated[float, typer.Option(min=0)] = 2e-5,
@@ -85,6 +88,12 @@ def train(
     if eval_every and not eval_file:
         raise InvalidRequest("--eval-every needs --eval FILE")
     teachers = parse_teachers(teacher)
+    if not teachers:
+        options.refuse_given(["teacher_weight", "score_top_logprobs"], "there is no --teacher")
+    if not file:
+        options.refuse_given(["system", "system_column"], "the sums have a system message of their own")
+    if not file and not eval_file:
+        options.refuse_given(["prompt_column", "encoding"], "there is no prompt file")
     has_signal = bool(config.reward or config.agent or teachers)
     if file and not has_signal and not redis:
         raise InvalidRequest("a prompt file needs --reward, --teacher, or an --agent that returns a reward")
@@ -94,7 +103,7 @@ def train(
         config = config.replace(reward=tasks.ARITHMETIC_REWARD)
     reference = model if beta else None
     workers = [] if redis else stage_workers(config, model=model, reference=reference, teachers=teachers)
-    # With --redis, these still choose the published dtype and the stages.
+    # With --redis, the first two still choose the published dtype, and the others are checked.
     options.refuse_unused(workers, allow=["device", "dtype", "agent", "reward"])
 
     sampling = Sampling(n=n, max_tokens=max_tokens or (256 if file else 16), temperature=temperature)
@@ -106,8 +115,6 @@ def train(
         jobs = _usable_jobs(rows)
         fingerprint = rows.source.fingerprint
     else:
-        if system_column:
-            raise InvalidRequest("--system-column needs a prompt file")
         jobs = [{**job, "sampling": sampling, **vars(chat_options)} for job in tasks.arithmetic()]
         fingerprint = None
     if eval_file:
@@ -179,6 +186,7 @@ def train(
                 workers=workers,
                 url=redis,
                 run=run,
+                on_served=partial(_check_served, options.config, teachers),
                 on_step=partial(show_step, steps=steps),
                 held_out=held_out,
             )
@@ -199,6 +207,24 @@ def _stages(config: WorkerConfig, *, beta: float, teachers: Collection[str]) -> 
     if beta:
         stages.append("reference")
     return [*stages, *map(reference_stage, teachers)]
+
+
+def _check_served(asked: WorkerConfig, teachers: Mapping[str, str], stage: str, worker: WorkerInfo) -> None:
+    """Refuse a worker that serves another reward, agent or teacher than the flags name."""
+    teacher = {reference_stage(name): model for name, model in teachers.items()}.get(stage)
+    if stage == "reward" and asked.reward and worker.reward != reward_identity(asked.reward):
+        flag, served = f"--reward {reward_identity(asked.reward)}", worker.reward
+    elif stage == "episode" and worker.model != asked.agent:
+        flag, served = f"--agent {asked.agent}", worker.model
+    elif (
+        teacher and Path(worker.model or "").name != Path(teacher).name
+    ):  # its folder may lie elsewhere there
+        flag, served = f"--teacher {teacher}", worker.model
+    else:
+        return
+    raise InvalidRequest(
+        f"{flag}: the run's {stage} workers serve {served}; name that, or choose another --run"
+    )
 
 
 def _usable_jobs(rows: Rows) -> list[dict[str, Any]]:

@@ -13,6 +13,8 @@ import numpy as np
 from pipeline import Evaluation, Group, InvalidRequest, Pipeline
 from pipeline.files import steps
 from pipeline.files.output import encode_row, replace_durably, temporary_path
+from pipeline.files.rows import Row
+from pipeline.launch.output_row import output_row
 from pipeline.protocol.arrays import as_list
 from pipeline.protocol.tally import Mean
 from workers.training.settings import Settings
@@ -72,7 +74,7 @@ class HeldOut:
         """Evaluate the weights that were published as `version`, and record and show the result."""
         began = time.monotonic()
         evaluation = await pipe.evaluate(self._jobs, stages=self._stages, version=version)
-        _write_rows(_rows_path(self._folder, step), evaluation)
+        _write_rows(_rows_path(self._folder, step), self._jobs, evaluation)
         metrics = EvalMetrics(
             step=step,
             version=version,
@@ -128,13 +130,14 @@ def _seeded(job: dict[str, Any], number: int, settings: Settings) -> dict[str, A
     return {**given, "sampling": sampling}
 
 
-def _write_rows(path: Path, evaluation: Evaluation) -> None:
+def _write_rows(path: Path, jobs: Sequence[dict[str, Any]], evaluation: Evaluation) -> None:
     """Write an output file, as `rollstream run` would."""
+    rows = {job["id"]: Row(job["id"], "", job) for job in jobs}
     path.parent.mkdir(exist_ok=True)
     temporary = temporary_path(path)
     with temporary.open("wb") as file:
         for outcomes in (evaluation.groups, evaluation.failures):
-            file.writelines(encode_row(outcome.row()) for outcome in outcomes)
+            file.writelines(encode_row(output_row(rows[outcome.id], outcome)) for outcome in outcomes)
     replace_durably(temporary, path)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from pipeline import InvalidRequest
@@ -10,6 +11,7 @@ from pipeline.launch.config import REMOTE_ENGINES, WorkerConfig
 from pipeline.launch.placement import share_gpus
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
+from pipeline.protocol.status import WorkerInfo
 from workers.training.folder import Folder, RunIdentity, StepMetrics
 from workers.training.grpo import Trainer
 from workers.training.held_out import HeldOut
@@ -46,10 +48,14 @@ async def train_rank(
     workers: Sequence[WorkerConfig],
     url: str | None,
     run: str,
+    on_served: Callable[[str, WorkerInfo], None],
     on_step: Callable[[StepMetrics], None],
     held_out: HeldOut | None,
 ) -> None:
-    """Train this rank. The first one also runs `workers`, and a private Redis if there is no `url`."""
+    """Train this rank. The first one also runs `workers`, and a private Redis if there is no `url`.
+
+    With a `url`, `on_served` gets a worker's report for each stage, and may refuse it by raising.
+    """
 
     async def work(supervisor: Supervisor, url: str) -> None:
         await asyncio.sleep(0)  # let the workers start, so that they load while the trainer does
@@ -59,9 +65,12 @@ async def train_rank(
         await supervisor.ready()
         await trainer.train(url, run, on_step, held_out)
 
+    foreign_stages = settings.stages if url else []
     async with AsyncExitStack() as stack:
         if not url:
             private_url = await stack.enter_async_context(redis_or_private(None)) if ranks.first else ""
             url = ranks.gather(private_url)[0]
         supervisor = Supervisor(url, run, workers if ranks.first else [])
-        await supervisor.run(work(supervisor, url))
+        await supervisor.run(
+            supervisor.run_checked(partial(work, supervisor, url), foreign_stages, on_served)
+        )

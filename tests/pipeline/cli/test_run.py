@@ -7,16 +7,24 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from typer.testing import CliRunner
 
 from pipeline import InvalidRequest
+from pipeline.cli.main import app
+from pipeline.files.outcomes import read_outcomes
 from pipeline.files.output_settings import settings_path
+from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.sockets import free_port
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.models import oracle
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.serving import Scripted, serving
+from workers.engine.stub import StubEngine
+from workers.roles.generate import Generate
 
 
 def write(path, rows):
@@ -80,7 +88,7 @@ def test_it_continues_after_a_torn_row_and_refuses_another_job(prompts, out):
     rollstream(*command)
     lines = out.read_bytes().splitlines(keepends=True)
     out.write_bytes(b"".join(lines[:4]) + lines[4][:30])
-    assert "another max_tokens" in rollstream(*command, "--max-tokens=4").stderr
+    assert "another max_tokens" in rollstream(*command[:-1], "--max-tokens=4").stderr
     assert "4 from before" in rollstream(*command).stderr
     assert (len(read(out)), out.read_bytes().startswith(b"".join(lines[:4]))) == (10, True)
     write(prompts, [{"prompt": "other"}])
@@ -174,18 +182,52 @@ async def test_retry_failed_runs_the_error_rows_again(any_url, run, prompts, out
     assert ["samples" in row for row in read(out).values()] == [True] * 10
 
 
-@pytest.mark.slow
-async def test_it_says_when_it_serves_published_weights(any_url, run, prompts, tmp_path):
-    command = "run", prompts, "--engine=stub", "--max-tokens=2", "--redis", any_url, "--run", run
-    assert "version" not in rollstream(*command, "-o", tmp_path / "before").stderr
-
-    async with Connection(any_url, run) as connection:
+async def publish(url, run):
+    async with Connection(url, run) as connection:
         await VersionRegistry(connection).announce(Announcement(version=10, base=10, url="/v10", digest=""))
-    warning, summary = rollstream(*command, "-o", tmp_path / "after").stderr.splitlines()
-    assert "policy version 10 from /v10" in warning
-    assert "--run" in warning
-    assert summary.endswith("; policy version 10")
-    assert read(tmp_path / "after")["0"]["samples"][0]["versions"][0]["version"] == 10
+
+
+async def invoke(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, app, list(map(str, arguments)), catch_exceptions=False)
+
+
+async def test_a_model_is_refused_on_a_run_with_published_weights(fake_url, run, prompts, out):
+    await publish(fake_url, run)
+    with pytest.raises(InvalidRequest, match="version 10, which would replace the weights of --model m"):
+        await invoke("run", prompts, "-o", out, "--model=m", "--redis", fake_url, "--run", run)
+
+
+@pytest.mark.slow
+async def test_weights_that_are_published_meanwhile_reach_no_row(any_url, run, processes, prompts, out):
+    flags = "--engine=stub", "--model=m", "--max-tokens=4", "--step-seconds=0.2", "--max-sequences=1"
+    process = processes.start(ROLLSTREAM, "run", prompts, "-o", out, *flags, "--redis", any_url, "--run", run)
+    await until(lambda: out.exists() and out.read_bytes())
+    await publish(any_url, run)
+    assert await process.wait() == 2
+    assert {span["version"] for row in read(out).values() for span in row["samples"][0]["versions"]} == {0}
+
+
+async def test_it_does_not_resume_on_workers_of_another_model(fake_url, run, prompts, out):
+    class Other(StubEngine):
+        def report(self):
+            return super().report() | WorkerInfo(fingerprint="other")
+
+    command = "run", prompts, "-o", out, "--stages=generate", "--max-tokens=1", "--redis", fake_url
+    async with serving(fake_url, run, Generate(StubEngine())):
+        await invoke(*command, "--run", run)
+    out.write_bytes(out.read_bytes().splitlines(keepends=True)[0])
+    async with serving(fake_url, f"{run}-2", Generate(Other())):
+        with pytest.raises(InvalidRequest, match="another model or reward in the generate stage"):
+            await invoke(*command, "--run", f"{run}-2")
+    assert len(read(out)) == 1
+
+
+@pytest.mark.slow
+def test_a_binary_column_is_base64_in_each_format(tmp_path):
+    pq.write_table(pa.table({"prompt_ids": [[1], [2]], "blob": [b"\xff"] * 2}), tmp_path / "in.parquet")
+    for name in ("out.jsonl", "out.parquet"):
+        rollstream("run", tmp_path / "in.parquet", "-o", tmp_path / name, "--engine=stub", "--max-tokens=1")
+        assert [one.meta for one in read_outcomes(str(tmp_path / name))] == [{"blob": "_w=="}] * 2
 
 
 @pytest.mark.slow

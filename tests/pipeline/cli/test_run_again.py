@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from pipeline import Failure, Group, InvalidRequest, Sample, Sampling
+from pipeline.cli import progress as progress_module
 from pipeline.cli.main import app
 from pipeline.cli.progress import RunProgress
 from pipeline.files.chats import ChatFormat
@@ -20,7 +21,7 @@ from tests.pipeline.cli.test_report import group as graded
 from tests.pipeline.files.test_output_rows import episode, write
 from tests.pipeline.files.test_retry_failed import FIXTURES
 from tests.support.models import oracle
-from tests.support.processes import rollstream
+from tests.support.processes import rollstream, until
 
 FIRST_ID = "--reward=tests.support.rewards:first_id"
 
@@ -68,6 +69,13 @@ def test_a_flag_that_contradicts_it_is_refused(tmp_path):
     done = rollstream("run", old, "-o", new, FIRST_ID, "-n", 2, "--temperature=1")
     assert (done.returncode, new.exists()) == (2, False)
     assert "line 1 was drawn with temperature 0.7, not 1.0" in done.stderr
+
+
+def test_a_flag_that_would_change_its_prompts_is_refused(tmp_path):
+    old = write(tmp_path / "old.jsonl", [episode()])
+    arguments = ["run", str(old), "-o", str(tmp_path / "new.jsonl"), FIRST_ID, "--system=Hi"]
+    with pytest.raises(InvalidRequest, match=r"--system would have no effect: .* --prompts-only"):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +155,16 @@ def test_a_failure_tells_its_id_from_its_place_in_the_file(tmp_path, capsys):
     assert capsys.readouterr().err == "id '0' failed: row 1: too long\n"
 
 
+async def test_a_log_gets_progress_lines_also_while_no_row_finishes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress_module, "_LINE_SECONDS", 0.01)
+    with open_output(tmp_path / "out.jsonl", {}, retry_failed=False) as output:
+        progress = RunProgress(output, total_rows=2)
+        with progress.shown():
+            await until(lambda: "0 of 2 rows (0 failed); starting workers" in capsys.readouterr().err)
+            progress.add(graded("a", [1]))
+            await until(lambda: "1 of 2 rows" in capsys.readouterr().err)
+
+
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 def test_the_summary_covers_the_rows_from_before(tmp_path, name):
     path = write(tmp_path / name, [graded("a", [1, 1]), Failure("b", "timeout", "", {})])
@@ -162,6 +180,7 @@ def test_a_released_row_with_no_prompt_is_resumed_and_reported(tmp_path):
     samples = [{"token_ids": [], "text": "7", "reward": reward, "versions": []} for reward in (1.0, 0.0)]
     path = tmp_path / "out.jsonl"
     path.write_text(json.dumps({"id": "0", "prompt_ids": [], "meta": {}, "samples": samples}) + "\n")
+    write_settings(settings_path(path), {})
     with open_output(path, {}, retry_failed=False) as output:
         assert "1 from before" in (summary := RunProgress(output, total_rows=2).summary())
     assert "mean reward 0.500" in summary

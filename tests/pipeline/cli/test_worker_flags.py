@@ -1,5 +1,6 @@
 """The worker's options, as flags of `up`, `run` and `train`."""
 
+import asyncio
 import json
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ from typer.testing import CliRunner
 
 from pipeline import InvalidRequest
 from pipeline.cli import main
+from pipeline.launch.config import WorkerConfig
+from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import cores
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.serving import state
@@ -69,13 +72,68 @@ async def test_the_flags_of_train_reach_the_workers_that_use_them(tiny, tmp_path
         (main.app, "up --model m --devices cpu --reward-timeout 1", "--reward-timeout"),
         (main.app, "up --engine vllm --model m --devices cpu --cache-gib 1", "--cache-gib"),
         (main.app, "run in -o out --model m --engine-args=-x", "--engine-args"),
-        (main.app, "run in -o out --model m --reward r --stages reward --dtype x --threads 1", "--threads"),
+        (main.app, "run in -o out --model m --reward r --stages reward --dtype x", "--dtype"),
+        (main.app, "run in -o out --model m --reward r --stages generate", "--reward"),
+        (main.app, "run in -o out --redis URL --stages generate --engine-url u", "--engine-url"),
+        (main.app, "up --reward r --dtype x", "--dtype"),
         (train.app, "--model m --steps 1 --out o --redis URL --dtype x --lease 3", "--lease"),
     ],
 )
 def test_a_flag_that_no_started_worker_uses_is_refused_by_name(app, command, refused):
     with pytest.raises(InvalidRequest, match=f"no worker that this command starts uses {refused};"):
         CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+TRAIN = "--model m --steps 1 --out o"
+
+
+@pytest.mark.parametrize(
+    ("app", "command", "words"),
+    [
+        (main.app, "run in -o out --agent a.py:f --agent=b.py:g", "--agent is given twice"),
+        (main.app, "run in -o a --output b", "--output is given twice"),
+        (main.app, "up --model a --model b", "--model is given twice"),
+        (worker.app, "episode --replay --no-replay", "--replay is given twice"),
+        (train.app, f"{TRAIN} --eval a --eval b", "--eval is given twice"),
+        (main.app, "run in -o out --model m --reference r --stages generate", "--reference would have no"),
+        (main.app, "run in -o out --model m --teacher t --stages generate", "--teacher would have no"),
+        (main.app, "run in -o out --model m --reference m --stages reference", "--model would have no"),
+        (main.app, "up --model m --devices cpu --reference-workers 1", "--reference-workers would have no"),
+        (train.app, f"{TRAIN} --teacher-weight 2", "--teacher-weight would have no"),
+        (train.app, f"{TRAIN} --system Hi", "--system would have no"),
+        (train.app, f"{TRAIN} --prompt-column q", "--prompt-column would have no"),
+    ],
+)
+def test_a_flag_that_would_be_dropped_is_refused_by_name(app, command, words):
+    with pytest.raises(InvalidRequest, match=words):
+        CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("stage", "same", "other", "flag"),
+    [
+        ("reward", {"reward": "a.py:f + b.py:g"}, {"reward": "a.py:f"}, "--reward"),
+        ("episode", {"model": "a.py:solve"}, {"model": "b.py:solve"}, "--agent"),
+        ("reference:big", {"model": "/models/32B"}, {"model": "org/8B"}, "--teacher"),
+    ],
+)
+def test_train_compares_its_flags_with_what_the_workers_serve(stage, same, other, flag):
+    asked = WorkerConfig(reward=["b.py:g", "a.py:f"], agent="a.py:solve"), {"big": "org/32B"}
+    train._check_served(*asked, stage, WorkerInfo(**same))
+    with pytest.raises(InvalidRequest, match=f"{flag} .* workers serve"):
+        train._check_served(*asked, stage, WorkerInfo(**other))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("joins_late", [False, True])
+async def test_train_refuses_workers_with_another_reward(any_url, run, tiny, tmp_path, processes, joins_late):
+    flags = "--model", tiny(), "--steps=1", "--beta=0", "--out", tmp_path, "--redis", any_url, "--run", run
+    training = asyncio.create_task(asyncio.to_thread(rollstream, "train", *flags, "--reward=exact_match"))
+    if joins_late:
+        await until(lambda: (tmp_path / "weights").exists())
+    processes.worker(any_url, run, "reward", "--reward=last_number")
+    done = await training
+    assert (done.returncode, "reward workers serve last_number" in done.stderr) == (2, True), done.stderr
 
 
 def test_help_lists_each_flag_once_under_a_heading():

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import InvalidRequest, Pipeline, Sampling
+from pipeline import InvalidRequest, Sampling
 from pipeline.cli.chat_flags import chat_options
 from pipeline.files.chats import ChatFormat
 from pipeline.files.rows import Rows
@@ -58,7 +58,16 @@ def test_jsonl_and_parquet_give_the_same_chat(read, column):
 
     from_jsonl = shown(read(records))
     assert from_jsonl == [list(record.values()) for record in records]
-    assert json.dumps(shown(read(records, "in.parquet"))) == json.dumps(from_jsonl)
+    assert shown(read(records, "in.parquet")) == from_jsonl
+    alone = shown(read(records[:1], "in.parquet"))  # the other rows of a struct leave no trace
+    assert json.dumps(shown(read(records, "in.parquet"))[:1]) == json.dumps(alone)
+
+
+def test_jsonl_is_taken_as_written(read):
+    schema = {"z": {"default": None, "type": "number", "minimum": 1.0}, "a": {"type": "string"}}
+    record = {"prompt": calling("f", z=None, a=2.0), "tools": [{"parameters": schema, "name": "f"}]}
+    [job] = read([record])
+    assert json.dumps({name: job[name] for name in record}) == json.dumps(record)
 
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
@@ -109,26 +118,36 @@ def test_the_system_column(read):
         read(records, system_column="rules")
 
 
-@pytest.mark.expect_log("only copied to meta")
+@pytest.mark.parametrize("column", ["system", "System Prompt"])
+def test_a_system_column_is_used_without_a_flag(read, column):
+    [job] = read([{"prompt": "3 + 4?", column: "Be brief."}], chat=True)
+    assert job["prompt"] == [{"role": "system", "content": "Be brief."}, *QUESTION]
+
+
 @pytest.mark.parametrize(
-    ("column", "chat", "flag"), [("system", True, "--system-column"), ("tools", False, "--chat")]
+    ("row", "words"),
+    [
+        ({"prompt": QUESTION, "images": [{"bytes": "", "path": "a.png"}]}, "images: only text"),
+        ({"prompt": "What is this?", "Image": "a.png"}, "image: only text"),
+        ({"prompt_ids": [1], "videos": ["a.mp4"]}, "videos: only text"),
+        ({"prompt": "3 + 4?", "system": "Be brief."}, "system: it needs --chat"),
+        ({"prompt": "3 + 4?", "tools": [tool("add")]}, "tools: it needs --chat"),
+        ({"prompt": "3 + 4?", "continue_final_message": True}, "continue_final_message: it needs --chat"),
+        ({"prompt": QUESTION, "system": "A.", "system_prompt": "B."}, "'system_prompt' has another"),
+        ({"messages": ANSWERED}, "ends with the assistant's message"),
+    ],
 )
-def test_a_column_without_effect_gets_one_notice(read, caplog, column, chat, flag):
-    jobs = read([{"prompt": "3 + 4?", column: "x"}] * 2, chat=chat)
-    assert [job["prompt"] for job in jobs] == [QUESTION if chat else "3 + 4?"] * 2
-    [notice] = caplog.messages
-    assert flag in notice
+def test_what_the_model_would_miss_or_must_not_see_is_refused_by_name(read, row, words):
+    with pytest.raises(InvalidRequest, match=f"line 1: .*{words}"):
+        read([row])
+    empty = {"images": [], "image": None, "system": "", "tools": "[]", "continue_final_message": False}
+    refused, good = read([row, {"prompt": "3 + 4?", **empty}])
+    assert (words in refused, good["prompt"]) == (True, "3 + 4?")
 
 
-@pytest.mark.expect_log("ends with the assistant's message")
-async def test_a_final_assistant_turn_gets_one_warning(fake_url, run, caplog):
-    async with Pipeline(fake_url, run) as pipe:
-        await pipe.submit(ANSWERED, continue_final_message=True)
-        assert not caplog.messages
-        await pipe.submit(ANSWERED)
-        await pipe.submit(ANSWERED)
-    [warning] = caplog.messages
-    assert "continue_final_message" in warning
+def test_a_final_assistant_message_can_be_continued(read):
+    [job] = read([{"messages": ANSWERED, "continue_final_message": True}])
+    assert (job["prompt"], job["continue_final_message"]) == (ANSWERED, True)
 
 
 @pytest.mark.parametrize(

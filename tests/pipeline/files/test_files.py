@@ -60,20 +60,20 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.expect_log("is read as Windows-1252")
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_reads_as_the_clean_file(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
         for newline in ("\n", "\r\n", "\r"):
             body = FORMS[name].replace("\n", newline).encode(encoding)
+            named = None if encoding in ("utf-8", "utf-8-sig", "utf-16") else encoding
             assert (
-                read(name, body)
-                == read(f"{name}.gz", gzip.compress(body))
+                read(name, body, encoding=named)
+                == read(f"{name}.gz", gzip.compress(body), encoding=named)
                 == dict(zip("01", RECORDS, strict=True))
             )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "prompt", ["hi.", "£5.", "¿Qué año?", "ÀÉÎÕÜ", "你好", "😊👍", "\x1b[31mé\x1b[0m", "# coding: cp1252 é"]
 )
@@ -81,22 +81,22 @@ def test_unicode_is_never_taken_for_another_encoding(read, prompt, encoding):
     assert read("a.txt", f"{prompt}\n".encode(encoding)) == {"0": {"prompt": prompt}}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("padding", range(4))
-def test_a_character_may_lie_across_the_end_of_the_sample(read, padding, encoding):
-    prompt = "a" * padding + "你😊" * 2000
-    assert read("a.txt", f"{prompt}\nb\n".encode(encoding)) == {"0": {"prompt": prompt}, "1": {"prompt": "b"}}
+@pytest.mark.parametrize("stray", [b"\xe9", b"\0"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\na?\n2 ÷ 3\n"),
+        ("a.csv", "prompt\na?\n2 ÷ 3\n"),
+        ("a.jsonl", '\n{"prompt": "a?"}\n{"prompt": "2 ÷ 3"}\n'),
+    ],
+)
+def test_a_stray_byte_costs_only_its_row(read, name, content, stray):
+    bad, good = read(name, content.encode().replace(b"?", stray)).values()
+    assert (bad[:7], "--encoding" in bad, good) == ("line 2:", True, {"prompt": "2 ÷ 3"})
 
 
-@pytest.mark.expect_log("is read as Windows-1252")
-def test_windows_1252_whose_first_accent_comes_late(read, caplog):
-    content = ("a" * 999 + "\n") * 2000 + "café, 5 €\n"
-    assert read("a.txt", content.encode("cp1252"))["2000"] == {"prompt": "café, 5 €"}
-    assert "--encoding" in caplog.text
-
-
-def test_a_stray_nul_is_text(read):
-    assert read("a.txt", b"a\0b c\n") == {"0": {"prompt": "a\0b c"}}
+def test_a_byte_order_mark_is_no_part_of_a_prompt(read):
+    assert read("a.txt", "a\n".encode("utf-8-sig"), encoding="utf-8") == {"0": {"prompt": "a"}}
 
 
 @pytest.mark.parametrize(
@@ -105,10 +105,12 @@ def test_a_stray_nul_is_text(read):
         ("hi、", "shift_jis"),
         ("こんにちは、 world " * 200, "shift_jis"),
         ("こんにちは、世界 " * 200, "utf-16-le"),
+        ("hi", "utf-32"),
+        ("café, 5 €", "cp1252"),
     ],
-    ids=["short", "long", "mostly not ASCII"],
+    ids=range(5),
 )
-def test_an_encoding_that_cannot_be_detected_needs_the_option(read, prompt, encoding):
+def test_another_encoding_is_refused_until_it_is_named(read, prompt, encoding):
     content = f"{prompt}\n".encode(encoding)
     with pytest.raises(InvalidRequest, match="--encoding"):
         read("a.txt", content)
@@ -164,6 +166,12 @@ def test_a_bad_row_fails_alone_with_its_line(read, name, content):
     assert (first["prompt"], bad[:7], last["prompt"]) == ("a", "line 3:", "b")
 
 
+@pytest.mark.parametrize("prompt", ["1 + 1", [{"role": "user", "content": "1 + 1? Think first."}]])
+def test_a_question_beside_a_chat_or_its_own_copy_is_meta(read, prompt):
+    row = {"question": "1 + 1", "prompt": prompt}
+    assert read("a.jsonl", json.dumps(row)) == {"0": row}
+
+
 def test_ids_never_collide(read):
     found = read("a.jsonl", '{"id": 1, "prompt": "a"}\n{\n{"id": "1", "prompt": "b"}\n')
     assert (found["1"], "earlier row has the id '1'" in list(found.values())[2]) == ({"prompt": "a"}, True)
@@ -178,6 +186,10 @@ def test_ids_never_collide(read):
         ("piped", "id,instruction\n1,a\n", "--prompt-column"),
         ("a.jsonl", '{"text": "a"}', "--prompt-column: text"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
+        ("a.csv", "prompt,réponse\na,b\n".encode("cp1252"), "line 1: .* --encoding"),
+        ("a.jsonl", '{"question": [[{"role": "user", "content": "a"}]]}', "line 1: question: expected text"),
+        ("a.jsonl", '{"problem": ["a", "b"]}', "line 1: problem: expected text"),
+        ("a.jsonl", '{"prompt": "Solve:", "question": "1 + 1"}', "prompt or question could be"),
         ("a.jsonl", "", "no rows"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot read"),
@@ -239,5 +251,5 @@ def test_standard_input_in_and_a_file_that_pandas_and_datasets_load_out(tmp_path
 
 def test_text_cannot_drive_the_terminal(tmp_path):
     assert printable("a\x1b[2J\x9b\r\u202eé\n") == "a\\x1b[2J\\x9b\\r\\u202eé\n"
-    row = json.dumps({"id": "[/red]\x1b[2J", "prompt": ""})
+    row = json.dumps({"id": "[/red]\x1b[2J", "prompt": ""}) + '\n"good"'
     assert "[/red]\\x1b[2J" in rollstream("run", "-", "-o", "-", "--engine=stub", input=row).stderr

@@ -71,6 +71,27 @@ def test_only_the_error_rows_run_again(path):
     assert [file.name for file in path.parent.glob("[!.]*")] == [path.name]
 
 
+def test_a_copy_resumes_only_with_its_settings_file(path):
+    def resume(model):
+        with open_output(copy, {"model": model}, retry_failed=False) as output:
+            return output.done
+
+    with open_output(path, {"model": "a"}, retry_failed=False) as output:
+        output.write(Group(id="1", prompt_ids=[1], samples=[Sample(token_ids=[7])]).row())
+        output.finish()
+    [settings] = path.parent.glob(".*.rollstream")
+    (folder := path.parent / "elsewhere").mkdir()
+    copy = Path(shutil.copy(path, folder))
+    with pytest.raises(InvalidRequest, match=f"exists without {settings.name}"):
+        resume("b")
+    assert (list(folder.iterdir()), copy.read_bytes()) == ([copy], path.read_bytes())
+    for content in (settings.read_bytes(), b""):  # an empty one takes the next command's settings
+        (folder / settings.name).write_bytes(content)
+        assert resume("a") == {"1"}
+        with pytest.raises(InvalidRequest, match="another model"):
+            resume("b")
+
+
 def test_an_unfinished_run_can_be_retried(path):
     roll_out(path, token=1, failing="abcd", finish=False)
     roll_out(path, token=2, retry_failed=True)

@@ -9,7 +9,7 @@ from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling
 from tests.pipeline.client.test_consumer import generator
 from tests.support.models import oracle, plain
 from tests.support.processes import rollstream
-from tests.support.serving import serving
+from tests.support.serving import Scripted, serving
 from tests.workers.training.test_grpo import flags as flags
 from tests.workers.training.test_grpo import train_on_two_ranks
 from workers.training.held_out import HeldOut, _teacher_kl, discard_evaluations
@@ -19,9 +19,9 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def held_out(folder, *, resumed_at, fingerprint="a", every=2):
+def held_out(folder, *, resumed_at, fingerprint="a", every=2, jobs=({"id": "0"},)):
     return HeldOut(
-        [{"prompt": "Hi", "sampling": Sampling(max_tokens=4), "completions": None}],
+        [{"prompt": "Hi", "sampling": Sampling(max_tokens=4), "completions": None, **job} for job in jobs],
         fingerprint=fingerprint,
         every=every,
         settings=SimpleNamespace(steps=5, seed_for=lambda number: number, stages=["generate", "reference"]),
@@ -55,6 +55,21 @@ async def test_a_resume_keeps_the_evaluations_that_its_checkpoint_holds(fake_url
     assert sorted(path.name for path in (tmp_path / "eval").iterdir()) == ["step-0.jsonl", "step-2.jsonl"]
     discard_evaluations(tmp_path, after=None)
     assert (lines(summary), list((tmp_path / "eval").iterdir())) == ([], [])
+
+
+async def test_bytes_and_error_rows_are_written_as_in_any_output(fake_url, run, tmp_path):
+    class FailsOne(Scripted):
+        async def handle(self, job):
+            if job.id == "bad":
+                raise InvalidRequest("no")
+            return await super().handle(job)
+
+    jobs = [{"id": id, "meta": {"bytes": b"\xff"}} for id in ("good", "bad")]
+    async with serving(fake_url, run, FailsOne()), Pipeline(fake_url, run) as pipe:
+        await held_out(tmp_path, resumed_at=None, jobs=jobs).evaluate(pipe, step=0, version=0)
+    good, bad = lines(tmp_path / "eval/step-0.jsonl")
+    assert good["meta"] == bad["meta"] == {"bytes": "_w=="}
+    assert (bad["error"]["message"], bad["prompt"]) == ("no", "Hi")
 
 
 def test_the_kl_to_a_teacher_is_a_mean_over_the_drawn_tokens():
