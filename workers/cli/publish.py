@@ -14,7 +14,9 @@ app = terminal.new_app()
 def publish(
     checkpoint: Annotated[str, typer.Argument(help="A model, a PEFT adapter, or safetensors files.")],
     store: Annotated[str, typer.Option(metavar="DIR_OR_URL", help="Where all generate workers can read.")],
-    dtype: Annotated[str | None, typer.Option(help="Default: the checkpoint's own.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Default: the workers' if half precision, else its own.")
+    ] = None,
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",
 ) -> None:

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import os
 import re
 import socket
+import threading
 import time
 import uuid
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -80,6 +83,8 @@ class Publisher:
         except BaseException:
             self._thread.close()
             raise
+        # Unlike those of `atexit`, this hook runs while thread pools still take work.
+        threading._register_atexit(_close_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
 
     def __enter__(self) -> Self:
         return self
@@ -269,6 +274,13 @@ class Publisher:
             with suppress(PipelineError):
                 await self._versions.announce(self._last_written.announcement)
                 await self._report.send()
+
+
+def _close_at_exit(reference: weakref.ref[Publisher], pid: int) -> None:
+    """Finish the last version of a publisher that was left open. A forked child has no thread to do that."""
+    if (publisher := reference()) and os.getpid() == pid:
+        with suppress(PipelineError):  # the writer has logged it
+            publisher.close()
 
 
 def _location(url: str) -> bytes:

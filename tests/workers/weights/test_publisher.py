@@ -2,6 +2,8 @@
 
 import asyncio
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -174,6 +176,15 @@ async def test_a_restarted_publisher_takes_over_and_a_frozen_one_announces_no_mo
         publish(restarted, 3)
         assert await served(any_url, run) == 3
         assert await problems(any_url, run) == []
+
+
+@pytest.mark.slow
+async def test_a_script_that_ends_without_closing_still_publishes(any_url, run, tmp_path):
+    script = (
+        "import sys, torch, workers; workers.Publisher(*sys.argv[1:]).publish({'w': torch.ones(1 << 22)})"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path, any_url, run], check=True, timeout=200)
+    assert await served(any_url, run) == 1
 
 
 async def test_experiments_that_share_a_store_and_a_run_name_keep_their_versions(any_url, run, tmp_path):
