@@ -3,14 +3,13 @@
 import hashlib
 import json
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from transformers import AutoConfig, GenerationConfig
-from transformers.utils import cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from pipeline.protocol.errors import ModelRefused
 from pipeline.protocol.limits import TOKENS
@@ -126,8 +125,11 @@ def stop_ids(config: Any) -> set[int]:
     """Collect a checkpoint's end-of-sequence ids. None of its other generation settings is used."""
     settings = [getattr(source, "eos_token_id", None) for source in (config, config.get_text_config())]
     for name in {config.name_or_path, base_name(config.name_or_path)}:
-        with suppress(OSError):
+        try:
             settings.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        except OSError as error:  # a model need not have the file
+            if Path(name, GENERATION_CONFIG_NAME).exists():
+                raise ModelRefused(f"cannot read the stop tokens of {name!r}: {one_line(error)}") from error
     ids: set[int] = set()
     for setting in settings:
         if setting is not None:

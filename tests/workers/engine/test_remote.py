@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+import shutil
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -185,6 +186,18 @@ async def test_an_attached_server_is_labelled_by_what_it_really_gives(kit, any_u
         await until(refusing)
     with pytest.raises(ModelRefused, match="--engine-model"):
         await RemoteEngine(kit.model, Server(kit.name, None, address, "key", 9, 99), alias="another").run()
+
+
+@pytest.mark.parametrize("kit", MOCK[:1], indirect=True)
+async def test_a_server_with_other_weights_under_the_same_name_is_refused(kit, any_url, run, tmp_path):
+    namesake = plain(kit.model).from_pretrained(kit.model)
+    namesake.model.norm.weight.data += 1
+    folder = shutil.copytree(kit.model, tmp_path / Path(kit.model).name)
+    namesake.save_pretrained(folder)
+    async with served(kit, any_url, run) as (_, engine):
+        attached = RemoteEngine(str(folder), Server(kit.name, None, engine._server._url, None, 9, 99))
+        with pytest.raises(ModelRefused, match="whose weights are not those of"):
+            await asyncio.wait_for(attached.run(), 60)
 
 
 @pytest.mark.parametrize("kit", MOCK[:1], indirect=True)

@@ -379,3 +379,13 @@ def test_a_quantised_checkpoint_is_refused_before_transformers_loads_it(tiny, me
             load(str(name))
     with pytest.raises(BadWeights, match="quantised"):  # a server may run it, but cannot update it
         Layout.of(checkpoint.skeleton(architecture.load_config(str(base)))).fit(build().state_dict())
+
+
+def test_stop_tokens_that_cannot_be_read_are_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    config = architecture.load_config(str(folder))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7],}')
+    with pytest.raises(ModelRefused, match=r"stop tokens.*generation_config\.json"):
+        architecture.stop_ids(config)
+    (folder / "generation_config.json").unlink()
+    assert architecture.stop_ids(config) == {config.eos_token_id}

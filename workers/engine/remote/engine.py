@@ -7,6 +7,7 @@ so no request is ever in flight during an update. Where a sample ends is decided
 import asyncio
 import logging
 import math
+import os
 import secrets
 import shutil
 import time
@@ -81,6 +82,7 @@ class RemoteEngine:
         self._parent_folder = folder
         self._max_sequences = max_sequences or 256
         self._served_name = alias or base
+        self._has_alias = bool(alias)
         self._info = WorkerInfo(
             engine=server.name,
             model=model,
@@ -210,6 +212,8 @@ class RemoteEngine:
             raise ModelRefused(
                 f"the server has {names[0]}; if that is {self._served_name}, say so with --engine-model"
             )
+        if not (self._server.launch or self._has_alias):
+            await asyncio.to_thread(_refuse_namesake, self._served_name, names)
         self._label = await self._server.dialect.weights_label()
         updated = self._label.startswith(_LABEL_PREFIX)
         if self._started and updated and not self._label.startswith(self._own_label_prefix):
@@ -295,6 +299,21 @@ def _slice_sampling(sampling: Sampling, stop: StopChecker, rng_key: int, start: 
         "stop_token_ids": sorted(stop.stop_ids),
     }
     return sampling.model_copy(update=changes)
+
+
+def _refuse_namesake(ours: str, names: list[str]) -> None:
+    """Refuse a server whose model only has the name of ours, as `checkpoint-500` of another run has.
+
+    That shows only where this host has the weights of both.
+    """
+
+    def fingerprint(name: str) -> str | None:
+        return architecture.fingerprint(architecture.load_config(name), download=False)
+
+    for name in names:
+        is_here = Path(name).is_absolute() and os.access(Path(name, "config.json"), os.R_OK)
+        if is_here and _same_model(ours, name) and len({fingerprint(ours), fingerprint(name)} - {None}) > 1:
+            raise ModelRefused(f"the server has {name}, whose weights are not those of {ours}")
 
 
 def _same_model(ours: str, theirs: str) -> bool:
