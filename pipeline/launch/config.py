@@ -226,6 +226,10 @@ class WorkerConfig(BaseModel):
         float | None, Option(_FAULTS, "Seconds until a dead worker's jobs move: 30, or 5 for split.", min=0.2)
     ] = None
     grace: Annotated[float, Option(_FAULTS, "Seconds to finish jobs after SIGTERM.", min=0)] = 20
+    outage_timeout: Annotated[
+        float,
+        Option(_FAULTS, "Seconds that a job waits for a service.", roles=["reward", "episode"], min=0),
+    ] = limits.OUTAGE_SECONDS
     session_timeout: Annotated[
         float, Option(_FAULTS, "Seconds until an idle session ends.", roles=["split"], min=0.1)
     ] = 300

@@ -4,6 +4,20 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from pipeline.protocol.samples import Sample
+
+
+def floored_rewards(samples: Sequence[Sample]) -> list[float | None]:
+    """Return a group's rewards, with the lowest one for each sample that broke its grader or its agent.
+
+    Left out, such a sample would get the advantage 0, which beats a wrong answer.
+    """
+    lowest = min((sample.reward for sample in samples if sample.reward is not None), default=None)
+    return [
+        lowest if sample.sequences and (sample.error or sample.reward_error) else sample.reward
+        for sample in samples
+    ]
+
 
 def advantages(rewards: Sequence[float | None], scale: bool = True) -> list[float]:
     """Return each of a group's rewards minus their mean, divided by their standard deviation if `scale`.

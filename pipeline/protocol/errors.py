@@ -198,7 +198,9 @@ def is_outage(error: BaseException) -> bool:
     """Return whether an exception from a user's code, or one that caused it, says that a service is away."""
     if isinstance(error, BaseExceptionGroup):
         return any(is_outage(member) for member in error.exceptions)
-    if isinstance(error, Unavailable) or any(cls.__name__ in _CONNECTION_ERRORS for cls in type(error).__mro__):
+    if isinstance(error, Unavailable) or any(
+        cls.__name__ in _CONNECTION_ERRORS for cls in type(error).__mro__
+    ):
         return True
     for holder in error, getattr(error, "response", None):
         status = getattr(holder, "status_code", None) or getattr(holder, "status", None)

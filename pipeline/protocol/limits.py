@@ -6,6 +6,7 @@ from typing import Any
 from pipeline.protocol.errors import InvalidRequest, TooLarge
 
 MESSAGE_BYTES = 256 << 20  # half of what Redis takes in one value
+PROGRESS_BYTES = 512 << 20  # of a job's saved progress, which is one value
 META_BYTES = 1 << 20
 NESTING = 32
 SAMPLES = 1024
@@ -16,6 +17,7 @@ STOP_LENGTH = 256
 ID_LENGTH = 256
 MAX_FLOAT = 3e38  # of a reward or a logprob; a larger one would be infinite in float32
 HISTORY_MIB = 64  # by default, for a run's latest groups and its figures
+OUTAGE_SECONDS = 600.0  # by default, how long a job waits for a service
 REMEMBERED_IDS = 10_000  # committed ids that are kept to detect duplicates
 
 

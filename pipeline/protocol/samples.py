@@ -163,7 +163,7 @@ class Sample(Message):
     rewards: dict[str, Number] | None = None
     """The reward's parts by name, without their weights."""
     error: EpisodeError | None = None
-    """Set if the episode failed. It then has no reward and no loss."""
+    """Set if the episode failed. It then has no reward, and has tokens only if it failed by its own fault."""
     scores: dict[str, Scores] | None = None
     """The scores of each named reference: the stage `reference:big` fills `scores["big"]`."""
 
@@ -171,10 +171,10 @@ class Sample(Message):
     def sequences(self) -> list["Sample"]:
         """The sequences to train on: the sample itself, then its branches.
 
-        An episode has none if it failed, or if its agent never called the model.
+        An episode without tokens has none: we failed it, or its agent never called the model.
         """
-        is_empty_episode = self.messages is not None and not self.num_tokens
-        return [] if self.error or is_empty_episode else [self, *(self.branches or [])]
+        is_episode = self.error or self.messages is not None
+        return [] if is_episode and not self.num_tokens else [self, *(self.branches or [])]
 
     @property
     def starts_with_context(self) -> bool:

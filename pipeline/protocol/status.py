@@ -44,6 +44,8 @@ class WorkerInfo(ConsumerInfo):
     parses_replies: bool = False  # it takes jobs with `parse_replies`
     keeps_prefixes: bool = False  # it reads jobs that have a `turn`
     reward: str | None = None
+    reward_digest: str | None = None  # of the rewards' code and weights
+    agent_digest: str | None = None  # of the agent's code and its limit on turns
 
     # Split decode
     layers: tuple[int, int] | None = None  # the first layer, and the one after the last

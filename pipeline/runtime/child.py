@@ -31,17 +31,22 @@ def python(module: str, *args: object) -> list[str]:
     return [sys.executable, "-P", "-m", module, *map(str, args)]
 
 
+def environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """Return this process's environment with `changes`. None removes a variable."""
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
 class Child:
     """A process in a process group of its own, which is killed when this process ends.
 
-    `env` adds to this process's environment. `output` takes its stdout and stderr, which otherwise both go to
-    our stderr. `scratch` is a folder to remove when it is killed.
+    `env` changes this process's environment, as for `environment`. `output` takes its stdout and stderr,
+    which otherwise both go to our stderr. `scratch` is a folder to remove when it is killed.
     """
 
     def __init__(
         self,
         command: Sequence[str],
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         output: IO[Any] | int | None = None,
         scratch: str = "",
         pass_fds: Sequence[int] = (),
@@ -51,7 +56,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=2 if output is None else output,
             stderr=output,
-            env={**os.environ, **(env or {})},
+            env=environment(env or {}),
             start_new_session=True,
             pass_fds=pass_fds,
         )

@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Generic
 
+from pipeline.protocol import limits
 from pipeline.protocol.base import Message
 from pipeline.protocol.codec import M, decode_async, encode_async
 from pipeline.protocol.errors import (
@@ -16,6 +18,8 @@ from pipeline.protocol.errors import (
     PipelineError,
     RedisUnavailable,
     Requeue,
+    TooLarge,
+    Unavailable,
     WorkerError,
 )
 from pipeline.protocol.progress import ProgressLog
@@ -30,6 +34,9 @@ from pipeline.streams.queue_consumer import Checkpoint, Delivery, QueueConsumer
 
 log = logging.getLogger(__name__)
 
+_USER_CODE_TRIES = 3  # proven workers that may fail a sample; one try can last an hour
+_REFUSED = -2  # from save.lua, if Redis takes no value of that size
+
 
 @dataclass(eq=False)
 class RunningJob:
@@ -41,6 +48,8 @@ class RunningJob:
     job: Message | None = None  # once it is decoded
     progress: ProgressLog | Journal | None = None
     saved_bytes: int = 0
+    is_too_large: bool = False  # to save any more
+    last_error: str = ""  # set once no other worker will try what failed here
     started_at: float = field(default_factory=time.monotonic)
     saved_at: float = field(default_factory=time.monotonic)
 
@@ -49,6 +58,10 @@ class _Unreadable(InvalidRequest):
     """A message does not validate here. Its producer checked it, so it may come from a newer release."""
 
     fault = "worker"
+
+
+class _Rejected(Exception):
+    """The job has gone back to the queue, so this attempt ends with no outcome."""
 
 
 class RunningJobs(Generic[M]):
@@ -93,12 +106,14 @@ class RunningJobs(Generic[M]):
                 if isinstance(progress, ProgressLog):
                     progress.update()
                     channel = progress.channel
-                if records := bytes(progress.records[running.saved_bytes :]):
+                running.is_too_large |= len(progress.records) > limits.PROGRESS_BYTES
+                if not running.is_too_large and (records := bytes(progress.records[running.saved_bytes :])):
                     offset = running.saved_bytes
                     checkpoints[running] = Checkpoint(running.delivery, offset, records, channel)
                     await asyncio.sleep(0)  # many jobs together take long enough to delay a heartbeat
         lengths = await self._queue.save(list(checkpoints.values()))
         for running, length in zip(checkpoints, lengths, strict=True):
+            running.is_too_large |= length == _REFUSED
             if length >= 0:
                 running.saved_bytes = length
 
@@ -124,13 +139,16 @@ class RunningJobs(Generic[M]):
         delivery = running.delivery
         try:
             result = await self._handle(running)
-            outcome = replace(delivery, body=await encode_async(result))
+            outcome = replace(delivery, body=await encode_async(result), message=running.last_error)
             if is_miss(result):
                 outcome = replace(outcome, message="the worker lacks the turn's prefix")
             else:
-                self._health.record_success()
+                if not running.last_error:
+                    self._health.record_success()
                 self._history.add(outcome, result)
             self._outcomes.put_nowait(outcome)
+        except _Rejected:
+            pass
         except Requeue as reason:
             with suppress(RedisUnavailable):
                 await self.save([running])
@@ -159,6 +177,7 @@ class RunningJobs(Generic[M]):
         result: Message
         if isinstance(running.progress, Journal):
             running.progress.is_held = lambda: self._queue.surely_holds(delivery)
+            running.progress.reject = partial(self._try_elsewhere, running)
             result = await first_of(self._role.handle(job), self._save_journal(running, running.progress))
         elif running.progress and running.progress.channel:
             result = await first_of(self._role.handle(job), self._stream(running, running.progress))
@@ -178,25 +197,57 @@ class RunningJobs(Generic[M]):
             await journal.wait_for_unsaved()
             before = running.saved_bytes
             await self.save([running])
+            if running.is_too_large:
+                raise TooLarge(
+                    f"the job's saved progress has {len(journal.records):,} bytes, "
+                    f"and Redis takes at most {limits.PROGRESS_BYTES:,}, or its proto-max-bulk-len"
+                )
             await journal.confirm(running.saved_bytes)
             if running.saved_bytes == before:  # Redis is full, or the next heartbeat finds the job lost
                 await asyncio.sleep(self._queue.heartbeat_interval)
 
     async def _fail(self, running: RunningJob, error: PipelineError) -> None:
         """Queue a job's failure, unless this worker is at fault and another may yet do the job."""
-        message = str(error)[:2000].encode(errors="replace").decode()
         # A split session cannot go on elsewhere. Its client opens a new one.
-        if error.fault == "worker" and is_group_stage(self._role.stage):
-            proven = self._health.proven
-            self._health.record_failure(message[:200])
-            with suppress(RedisUnavailable):
-                if await self._queue.reject(
-                    running.delivery, proven=proven, set_aside=self._health.set_aside
-                ):
-                    return
-        outcome = replace(running.delivery, code=error.code, message=message)
+        may_move = error.fault == "worker" and is_group_stage(self._role.stage) and not running.last_error
+        if may_move and await self._reject(running, error, self._queue.max_attempts, progressed=False):
+            return
+        outcome = replace(running.delivery, code=error.code, message=_message(error))
         self._history.add(outcome, running.job)
         self._outcomes.put_nowait(outcome)
+
+    async def _try_elsewhere(self, running: RunningJob, error: PipelineError, progressed: bool) -> None:
+        if await self._reject(running, error, _USER_CODE_TRIES, progressed=progressed):
+            raise _Rejected
+        running.last_error = _message(error)
+
+    async def _reject(
+        self, running: RunningJob, error: PipelineError, max_proven: int, *, progressed: bool
+    ) -> bool:
+        """Give a job that failed here back to the queue. Returns False if it has no try left."""
+        health = self._health
+        proven = health.proven
+        health.record_failure(_message(error, 300))
+        patience = None
+        if isinstance(error, Unavailable):
+            health.outage.record_error(_message(error, 300), held=len(self), progressed=progressed)
+            patience = health.outage.patience
+        try:
+            return await self._queue.reject(
+                running.delivery,
+                max_proven=max_proven,
+                proven=proven,
+                set_aside=health.set_aside,
+                progressed=progressed,
+                patience=patience,
+            )
+        except RedisUnavailable:
+            self._queue.drop(running.delivery)  # the next heartbeat releases it
+            return True
+
+
+def _message(error: PipelineError, max_length: int = 2000) -> str:
+    return str(error)[:max_length].encode(errors="replace").decode() or error.code
 
 
 def _as_pipeline_error(error: BaseException, delivery: Delivery) -> PipelineError:

@@ -1,7 +1,9 @@
 """Saved progress for a role that must know that a record is in Redis before it goes on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+
+from pipeline.protocol.errors import PipelineError
 
 _POLL_SECONDS = 0.05
 
@@ -12,6 +14,7 @@ class Journal:
     def __init__(self, saved: bytes = b"") -> None:
         self.records = bytearray(saved)
         self.is_held: Callable[[], bool] = lambda: True  # set by the worker loop
+        self.reject: Callable[[PipelineError, bool], Awaitable[None]] | None = None  # likewise
         self._saved_bytes = len(saved)
         self._changed = asyncio.Condition()
 
@@ -22,6 +25,14 @@ class Journal:
         async with self._changed:
             self._changed.notify_all()
             await self._changed.wait_for(lambda: self._saved_bytes >= end)
+
+    async def try_elsewhere(self, error: PipelineError, *, progressed: bool) -> None:
+        """Leave what a user's code failed on to another worker, or to a later try if it is `Unavailable`.
+
+        This returns only if no try is left. `progressed` says that this attempt saved a part of the job.
+        """
+        if self.reject:
+            await self.reject(error, progressed)
 
     async def wait_until_held(self) -> None:
         """Return when no other worker can have the job, and so no other can have added to its log."""

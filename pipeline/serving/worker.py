@@ -37,6 +37,8 @@ _MUST_MATCH = {
     "tokenizer": "tokenizer",
     "fingerprint": "model",
     "reward": "reward",
+    "reward_digest": "reward, as its code differs",
+    "agent_digest": "agent, agent's code or --max-turns",
     "hidden_dtype": "dtype",
 }
 
@@ -52,6 +54,7 @@ class Worker(Generic[M]):
         max_attempts: int = 5,
         grace: float = 20.0,
         history_mib: float = limits.HISTORY_MIB,
+        outage_timeout: float = limits.OUTAGE_SECONDS,
     ) -> None:
         """`lease` is how long it may be silent before its jobs move. `grace` is how long a drain may take."""
         self._connection = connection
@@ -60,7 +63,7 @@ class Worker(Generic[M]):
         self._grace = grace
         self._save_interval = lease / 6
         self._queue = QueueConsumer(connection, f"stage:{self._stage}", lease, max_attempts)
-        self._health = Health()
+        self._health = Health(outage_timeout)
         self._history = HistoryWriter(connection, int(history_mib * 2**20))
         self._jobs = RunningJobs(self._queue, role, self._health, self._history)
         self._stragglers = StragglerWatch(self._queue, role, self._jobs, self._takes_jobs)

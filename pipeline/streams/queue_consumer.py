@@ -74,12 +74,12 @@ class QueueConsumer:
         self.held: dict[str, Delivery] = {}  # by entry
         self.heartbeat_interval = min(lease / 4, 1.0)  # also how soon a worker learns of a cancellation
         self.refuted = 0  # how many jobs that it rejected were then completed by another worker
+        self.max_attempts = max_attempts
         self.registered = False  # whether Redis has had a heartbeat from it
         self._connection = connection
         self._stream = stream
         self._lease = lease
         self._lease_ms = round(lease * 1000)
-        self._max_attempts = max_attempts
         self._held_until = time.monotonic() + lease  # before this, no other consumer can reclaim from `held`
         # A reconciliation that overtook a take would release the jobs that the take is bringing.
         self._held_lock = asyncio.Lock()
@@ -108,7 +108,7 @@ class QueueConsumer:
         async with self._held_lock:
             # Leases age while Redis is down, so after an outage the others get one lease to renew theirs.
             reclaim_expired = time.monotonic() - self._connection.last_outage > self._lease
-            arguments = self._lease_ms, max_jobs, self._max_attempts, _ALONE_FROM, int(reclaim_expired)
+            arguments = self._lease_ms, max_jobs, self.max_attempts, _ALONE_FROM, int(reclaim_expired)
             taken = [_parse_delivery(row) for row in await self.call(script, *arguments, *extra)]
             self.held.update((delivery.entry, delivery) for delivery in taken)
             return taken
@@ -159,7 +159,7 @@ class QueueConsumer:
             self.drop(outcome)
 
     async def save(self, checkpoints: Sequence[Checkpoint]) -> list[int]:
-        """Append to jobs' progress. Returns how many bytes are saved for each, or -1 if it is not held."""
+        """Append to jobs' progress. Returns how many bytes are saved for each, or a negative code."""
         rows = [
             (one.delivery.entry, one.delivery.attempt, one.offset, one.records, one.channel or "")
             for one in checkpoints
@@ -177,13 +177,24 @@ class QueueConsumer:
         for delivery in deliveries:
             self.drop(delivery)
 
-    async def reject(self, delivery: Delivery, *, proven: bool, set_aside: bool) -> bool:
+    async def reject(
+        self,
+        delivery: Delivery,
+        *,
+        max_proven: int,
+        proven: bool,
+        set_aside: bool,
+        progressed: bool,
+        patience: float | None,
+    ) -> bool:
         """Send a job that this worker failed to the others. Returns False, and keeps it, if it should fail.
 
-        It should once every worker has failed it, or `max_attempts` that are `proven` by their last job.
+        It should once every worker has failed it, or `max_proven` that are `proven` by their last job. A
+        job whose service is away first waits for `patience` seconds, which start anew if it has `progressed`.
         """
-        standing = int(proven), int(set_aside)
-        if await self.call(_REJECT, delivery.entry, delivery.attempt, self._max_attempts, *standing):
+        flags = int(proven), int(set_aside), int(progressed)
+        patience_ms = "" if patience is None else round(1000 * patience)
+        if await self.call(_REJECT, delivery.entry, delivery.attempt, max_proven, *flags, patience_ms):
             return False
         self.drop(delivery)
         return True

@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from tests.support import service
+
 
 def by_name(episode):
     return globals()[episode.meta["do"]](episode)
@@ -197,6 +199,25 @@ def streams(episode):
     text = "".join(choice.delta.content for choice in choices)
     episode.messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Sure?"}]
     ask(episode)
+
+
+def uses_a_service(episode):
+    for _ in range(2):
+        ask(episode)
+        episode.once(service.call, episode.meta["url"])
+        episode.messages.append({"role": "user", "content": "Go on."})
+    return 1
+
+
+def uses_a_key(episode):
+    ask(episode)
+    return len(os.environ["JUDGE_KEY"])
+
+
+def saves_much(episode):
+    for _ in range(3):
+        episode.once(bytes, episode.meta["bytes"])
+    return 1
 
 
 class Counter:

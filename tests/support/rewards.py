@@ -56,8 +56,12 @@ def _count_call(calls):
 def ranks(completions, calls, failures):
     """Ranks a group by length. Raises in its first `failures` calls, and on the text "raise"."""
     if _count_call(calls) <= failures[0] or "raise" in completions:
-        raise ConnectionError("the judge is down")
+        raise ValueError("cannot rank")
     return [sum(len(other) < len(text) for other in completions) for text in completions]
+
+
+def is_variable(completions):
+    return [name in os.environ for name in completions]
 
 
 def constant(completions):

@@ -1,7 +1,7 @@
 """What runs in an episode's own process: the `Episode` that an agent gets, and the call of the agent.
 
 The process and its worker exchange msgpack lists over a socket pair. The worker sends the episode's fields,
-and answers each `recall` and `record`. The process ends with `returned` or `raised`.
+and answers each `recall` and `record`. The process ends with `returned`, `raised` or `unavailable`.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
@@ -24,6 +23,7 @@ import msgpack
 
 from pipeline.protocol import limits
 from pipeline.protocol.codec import pack, unpacker
+from pipeline.protocol.errors import is_outage
 from pipeline.protocol.samples import Chat
 from workers.episodes.call_digest import call_digest
 from workers.user_code import describe
@@ -141,24 +141,10 @@ def run_episode(agent: Agent, sock: socket.socket) -> None:
         episode._check_awaited()
         outcome = "returned", reward
     except BaseException as error:
-        outcome = "raised", describe_with_line(error)
+        outcome = "unavailable" if is_outage(error) else "raised", describe(error)
     sys.stdout.flush()  # the worker kills the process as soon as it has the outcome
     sys.stderr.flush()
     worker.send(*outcome)
-
-
-def describe_with_line(error: BaseException) -> str:
-    """Return an error, and the line that raised it, as a short message that can be encoded as UTF-8."""
-    message = describe(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    if own := [frame for frame in frames if not _is_library(frame.filename)]:
-        message += f" ({own[-1].filename.rpartition('/')[2]}, line {own[-1].lineno})"
-    return message.encode(errors="replace").decode()
-
-
-def _is_library(filename: str) -> bool:
-    ours = __file__.removesuffix("agent.py")
-    return filename.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib", ours, "<"))
 
 
 def _seed_global_generators(episode: Episode) -> None:

@@ -11,18 +11,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.gateway.openai_chat import ChatRequest
-from pipeline.protocol.errors import InvalidRequest, PipelineError, WorkerError
+from pipeline.protocol.errors import InvalidRequest, PipelineError, Unavailable, WorkerError
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import EpisodeError
 from pipeline.runtime.tasks import cancel, first_of
-from workers.episodes.agent import describe_with_line
 from workers.episodes.endpoint import RetryHeaders
 from workers.episodes.processes import EpisodeProcess
 from workers.episodes.progress import End, SavedEpisode, SavedResult
 from workers.episodes.recorder import Outcome
 from workers.episodes.turns import TurnRequest, Turns
+from workers.user_code import describe
 
 log = logging.getLogger(__name__)
+
+# The codes of the failures that what the model wrote may have caused. Any other is ours, or a service's.
+OWN_FAULTS = ("agent_error", "agent_crashed", "turn_limit", "episode_timeout")
 
 
 class TurnLimit(InvalidRequest):
@@ -170,6 +173,8 @@ class Attempt:
                     process.send([number, None])
                 case ["returned", reward]:
                     return reward
+                case ["unavailable", description]:
+                    return EpisodeError(code=Unavailable.code, message=description)
                 case ["raised", description]:
                     code = TurnLimit.code if self._hit_turn_limit else "agent_error"
                     return EpisodeError(code=code, message=description)
@@ -186,7 +191,7 @@ def _our_fault(error: Exception) -> EpisodeError:
     if isinstance(error, PipelineError):
         return EpisodeError(code=error.code, message=str(error))
     log.error("a turn failed", exc_info=error)
-    return EpisodeError(code=WorkerError.code, message=describe_with_line(error))
+    return EpisodeError(code=WorkerError.code, message=describe(error))
 
 
 def _find_retried(answers: list[_Answer], headers: RetryHeaders) -> _Answer | None:

@@ -18,9 +18,9 @@ from typing import NoReturn
 
 from pipeline.protocol.codec import pack
 from pipeline.protocol.errors import InvalidRequest
-from workers.episodes.agent import Agent, describe_with_line, run_episode
+from workers.episodes.agent import Agent, run_episode
 from workers.episodes.environment import EnvironmentAgent
-from workers.user_code import import_named
+from workers.user_code import describe, import_with_digest
 
 # An episode's number. With a socket attached it starts the episode, and without one it kills it.
 COMMAND = struct.Struct("!Q")
@@ -105,13 +105,13 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _load(name: str) -> Agent:
-    """Return the agent that `name` gives: a function, or an environment class."""
+def _load(name: str) -> tuple[Agent, str]:
+    """Return the agent that `name` gives, a function or an environment class, and its code's digest."""
     if ":" not in name:
         raise InvalidRequest("write it as file.py:function or module:function")
-    agent = import_named(name)
+    agent, digest = import_with_digest(name)
     if inspect.isclass(agent):
-        return EnvironmentAgent(agent)
+        return EnvironmentAgent(agent), digest
     try:
         inspect.signature(agent).bind(None)
     except TypeError:
@@ -119,23 +119,24 @@ def _load(name: str) -> Agent:
     if "openai" in sys.modules:
         with suppress(ImportError):
             import_module("openai.resources.chat")  # the SDK would import it anew in each episode
-    return agent
+    return agent, digest
 
 
 def _main(name: str, worker: socket.socket) -> None:
-    """Load the agent, send the worker None or why that failed, and serve."""
+    """Load the agent, send the worker its `digest` or a `problem`, and serve."""
     worker.set_inheritable(False)
     signal.alarm(_IMPORT_TIMEOUT)
     try:
-        agent = _load(name)
+        agent, digest = _load(name)
     except BaseException as error:
-        worker.sendall(pack(str(error) if isinstance(error, InvalidRequest) else describe_with_line(error)))
+        problem = str(error) if isinstance(error, InvalidRequest) else describe(error)
+        worker.sendall(pack({"problem": problem}))
         return
     signal.alarm(0)
     sys.stdout.flush()  # or each episode would print again what the import printed
     gc.freeze()  # so that an episode's collector does not copy the pages that it shares
     with suppress(ConnectionError):
-        worker.sendall(pack(None))
+        worker.sendall(pack({"digest": digest}))
         _Server(agent, worker).serve()
 
 

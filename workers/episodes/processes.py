@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import socket
 import subprocess
 from collections.abc import AsyncIterator
@@ -12,9 +11,10 @@ from typing import Any, NoReturn
 
 from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import InvalidRequest, WorkerError
-from pipeline.runtime.child import python
+from pipeline.runtime.child import environment, python
 from pipeline.runtime.tasks import first_of
 from workers.episodes.fork_server import COMMAND
+from workers.user_code import without_secrets
 
 _LOOPBACK = "127.0.0.1"
 
@@ -61,9 +61,11 @@ class AgentProcesses:
         self._numbers = itertools.count()
         self._statuses: dict[int, asyncio.Future[int | None]] = {}
         self._commands: asyncio.Queue[tuple[int, socket.socket | None]] = asyncio.Queue()
-        if problem := self._wait_for_import():
+        loaded = self._wait_for_import()
+        if "problem" in loaded:
             self._close()
-            raise InvalidRequest(f"cannot load the agent {name!r}: {problem}")
+            raise InvalidRequest(f"cannot load the agent {name!r}: {loaded['problem']}")
+        self.digest = loaded["digest"]
         self._socket.setblocking(False)
 
     async def run(self) -> None:
@@ -92,13 +94,15 @@ class AgentProcesses:
             del self._statuses[number]
             self._commands.put_nowait((number, None))
 
-    def _wait_for_import(self) -> str | None:
-        """Return why the agent could not be imported, if it could not."""
+    def _wait_for_import(self) -> dict[str, str]:
+        """Return the `digest` of the agent's code, or the `problem` with its import."""
         while data := self._socket.recv(1 << 16):
             self._replies.feed(data)
-            for problem in self._replies:
-                return problem
-        return f"its import ended the process, or took five minutes (status {self._server.wait()})"
+            for loaded in self._replies:
+                return loaded
+        return {
+            "problem": f"its import ended the process, or took five minutes (status {self._server.wait()})"
+        }
 
     async def _send_commands(self) -> NoReturn:
         while True:
@@ -132,8 +136,8 @@ class AgentProcesses:
 
 def _agent_environment() -> dict[str, str]:
     """Return this environment less our own variables, which hold passwords, and with no proxy to loopback."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ROLLSTREAM_")}
-    exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
+    variables = environment(without_secrets())
+    exempt = variables.get("no_proxy") or variables.get("NO_PROXY")
     if exempt != "*":
-        environment["no_proxy"] = environment["NO_PROXY"] = f"{exempt},{_LOOPBACK}" if exempt else _LOOPBACK
-    return environment
+        variables["no_proxy"] = variables["NO_PROXY"] = f"{exempt},{_LOOPBACK}" if exempt else _LOOPBACK
+    return variables

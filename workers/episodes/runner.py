@@ -9,7 +9,7 @@ from pipeline.client.sessions import Session
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import EpisodeError, Sample
 from pipeline.runtime.tasks import first_of
-from workers.episodes.attempt import Attempt, Interrupted
+from workers.episodes.attempt import OWN_FAULTS, Attempt, Interrupted, TurnLimit
 from workers.episodes.endpoint import Endpoint, Policy
 from workers.episodes.processes import AgentProcesses
 from workers.episodes.progress import End, SavedEpisode
@@ -36,6 +36,7 @@ class EpisodeRunner:
         self._options = options
         self._endpoint = Endpoint(options.host)
         self._processes = AgentProcesses(agent)
+        self.digest = f"{self._processes.digest} {options.max_turns}"
         self._slots = asyncio.Semaphore(options.max_episodes)
 
     async def run(self) -> None:
@@ -44,11 +45,15 @@ class EpisodeRunner:
     async def play(
         self, job: Group, index: int, saved: SavedEpisode, policy: Policy, session: Session
     ) -> Sample:
-        """Finish an episode, unless it is saved as finished. Its sequences are whole, with their prompts."""
+        """Finish an episode, unless it is saved as finished. Its sequences are whole, with their prompts.
+
+        A failure is not saved, so that another worker can go on with the episode. The turn limit is.
+        """
         restore = partial(Turns, job, index, saved, tokenizer=policy.tokenizer, session=session)
         turns = restore()
         attempts = 0
-        while not saved.end:
+        end = saved.end
+        while not end:
             if not self._options.replay and (saved.turns or saved.results):
                 await saved.add(restart=True)
                 turns = restore()
@@ -64,8 +69,18 @@ class EpisodeRunner:
             if self._endpoint.closed:
                 # The worker is stopping, which the agent may have seen as an error. The next one replays it.
                 await asyncio.Future()
-            await saved.add(end=end)
-        return turns.sample(saved.end.outcome, saved.end.turns)
+            if not isinstance(end.outcome, EpisodeError) or end.outcome.code == TurnLimit.code:
+                await saved.add(end=end)
+        if isinstance(end.outcome, EpisodeError) and end.outcome.code in OWN_FAULTS:
+            sample = turns.sample(None, end.turns)  # with its tokens, so that it can be trained against
+            sample.error = end.outcome
+            return sample
+        return turns.sample(end.outcome, end.turns)
+
+    def count_progress(self, saved: SavedEpisode) -> int:
+        """Count what a later attempt need not repeat. An agent that always asks anew reaches a bound."""
+        steps = min(len(saved.turns), self._options.max_turns) if self._options.replay else 0
+        return steps + bool(saved.end)
 
     async def _attempt(
         self, job: Group, index: int, saved: SavedEpisode, policy: Policy, turns: Turns

@@ -1,7 +1,7 @@
 """The program of a reward process. It talks msgpack over a socket pair.
 
 It first sends the function's traits, or why it cannot be loaded. A request is `[call, columns]`, or
-`[call, None]` to cancel. A reply is `[call, grades]`, or `[call, message]` if the call failed.
+`[call, None]` to cancel. A reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
 """
 
 import asyncio
@@ -14,18 +14,22 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.protocol.codec import pack, unpacker
-from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.errors import InvalidRequest, is_outage
 from workers.rewards.activity import CURRENT_CALL, Activity, RecordingLoop
 from workers.rewards.function import Columns, RewardFunction
 from workers.rewards.results import CallLog
 from workers.user_code import describe
 
-_Reply = list[dict[str, Any]] | str
+_Reply = list[dict[str, Any]] | dict[str, Any]
 _TICK_SECONDS = 0.05
 
 
 def timeout_message(timeout: float) -> str:
     return f"it gave no answer in {timeout:g} s"
+
+
+def _failure(error: BaseException) -> _Reply:
+    return {"message": describe(error), "is_outage": is_outage(error)}
 
 
 def _serve_plain(function: RewardFunction, sock: socket.socket, activity: Activity) -> None:
@@ -44,7 +48,7 @@ def _serve_plain(function: RewardFunction, sock: socket.socket, activity: Activi
                     result = runner.run(result)
                 reply = [asdict(grade) for grade in function.read(result, columns, log)]
             except BaseException as error:
-                reply = describe(error)
+                reply = _failure(error)
             sock.sendall(pack([call, reply]))
 
 
@@ -83,7 +87,8 @@ class _AsyncServer:
             began = self._clock(call)
             while not task.done() and (left := self._timeout - (self._clock(call) - began)) > 0:
                 await asyncio.wait([task], timeout=left)
-            writer.write(pack([call, task.result() if task.done() else timeout_message(self._timeout)]))
+            reply = task.result() if task.done() else {"message": timeout_message(self._timeout)}
+            writer.write(pack([call, reply]))
         finally:
             task.cancel()
             del self._loop.busy_seconds_by_call[call]
@@ -98,7 +103,7 @@ class _AsyncServer:
             result = await self._function.start(columns, log)
             return [asdict(grade) for grade in self._function.read(result, columns, log)]
         except BaseException as error:
-            return describe(error)
+            return _failure(error)
 
 
 def _main(name: str, timeout: float, sock: socket.socket, activity: Activity) -> None:

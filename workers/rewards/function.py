@@ -12,7 +12,7 @@ from workers.rewards import verl
 from workers.rewards.builtin import BUILT_IN
 from workers.rewards.results import CallLog, read_grades
 from workers.rewards.source import Grade
-from workers.user_code import describe, import_named
+from workers.user_code import describe, import_with_digest
 
 Columns = dict[str, list[Any]]  # TRL's keyword arguments, each with an item for each sample
 
@@ -24,6 +24,7 @@ class Traits:
     is_async: bool
     per_sample: bool  # a call takes one sample, as verl's `compute_score` does
     pointwise: bool  # a sample's reward is known not to depend on the other samples
+    digest: str  # of its code
 
 
 class RewardFunction:
@@ -31,7 +32,7 @@ class RewardFunction:
 
     def __init__(self, name: str) -> None:
         """Import the function. That runs code, so `name` comes from the command line, never a message."""
-        self._function = _load(name)
+        self._function, digest = _load(name)
         parameters = inspect.signature(self._function).parameters
         self._names = set(parameters)
         self._takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
@@ -42,6 +43,7 @@ class RewardFunction:
             is_async=any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))),
             per_sample=per_sample,
             pointwise=per_sample or self._function in BUILT_IN.values(),
+            digest=digest,
         )
 
     def start(self, columns: Columns, log: CallLog) -> Any:
@@ -63,17 +65,17 @@ class RewardFunction:
         return read_grades([result] if self.traits.per_sample else result, len(columns["completions"]), log)
 
 
-def _load(name: str) -> Callable[..., Any]:
-    """Return the function for a built-in name, `module:function` or `file.py:function`."""
+def _load(name: str) -> tuple[Callable[..., Any], str]:
+    """Return the function for a built-in name, `module:function` or `file.py:function`, and its digest."""
     if ":" not in name:
-        return _built_in(name)
+        return _built_in(name), name
     try:
-        function = import_named(name)
+        function, digest = import_with_digest(name)
     except Exception as error:
         raise InvalidRequest(f"cannot load the reward {name!r}: {describe(error)}") from error
     if not callable(function):
         raise InvalidRequest(f"the reward {name!r} is not a function")
-    return function
+    return function, digest
 
 
 def _built_in(name: str) -> Callable[..., Any]:

@@ -2,10 +2,14 @@
 
 A function may compare the samples of a call, and nothing shows whether it does. So a call on a single sample
 only finds out whether that sample makes the function fail. The rewards come from one call on all the others.
+
+A sample is blamed only if it fails twice while a control, a call that has succeeded before, still does.
+If the control fails too, something that the function needs is away.
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
@@ -18,25 +22,40 @@ from workers.rewards.source import Grade
 _ASYNC_JOBS = 512
 _RETRY_SECONDS = 0.25
 
+_Result = list[Grade] | CallError
+
 
 class FunctionSource:
     """Grades groups with a function that runs in child processes."""
 
     def __init__(self, name: str, *, timeout: float, processes: int | None) -> None:
         self._pool = RewardPool(name, timeout=timeout, size=processes)
+        self._control: tuple[Group, list[Sample]] | None = None
+        self.digest = self._pool.traits.digest
+        self.pointwise = self._pool.traits.pointwise
         # A plain function's process that finishes finds its next job already here.
         self.max_jobs = _ASYNC_JOBS if self._pool.traits.is_async else 2 * self._pool.max_isolated
 
     async def grade(self, job: Group, samples: list[Sample]) -> list[Grade]:
-        calls = _Calls(self._pool, job)
         if self._pool.traits.per_sample:
-            return await calls.grade_each(samples)
-        result = await calls.try_twice(samples)
-        if not isinstance(result, CallError) or len(samples) == 1:
+            return await self._grade_each(job, samples, isolate=False)
+        [result] = await self._try_twice(job, [samples], isolate=False)
+        if not isinstance(result, CallError) or result.is_outage or len(samples) == 1:
             return _grades(result, len(samples))
-        if self._pool.traits.pointwise:
-            return await calls.grade_each(samples)
-        return await calls.grade_without_bad_samples(samples, result)
+        alone = await self._grade_each(job, samples, isolate=result.ended_process)
+        if self.pointwise:
+            return alone
+        if outage := next((grade for grade in alone if grade.is_outage), None):
+            return [outage] * len(samples)
+        good = [index for index, grade in enumerate(alone) if not grade.error]
+        if len(good) > 1:
+            [result] = await self._try_twice(job, [[samples[index] for index in good]], isolate=False)
+        else:
+            result = CallError(f"no other sample of its group could be graded with it: {result.message}")
+        if isinstance(result, CallError) and result.is_outage:
+            return _grades(result, len(samples))
+        together = dict(zip(good, _grades(result, len(good)), strict=True))
+        return [together.get(index, grade) for index, grade in enumerate(alone)]
 
     async def run(self) -> None:
         try:
@@ -44,56 +63,38 @@ class FunctionSource:
         finally:
             self._pool.close()
 
-
-@dataclass
-class _Calls:
-    """The calls for one job. Once one has ended its process, the later ones share none with other jobs."""
-
-    pool: RewardPool
-    job: Group
-    isolate: bool = False
-
-    async def try_once(self, samples: list[Sample]) -> list[Grade] | CallError:
-        result = await self.pool.call(lambda: columns(self.job, samples), isolate=self.isolate)
-        self.isolate |= isinstance(result, CallError) and result.ended_process
-        return result
-
-    async def try_twice(self, samples: list[Sample]) -> list[Grade] | CallError:
-        result = await self.try_once(samples)
-        if not isinstance(result, CallError):
-            return result
-        await asyncio.sleep(_RETRY_SECONDS)
-        return await self.try_once(samples)
-
-    async def grade_each(self, samples: list[Sample]) -> list[Grade]:
-        """Grade each sample alone, for a function that is known to be pointwise."""
-        results = await all_of(*(self.try_twice([sample]) for sample in samples))
+    async def _grade_each(self, job: Group, samples: list[Sample], *, isolate: bool) -> list[Grade]:
+        results = await self._try_twice(job, [[sample] for sample in samples], isolate=isolate)
         return [_grades(result, 1)[0] for result in results]
 
-    async def grade_without_bad_samples(self, samples: list[Sample], error: CallError) -> list[Grade]:
-        """Find the samples on which the function fails, and grade the others together."""
-        everyone = range(len(samples))
-        spread = {0, len(samples) // 2, len(samples) - 1}
-        passed = spread - (await self._errors_alone(samples, sorted(spread))).keys()
-        if not passed:  # the function fails on anything, as when its judge is down
-            return _grades(error, len(samples))
-        errors = await self._errors_alone(samples, [index for index in everyone if index not in passed])
-        good = [index for index in everyone if index not in errors]
-        if len(good) > 1:
-            result = await self.try_twice([samples[index] for index in good])
-        else:
-            result = CallError(f"no other sample of its group could be graded with it: {error.message}")
-        grades = errors | dict(zip(good, _grades(result, len(good)), strict=True))
-        return [grades[index] for index in everyone]
+    async def _try_twice(self, job: Group, calls: list[list[Sample]], *, isolate: bool) -> list[_Result]:
+        """Make the calls, and those that fail once more. With `isolate`, each has a process to itself."""
+        results = await self._try_once(job, calls, isolate=isolate)
+        errors = {index: one for index, one in enumerate(results) if isinstance(one, CallError)}
+        if errors and not any(error.is_outage for error in errors.values()):
+            await asyncio.sleep(_RETRY_SECONDS)
+            isolate |= any(error.ended_process for error in errors.values())
+            again = await self._try_once(job, [calls[index] for index in errors], isolate=isolate)
+            for index, result in zip(errors, again, strict=True):
+                results[index] = result
+        return results
 
-    async def _errors_alone(self, samples: list[Sample], indices: list[int]) -> dict[int, Grade]:
-        """Return the errors of the samples on which the function fails alone, by their index."""
-        results = await all_of(*(self.try_once([samples[index]]) for index in indices))
-        pairs = zip(indices, results, strict=True)
-        return {
-            index: Grade(error=result.message) for index, result in pairs if isinstance(result, CallError)
-        }
+    async def _try_once(self, job: Group, calls: list[list[Sample]], *, isolate: bool) -> list[_Result]:
+        """Make the calls. If some fail and so does the control, those count as an outage."""
+        results = await all_of(*(self._call(job, samples, isolate=isolate) for samples in calls))
+        has_error = any(isinstance(one, CallError) and not one.is_outage for one in results)
+        if has_error and self._control and isinstance(await self._call(*self._control), CallError):
+            return [replace(one, is_outage=True) if isinstance(one, CallError) else one for one in results]
+        return results
+
+    async def _call(self, job: Group, samples: list[Sample], *, isolate: bool = False) -> _Result:
+        result = await self._pool.call(partial(columns, job, samples), isolate=isolate)
+        if not isinstance(result, CallError):
+            self._control = job, samples
+        return result
 
 
-def _grades(result: list[Grade] | CallError, count: int) -> list[Grade]:
-    return [Grade(error=result.message)] * count if isinstance(result, CallError) else result
+def _grades(result: _Result, count: int) -> list[Grade]:
+    if isinstance(result, CallError):
+        return [Grade(error=result.message, is_outage=result.is_outage)] * count
+    return result

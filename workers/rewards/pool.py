@@ -61,7 +61,7 @@ class RewardPool:
         usable = [process for process in processes if process.takes_calls]
         process = min(usable, key=lambda process: process.num_calls, default=None)
         if process is None or (process.num_calls and len(usable) < size):
-            process = RewardProcess(self._name, self._timeout)
+            process = RewardProcess(self._name, self._timeout, self.traits.digest)
             processes.append(process)
         outcome = process.call(columns())
         try:

@@ -19,6 +19,7 @@ from workers.rewards.activity import Activity
 from workers.rewards.child import timeout_message
 from workers.rewards.function import Columns, Traits
 from workers.rewards.source import Grade
+from workers.user_code import without_secrets
 
 _START_TIMEOUT = 300  # seconds for a process to import the function
 _POLL_SECONDS = 0.02
@@ -32,6 +33,7 @@ class CallError:
 
     message: str
     ended_process: bool = False
+    is_outage: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,20 @@ Outcome = list[Grade] | CallError | Interrupted
 class RewardProcess:
     """One child process and the calls that it holds."""
 
-    def __init__(self, name: str, timeout: float) -> None:
+    def __init__(self, name: str, timeout: float, digest: str | None = None) -> None:
+        """`digest` is that of the code which the worker started with."""
         self.takes_calls = True
         self._name = name
         self._timeout = timeout
+        self._digest = digest
         self._socket, child_socket = socket.socketpair()
         self._socket.setblocking(False)
         with child_socket, tempfile.TemporaryFile() as record:
             record.truncate(Activity.SIZE)
             self._activity = Activity(record.fileno())
             fds = child_socket.fileno(), record.fileno()
-            self._child = Child(python("workers.rewards.child", name, timeout, *fds), pass_fds=fds)
+            command = python("workers.rewards.child", name, timeout, *fds)
+            self._child = Child(command, without_secrets(), pass_fds=fds)
         self._kill = weakref.finalize(self, _kill, self._child, self._socket)
         self._started_at = time.monotonic()
         self._traits: Traits | None = None
@@ -115,6 +120,10 @@ class RewardProcess:
             if isinstance(first, str):
                 raise InvalidRequest(first)
             self._traits = Traits(**first)
+            if self._digest not in (None, self._traits.digest):
+                raise InvalidRequest(
+                    f"the code of {self._name!r} has changed; undo that, or restart the workers"
+                )
             return self._traits
         if status is not None:
             raise InvalidRequest(f"cannot load the reward {self._name!r}: {_exit_message(status)}")
@@ -141,7 +150,7 @@ class RewardProcess:
                 )
         except Exception as error:  # the function no longer loads, or it has written to the socket
             for call in list(self._calls):
-                self._end_call(call, CallError(str(error)))
+                self._end_call(call, CallError(str(error), is_outage=isinstance(error, InvalidRequest)))
         finally:
             self.takes_calls = False
             self._kill()
@@ -195,7 +204,7 @@ class RewardProcess:
 
 
 def _outcome(reply: Any) -> Outcome:
-    return CallError(reply) if isinstance(reply, str) else [Grade(**fields) for fields in reply]
+    return CallError(**reply) if isinstance(reply, dict) else [Grade(**fields) for fields in reply]
 
 
 def _exit_message(status: int) -> str:

@@ -18,6 +18,7 @@ class Grade:
     parts: Mapping[str, float] = field(default_factory=dict)  # the numbers of a dict that it returned
     error: str | None = None
     logged: Mapping[str, float] = field(default_factory=dict)  # numbers that do not count in the reward
+    is_outage: bool = False  # the error is a service's
 
 
 class RewardSource(Protocol):
@@ -25,6 +26,10 @@ class RewardSource(Protocol):
 
     max_jobs: int
     """How many groups the worker should hold to keep this source busy."""
+    digest: str
+    """Differs between workers whose code or weights differ."""
+    pointwise: bool
+    """A sample's grade is known not to depend on the other samples."""
 
     async def grade(self, job: Group, samples: list[Sample]) -> list[Grade]:
         """Return a grade for each of `samples`. Raising counts as the worker's fault."""

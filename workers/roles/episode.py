@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from pipeline.client.sessions import Sessions
 from pipeline.files.vocabulary import load_vocabulary
-from pipeline.protocol.errors import InvalidRequest, ModelRefused
+from pipeline.protocol.errors import InvalidRequest, ModelRefused, Unavailable, WorkerError
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
@@ -71,7 +71,9 @@ class Episodes(Role[Group]):
     async def handle(self, job: Group) -> Group:
         assert self._policy  # it takes no job before
         _check_job(job)
-        episodes = self._journals.pop(id(job)).episodes()
+        journal = self._journals.pop(id(job))
+        episodes = journal.episodes()
+        progress = sum(map(self._runner.count_progress, episodes))
         self._group_size = len(episodes)
         name = uuid.uuid4().hex
         self._num_jobs += 1
@@ -81,9 +83,21 @@ class Episodes(Role[Group]):
             )
         finally:
             self._num_jobs -= 1
+        unfinished = [one.error for one, saved in zip(job.samples, episodes, strict=True) if not saved.end]
+        if errors := [error for error in unfinished if error]:
+            outage = next((Unavailable(one.message) for one in errors if one.code == Unavailable.code), None)
+            progressed = sum(map(self._runner.count_progress, episodes)) > progress
+            await journal.try_elsewhere(outage or WorkerError(errors[0].message), progressed=progressed)
+            if outage:
+                raise outage
+        self._log_errors(job)
+        if all(sample.error for sample in job.samples):  # no sibling to be compared with
+            job.samples = [
+                Sample(loss_mask=[], messages=one.messages, error=one.error) for one in job.samples
+            ]
         job.prompt_ids = await asyncio.to_thread(share_prompt, job.samples)
         job.tokenizer = self._policy.tokenizer.fingerprint
-        if all(sample.reward is not None or sample.error for sample in job.samples):
+        if "reward" not in job.stages and all(one.reward is not None or one.error for one in job.samples):
             check_uniform_part(job)
             drop_if_uniform(job)
         return job
@@ -102,22 +116,24 @@ class Episodes(Role[Group]):
             await self._sessions.close()
 
     def report(self) -> WorkerInfo:
+        info = WorkerInfo(model=self._agent, agent_digest=self._runner.digest)
         if not self._policy:
-            return WorkerInfo(model=self._agent, problem="it waits for a generate worker's tokenizer")
-        return WorkerInfo(model=self._agent, tokenizer=self._policy.tokenizer.fingerprint)
+            return info | WorkerInfo(problem="it waits for a generate worker's tokenizer")
+        return info | WorkerInfo(tokenizer=self._policy.tokenizer.fingerprint)
 
     async def _play(self, job: Group, index: int, saved: SavedEpisode, policy: Policy, name: str) -> Sample:
         session = self._sessions.open(f"{name}/{index}", group=name)
         self._num_episodes += 1
         try:
-            sample = await self._runner.play(job, index, saved, policy, session)
+            return await self._runner.play(job, index, saved, policy, session)
         finally:
             self._num_episodes -= 1
-        if sample.error:
-            self._num_errors += 1
-            if self._num_errors <= _MAX_LOGGED_ERRORS:
+
+    def _log_errors(self, job: Group) -> None:
+        for index, sample in enumerate(job.samples):
+            if sample.error and self._num_errors < _MAX_LOGGED_ERRORS:
+                self._num_errors += 1
                 log.warning("episode %d of job %r failed: %r", index, job.id, sample.error.message)
-        return sample
 
     async def _load_policy(self) -> None:
         """Load the tokenizer of the model that the run serves, and then wait for ever."""

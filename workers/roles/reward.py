@@ -3,30 +3,37 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pipeline.launch.reward_specs import RewardSpec, parse_rewards, reward_identity
 from pipeline.protocol.arrays import as_list
-from pipeline.protocol.errors import RewardFailed
+from pipeline.protocol.codec import pack, unpacker
+from pipeline.protocol.errors import RewardFailed, Unavailable
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, first_of
+from pipeline.serving.journal import Journal
 from pipeline.serving.role import Role
 from workers.rewards.combine import set_reward
 from workers.rewards.function_source import FunctionSource
-from workers.rewards.source import RewardSource
+from workers.rewards.source import Grade, RewardSource
 from workers.text.protocol import TokenizerLike
 from workers.validation import check_uniform_part, drop_if_uniform
 
 log = logging.getLogger(__name__)
 
 _MAX_LOGGED_ERRORS = 5
-_MAX_FAILED_JOBS = 4096
+_AGENT = "agent"  # the part that holds the reward which an agent returned
 
 
 class Reward(Role[Group]):
-    """Sets each sample's reward. A group of several samples fails if every one of them has an error."""
+    """Sets each sample's reward. A group of several samples fails if every one of them has an error.
+
+    If a sample cannot be graded here, the grades of the others are saved, and the job goes to another worker.
+    """
 
     stage = "reward"
     job_type = Group
@@ -60,23 +67,25 @@ class Reward(Role[Group]):
             else:
                 self._sources[spec] = FunctionSource(spec.source, timeout=timeout, processes=processes)
         self._identity = reward_identity(rewards)
+        self._digest = " ".join(sorted(source.digest for source in self._sources.values()))
         self._is_bare = len(specs) == 1 and specs[0].is_bare
         self._names = [spec.name for spec in specs]
         self._max_jobs = concurrency or max(source.max_jobs for source in self._sources.values())
         self._model = model
         self._tokenizer: asyncio.Future[TokenizerLike] | None = None
         self._error_count = 0
-        # A failed job comes back once if no other worker grades it. It has had its tries here.
-        self._failed_jobs: dict[int, str] = {}
+        self._journals: WeakValueDictionary[int, Journal] = WeakValueDictionary()  # by `id(job)`
+
+    def resume(self, job: Group, saved: bytes) -> Journal:
+        journal = self._journals[id(job)] = Journal(saved)
+        return journal
 
     async def handle(self, job: Group) -> Group:
-        key = _job_key(job)
-        if message := self._failed_jobs.pop(key, None):
-            raise RewardFailed(message)
-        if samples := [sample for sample in job.samples if _needs_reward(job, sample)]:
+        journal = self._journals.pop(id(job), None)
+        if samples := [sample for sample in job.samples if sample.error is None]:
             await self._decode(job, samples)
-            await self._set_rewards(job, samples)
-            self._check_errors(job, samples, key)
+            await self._set_rewards(job, samples, journal)
+            self._check_errors(job, samples)
         check_uniform_part(job, known=self._names)
         drop_if_uniform(job)
         return job
@@ -88,7 +97,12 @@ class Reward(Role[Group]):
         await first_of(*(source.run() for source in self._sources.values()))
 
     def report(self) -> WorkerInfo:
-        return WorkerInfo(model=self._identity, reward=self._identity, reward_errors=self._error_count)
+        return WorkerInfo(
+            model=self._identity,
+            reward=self._identity,
+            reward_digest=self._digest,
+            reward_errors=self._error_count,
+        )
 
     async def _decode(self, job: Group, samples: list[Sample]) -> None:
         for sample in samples:
@@ -102,39 +116,80 @@ class Reward(Role[Group]):
             self._tokenizer = asyncio.ensure_future(asyncio.to_thread(_load_tokenizer, model))
         return await asyncio.shield(self._tokenizer)
 
-    async def _set_rewards(self, job: Group, samples: list[Sample]) -> None:
-        by_source = await all_of(*(source.grade(job, samples) for source in self._sources.values()))
-        prefixed = not self._is_bare or job.skip_uniform in self._names
+    async def _set_rewards(self, job: Group, samples: list[Sample], journal: Journal | None) -> None:
+        """Grade what earlier attempts have not, and leave what fails to another worker if there is one."""
+        keys = [f"{spec} {source.digest}" for spec, source in self._sources.items()]
+        saved = _read_grades(journal.records if journal else b"")
+        sources = zip(self._sources.values(), keys, strict=True)
+        by_source = await all_of(*(_regrade(source, job, samples, saved.get(key)) for source, key in sources))
+        errors = [grade for grades in by_source for grade in grades if grade.error]
+        outage = next((Unavailable(grade.error) for grade in errors if grade.is_outage), None)
+        if errors and journal:
+            news = {
+                key: list(map(asdict, grades))
+                for key, grades in zip(keys, by_source, strict=True)
+                if _count_graded(grades) > _count_graded(saved.get(key, []))
+            }
+            if news:
+                await journal.append(pack(news))
+            await journal.try_elsewhere(outage or RewardFailed(errors[0].error), progressed=bool(news))
+        if outage:
+            raise outage
         for sample, *grades in zip(samples, *by_source, strict=True):
-            set_reward(sample, dict(zip(self._sources, grades, strict=True)), prefixed=prefixed)
+            self._set_reward(job, sample, dict(zip(self._sources, grades, strict=True)))
 
-    def _check_errors(self, job: Group, samples: list[Sample], key: int) -> None:
+    def _set_reward(self, job: Group, sample: Sample, grades: dict[RewardSpec, Grade]) -> None:
+        """Set a sample's reward, and add to it the one that its agent gave earlier on this job's route."""
+        came_finished = bool(job.stages) and "episode" not in job.stages
+        if sample.messages is None or sample.reward is None or came_finished:
+            set_reward(sample, grades, prefixed=not self._is_bare or job.skip_uniform in self._names)
+            return
+        agents_parts = sample.rewards or {}
+        agent = RewardSpec(name=_AGENT, source="", weight=1.0, is_bare=False)
+        set_reward(sample, {agent: Grade(reward=sample.reward), **grades}, prefixed=True)
+        sample.rewards = agents_parts | (sample.rewards or {})
+
+    def _check_errors(self, job: Group, samples: list[Sample]) -> None:
         """Count and log reward errors. Raise `RewardFailed` if a group has several, and only errors."""
         errors = [sample.reward_error for sample in samples if sample.reward_error]
         if errors and self._error_count < _MAX_LOGGED_ERRORS:
             log.warning("the reward %s failed on job %r: %s", self._identity, job.id, errors[0])
         self._error_count += len(errors)
-        if len(errors) > 1 and all(sample.reward_error or sample.error for sample in job.samples):
-            message = f"the reward failed on all {len(errors)} samples: {errors[0]}"
-            self._failed_jobs[key] = message
-            if len(self._failed_jobs) > _MAX_FAILED_JOBS:
-                del self._failed_jobs[next(iter(self._failed_jobs))]
-            raise RewardFailed(message)
+        if 1 < len(errors) == len(samples):
+            raise RewardFailed(f"the reward failed on all {len(errors)} samples: {errors[0]}")
+
+
+async def _regrade(
+    source: RewardSource, job: Group, samples: list[Sample], saved: list[Grade] | None
+) -> list[Grade]:
+    """Return a source's grades, given the best that an earlier attempt `saved`."""
+    if not saved:
+        return await source.grade(job, samples)
+    failed = [sample for sample, grade in zip(samples, saved, strict=True) if grade.error]
+    if not failed:
+        return saved
+    if source.pointwise:
+        again = iter(await source.grade(job, failed))
+        return [next(again) if grade.error else grade for grade in saved]
+    grades = await source.grade(job, samples)
+    is_worse = _count_graded(grades) < _count_graded(saved) and not any(one.is_outage for one in grades)
+    return saved if is_worse else grades
+
+
+def _count_graded(grades: list[Grade]) -> int:
+    return sum(not grade.error for grade in grades)
+
+
+def _read_grades(records: bytes | bytearray) -> dict[str, list[Grade]]:
+    """Return the latest saved grades of each source."""
+    if not records:
+        return {}
+    reader = unpacker()
+    reader.feed(records)
+    return {key: [Grade(**one) for one in grades] for record in reader for key, grades in record.items()}
 
 
 def _load_tokenizer(model: str) -> TokenizerLike:
     from workers.text.tokenizer import Tokenizer  # imports transformers
 
     return Tokenizer(model)
-
-
-def _job_key(job: Group) -> int:
-    """Hash what tells jobs apart. Their ids need not: every evaluation numbers its prompts from 0."""
-    return hash((job.id, job.seed, job.version, *(sample.text for sample in job.samples)))
-
-
-def _needs_reward(job: Group, sample: Sample) -> bool:
-    """False for an episode that failed, or that its agent has rewarded earlier on this job's route."""
-    came_finished = bool(job.stages) and "episode" not in job.stages
-    has_agents_reward = sample.messages is not None and sample.reward is not None and not came_finished
-    return sample.error is None and not has_agents_reward

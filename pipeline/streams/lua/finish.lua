@@ -50,7 +50,7 @@ for i = FIRST_JOB, #ARGV, 8 do
     }
     local location = live_location(job.reply, job.id, stream, entry)
     if location then finish(job, location) end
-    -- A message without a code marks a job that is sent back undone.
+    -- A message without a code marks a job that is sent back undone, or with samples that no worker could do.
     if job.code == '' and job.message == '' then refute_failures(entry) end
     delete_entry(stream, entry)
   end

@@ -17,7 +17,8 @@
 --   saved:STREAM:ENTRY  string  the job's progress records, appended
 --   saved:STREAM   hash    entry:at -> the attempt that last saved; entry -> a whole job, from release 1
 --   moved:STREAM   hash    entry -> the workers that failed it; entry:proven -> how many of them had
---                          completed their last job; entry:moves -> how often it was handed over
+--                          completed their last job; entry:moves -> how often it was handed over;
+--                          entry:delay -> the ms until its next try in an outage; entry:waited -> their sum
 --   refuted:STREAM hash    worker -> how many jobs that it failed were then completed by another
 --   rates:STREAM   zset    worker -> its tokens/s while busy, or 0 if it is idle and has never been measured
 --   steps:STREAM   hash    worker -> its seconds for one step
@@ -61,7 +62,7 @@ local FROM = 'from:' -- and a worker's name: for any worker but that one
 local KINDS = {
   generate = { backlog = 'backlog', saves_progress = true, takes_groups = true },
   episode = { backlog = 'backlog:episode', saves_progress = true, takes_groups = true, calls = 'generate' },
-  reward = { takes_groups = true },
+  reward = { saves_progress = true, takes_groups = true },
   reference = { takes_groups = true },
   split = {},
 }
@@ -221,7 +222,10 @@ local function delete_entry(stream, entry)
   local is_stage = string.sub(stream, 1, 6) == 'stage:'
   if is_stage or stream == RESULTS_STREAM then redis.pcall('XACK', run .. stream, GROUP, entry) end
   redis.call('XDEL', run .. stream, entry)
-  if is_stage then redis.call('HDEL', run .. 'moved:' .. stream, entry, entry .. ':proven', entry .. ':moves') end
+  if is_stage then
+    redis.call('HDEL', run .. 'moved:' .. stream, entry, entry .. ':proven', entry .. ':moves',
+      entry .. ':delay', entry .. ':waited')
+  end
   if kind_of(stream).saves_progress then
     redis.call('DEL', progress_key(stream, entry))
     redis.call('HDEL', run .. 'saved:' .. stream, entry, entry .. ':at')

@@ -107,14 +107,16 @@ local function leave_to_others(holder, entry, idle_ms)
 end
 
 -- Takes the jobs of a consumer whose lease has expired, and removes that consumer once it holds none.
+-- A job that waits for a service is left until its next try is due.
 local function reclaim_from(holder, is_pseudo)
   local held = held_by(stream, holder, is_pseudo and math.max(MAX_SCANNED, free_slots) or free_slots)
   for _, pending in ipairs(held) do
     local idle_ms = pending[3]
-    if not leave_to_others(holder, pending[1], idle_ms) then
+    local is_due = idle_ms >= tonumber(redis.call('HGET', run .. 'moved:' .. stream, pending[1] .. ':delay') or 0)
+    if is_due and not leave_to_others(holder, pending[1], idle_ms) then
       if claim(pending) and not is_pseudo then count('reclaimed') end
       if free_slots == 0 then return end
-    elseif idle_ms >= RETRY_AFTER_LEASES * lease_ms then
+    elseif is_due and idle_ms >= RETRY_AFTER_LEASES * lease_ms then
       overdue[#overdue + 1] = pending
     end
   end

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from pipeline import InvalidRequest, Pipeline, Sampling, WorkerError
+from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import UniformRewards
 from tests.support.agents import notes
 from tests.support.processes import rollstream, until
@@ -134,7 +135,10 @@ async def test_a_bad_episode_costs_only_itself(workers, play, tmp_path):
         *failed, good = (await play("misbehaves", n=9)).samples
         await until(lambda: is_gone(*notes(tmp_path, 2)))
     assert (good.reward, sum(good.loss_mask)) == (1, 8)
-    assert {(sample.reward, sample.num_loss_tokens) for sample in failed} == {(None, 0)}
+    assert {sample.reward for sample in failed} == {None}
+    # Each is trained against, as the worst of its group, but for the one that was killed from outside.
+    assert [sample.num_loss_tokens for sample in failed] == [8, 8, 8, 8, 8, 0, 32, 8]
+    assert floored_rewards([*failed, good]) == [1, 1, 1, 1, 1, None, 1, 1, 1]
     expected = [
         ("agent_error", "KeyError: 'no such tool' (agents.py, line"),
         ("agent_crashed", "status 3"),
@@ -190,7 +194,7 @@ async def test_bad_requests_are_refused_and_the_episode_goes_on(workers, play, t
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("nowhere.py:solve", "No module named"), ("tests.support.agents:note", "one argument")],
+    [("nowhere.py:solve", "No such file"), ("tests.support.agents:note", "one argument")],
 )
 def test_a_bad_agent_is_refused_at_start(name, words):
     with pytest.raises(InvalidRequest, match=words):

@@ -88,13 +88,18 @@ def test_the_gradient_is_that_of_the_drawn_tokens_alone():
         assert (ours.grad - expected.grad).norm() < 1e-4 * expected.grad.norm()
 
 
-async def test_the_reward_stage_keeps_an_agents_reward_and_never_grades_a_failure():
+async def test_the_reward_stage_adds_to_an_agents_reward_and_never_grades_a_failure():
     messages = [QUESTION, {"role": "assistant", "content": "7"}, {"role": "tool", "content": "8"}]
-    samples = [Sample(messages=messages), Sample(messages=messages, reward=0.25), failed()]
+    samples = [
+        Sample(messages=messages),
+        Sample(messages=messages, reward=0.25, rewards={"tidy": 0.25}),
+        failed(),
+    ]
     samples.append(Sample(messages=[QUESTION, {"role": "assistant", "content": None, "tool_calls": []}]))
     job = Group(id="a", prompt=[QUESTION], meta={"answer": 7}, samples=samples)
     graded = await handled(Reward("last_number", processes=1), job)
-    assert [sample.reward for sample in graded.samples] == [1, 0.25, None, 0]
+    assert [sample.reward for sample in graded.samples] == [1, 1.25, None, 0]
+    assert graded.samples[1].rewards == {"tidy": 0.25, "agent": 0.25, "last_number": 1}
     assert not any(sample.reward_error for sample in graded.samples)
 
 

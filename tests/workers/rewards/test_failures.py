@@ -5,6 +5,7 @@ import pytest
 
 from pipeline import Pipeline
 from pipeline.client.jobs import make_job
+from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import RewardFailed
 from pipeline.runtime.tasks import all_of, first_of
 from tests.support.serving import serving
@@ -44,25 +45,45 @@ async def test_a_ranking_leaves_out_a_bad_sample_and_never_grades_one_alone(tmp_
 
 
 @fails
-async def test_a_judge_that_is_down_gets_five_calls_and_fails_the_job(url, run, tmp_path):
+async def test_a_plain_bug_fails_the_job_at_once_with_its_line(url, run, tmp_path):
     meta = {"calls": str(tmp_path / "calls"), "failures": 1000}
-    async with Pipeline(url, run) as pipe, serving(url, run, Reward(f"{MODULE}:ranks", processes=1)):
-        await pipe.submit("q", completions=["a"] * 16, meta=meta, stages=["reward"])
-        [failure] = (await anext(pipe.results())).failures
-    assert (failure.code, "the judge is down" in failure.message) == ("reward_failed", True)
-    assert (tmp_path / "calls").read_text() == "." * 5
+    role = Reward(f"{MODULE}:ranks", processes=1)
+    async with Pipeline(url, run) as pipe, serving(url, run, role, lease=0.8):
+        with pytest.raises(RewardFailed, match=r"ValueError: cannot rank \(rewards.py, line \d+\)"):
+            await pipe.generate("q", completions=["a"] * 4, meta=meta, stages=["reward"], timeout=30)
 
 
 @fails
-async def test_a_job_does_not_inherit_the_failure_of_another_with_its_id():
-    role = Reward(f"{MODULE}:moody", processes=1)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("texts", "rewards", "counted_as"),
+    [
+        (["a", "", "", "hang"], [1, 0, 0, None], [1, 0, 0, 0]),
+        (["hang", "a", "hang", "bb", "hang"], [None, 1, None, 2, None], [1, 1, 1, 2, 1]),
+    ],
+)
+async def test_a_sample_that_hangs_its_grader_does_no_better_than_the_worst(texts, rewards, counted_as):
+    job = make_job("q", completions=texts)
+    assert await rewards_of(Reward(f"{MODULE}:moody", timeout=0.5, processes=2), job) == [rewards]
+    assert floored_rewards(job.samples) == counted_as
 
-    async def check():
-        with pytest.raises(RewardFailed):
-            await role.handle(make_job("q", id="0", completions=["raise", "raise"]))
-        return await role.handle(make_job("q", id="0", completions=["a", "bb"]))
 
-    assert [sample.reward for sample in (await first_of(check(), role.run())).samples] == [1, 2]
+async def test_a_reward_sees_none_of_our_variables(monkeypatch):
+    monkeypatch.setenv("ROLLSTREAM_REDIS", "redis://:secret@127.0.0.1")
+    monkeypatch.setenv("JUDGE_KEY", "theirs")
+    job = make_job("q", completions=["ROLLSTREAM_REDIS", "JUDGE_KEY"])
+    assert await rewards_of(Reward(f"{MODULE}:is_variable", processes=1), job) == [[0, 1]]
+
+
+@pytest.mark.parametrize("name", ["math.py", "pipeline.py", "reward_v1.2.py", "fractions.py", "my reward.py"])
+async def test_a_file_loads_whatever_its_name(name, tmp_path):
+    (tmp_path / "sibling.py").write_text("WORTH = 4")
+    (tmp_path / name).write_text(
+        "import fractions, math, pipeline, sibling\n"
+        "assert pipeline.Unavailable\n"
+        "def f(completions): return [fractions.Fraction(sibling.WORTH) / math.sqrt(4)]"
+    )
+    assert await rewards_of(Reward(f"{tmp_path / name}:f"), make_job("q", completions=["a"])) == [[2]]
 
 
 async def test_512_async_calls_run_at_once_in_one_process():
