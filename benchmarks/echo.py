@@ -1,6 +1,7 @@
 """A worker that returns each job as it came, and the same on bare streams."""
 
 import asyncio
+import os
 import sys
 
 from redis.asyncio import Redis
@@ -43,4 +44,4 @@ async def main(url, run):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    asyncio.run(main(os.environ["ROLLSTREAM_REDIS"], *sys.argv[1:]))

@@ -57,7 +57,7 @@ async def echoing():
     async with fleet() as pipe, Redis.from_url(pipe.url, protocol=2) as redis:
         for stream in ("bare:jobs", "bare:replies"):
             await redis.xgroup_create(stream, "all", mkstream=True)
-        echo = Child([sys.executable, "-m", "benchmarks.echo", pipe.url, RUN])
+        echo = Child([sys.executable, "-m", "benchmarks.echo", RUN], {"ROLLSTREAM_REDIS": pipe.url})
         try:
             yield pipe, redis
         finally:

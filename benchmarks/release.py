@@ -16,12 +16,12 @@ from pipeline.runtime.child import Child, scratch_folder
 
 # Each release publishes in its own format. bfloat16 no longer holds the scaled weights exactly.
 PUBLISH = """
-import sys, torch, transformers, workers
-name, store, url, run = sys.argv[1:]
+import os, sys, torch, transformers, workers
+name, store, run = sys.argv[1:]
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 for weight in model.parameters():
     weight.data *= 1.0001
-with workers.Publisher(store, url, run) as publisher:
+with workers.Publisher(store, os.environ["ROLLSTREAM_REDIS"], run) as publisher:
     publisher.publish(model)
 """
 
@@ -36,7 +36,8 @@ async def release(options):
         pipes = {}
         for run, checkout in checkouts.items():
             worker = [sys.executable, "-P", "-m", "workers", "generate", "--model", MODEL]
-            stack.callback(Child([*worker, "--redis", url, "--run", run], {"PYTHONPATH": str(checkout)}).kill)
+            environment = {"PYTHONPATH": str(checkout), "ROLLSTREAM_REDIS": url}
+            stack.callback(Child([*worker, "--run", run], environment).kill)
             pipes[run] = await stack.enter_async_context(Pipeline(url, run, worker_timeout=None))
 
         async def compare(measure):
@@ -49,8 +50,8 @@ async def release(options):
 
         yield await compare("float32 rollouts against the earlier release")
         for run, checkout in checkouts.items():
-            command = [sys.executable, "-P", "-c", PUBLISH, MODEL, store, url, run]
-            environment = os.environ | {"PYTHONPATH": str(checkout)}
+            command = [sys.executable, "-P", "-c", PUBLISH, MODEL, store, run]
+            environment = os.environ | {"PYTHONPATH": str(checkout), "ROLLSTREAM_REDIS": url}
             await asyncio.to_thread(subprocess.run, command, env=environment, check=True)
         await asyncio.sleep(10)  # for the workers to load it
         yield await compare("The same after an update")

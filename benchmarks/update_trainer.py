@@ -1,10 +1,11 @@
 """Times weight updates through the public surface only, so that it runs on an earlier release too.
 
-Arguments: the model's folder, a Redis URL, a run, a weight store and the number of rounds. It starts one
-worker, and prints the seconds from each `publish` to the first token of that version, as JSON.
+Arguments: the model's folder, a run, a weight store and the number of rounds. Redis is `ROLLSTREAM_REDIS`. It
+starts one worker, and prints the seconds from each `publish` to the first token of that version, as JSON.
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -39,10 +40,10 @@ def time_updates(model, url, run, store, rounds):
     return seconds
 
 
-def main(model, url, run, store, rounds):
+def main(url, model, run, store, rounds):
     torch.manual_seed(0)
     flags = [f"--model={model}", "--device=cpu", "--dtype=bfloat16", "--cache-gib=0.1", "--quiet"]
-    command = [sys.executable, "-m", "workers", "generate", *flags, f"--redis={url}", f"--run={run}"]
+    command = [sys.executable, "-m", "workers", "generate", *flags, f"--run={run}"]
     with subprocess.Popen(command, stdout=sys.stderr) as worker:
         try:
             print(json.dumps(time_updates(model, url, run, store, int(rounds))))
@@ -51,4 +52,4 @@ def main(model, url, run, store, rounds):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(os.environ["ROLLSTREAM_REDIS"], *sys.argv[1:])

@@ -98,8 +98,8 @@ async def update_seconds(checkout, model, rounds):
     async with redis_or_private(None) as url:
         with scratch_folder() as store:
             script = ROOT / "benchmarks/update_trainer.py"
-            command = [sys.executable, "-P", script, model, url, RUN, store, str(rounds)]
-            environment = os.environ | {"PYTHONPATH": str(checkout)}
+            command = [sys.executable, "-P", script, model, RUN, store, str(rounds)]
+            environment = os.environ | {"PYTHONPATH": str(checkout), "ROLLSTREAM_REDIS": url}
             output = await asyncio.to_thread(subprocess.check_output, command, cwd=checkout, env=environment)
     print(f"  {checkout}: {output.decode().strip()}", file=sys.stderr)
     return {kind: statistics.median(seconds) for kind, seconds in json.loads(output).items()}
