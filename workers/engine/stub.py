@@ -19,6 +19,7 @@ from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import SampledToken, rng_keys
 from workers.engine.stop import StopChecker
 from workers.engine.token_stream import TokenStream
+from workers.text.messages import normalize
 from workers.text.protocol import TokenizerLike
 from workers.text.response_templates import ResponseTemplate
 from workers.text.token_texts import TokenTexts
@@ -43,6 +44,7 @@ class ByteTokenizer:
         self.max_model_len = 1 << 20
         self.stop_ids: set[int] = set()
         self.fingerprint: str | None = None
+        self.template_fingerprint: str | None = None
         self.token_texts = TokenTexts(lambda token: self.decode([token], after=[]))
         self._response_template: ResponseTemplate | None = None
 
@@ -51,6 +53,7 @@ class ByteTokenizer:
 
     def render_chat(self, messages: Chat, options: ChatOptions, add_generation_prompt: bool = True) -> str:
         """Write a line for each turn, and one before them for each option that a template would read."""
+        normalize(messages)  # refuses images, as a model's tokenizer does
         shown = {"tools": options.tools, **(options.chat_template_kwargs or {})}
         lines = [f"{name}: {json.dumps(value)}\n" for name, value in shown.items() if value is not None]
         for turn in messages:
