@@ -17,9 +17,11 @@ _CONNECTION_ERRORS = {
     "ConnectionError",
     "IncompleteRead",
     "NetworkError",
+    "PoolTimeout",
+    "ReadTimeout",
+    "ReadTimeoutError",
     "RemoteProtocolError",
-    "Timeout",
-    "TimeoutException",
+    "WriteTimeout",
     "gaierror",
 }
 

@@ -109,11 +109,13 @@ class Outage:
         is_new = self._quiet_seconds > _OUTAGE_GAP_SECONDS
         if is_new:
             log.warning("waiting for a service: %s", error)
+        now = time.monotonic()
         if is_new or progressed or self._stalled_at is None:
-            self._stalled_at = time.monotonic()
-        self._limit = self.max_jobs if progressed else max(0.5, min(self.max_jobs, held) / 2)
+            self._stalled_at = now
+        pause = min(now - self._stalled_at, 1.0)  # short at first: the next job may not need the service
+        self._limit = self.max_jobs if progressed else max(2**-pause, min(self.max_jobs, held) / 2)
         self._error = error
-        self._last_error_at = time.monotonic()
+        self._last_error_at = now
 
     def record_success(self) -> None:
         self._limit += 1

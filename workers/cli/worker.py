@@ -34,6 +34,7 @@ def worker(
         terminal.set_log_level(logging.WARNING)
     config = options.config.replace(role=role)
     check_config(config)
+    options.refuse_unused([config])
     asyncio.run(check_reachable(redis, run))  # before a model is loaded, which can take minutes
     connection = Connection(redis, run)
     asyncio.run(_serve(connection, build_role(config, connection), config))

@@ -160,6 +160,10 @@ def _check_reward(reward: Any) -> float | dict[str, float] | None:
     if reward is None:
         return None
     if isinstance(reward, Mapping):
+        if "score" in reward:  # the other values are only logged, and need not be numbers
+            reward = {
+                key: part for key, part in reward.items() if key == "score" or hasattr(part, "__float__")
+            }
         return {str(name): _check_number(part) for name, part in reward.items()} or None
     return _check_number(reward)
 

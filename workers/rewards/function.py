@@ -62,7 +62,9 @@ class RewardFunction:
 
     def read(self, result: Any, columns: Columns, log: CallLog) -> list[Grade]:
         """Return the grades in what the function returned."""
-        return read_grades([result] if self.traits.per_sample else result, len(columns["completions"]), log)
+        values = [result] if self.traits.per_sample else result
+        is_verl = self.traits.per_sample or self._is_verl_batch
+        return read_grades(values, len(columns["completions"]), log, needs_score=is_verl)
 
 
 def _load(name: str) -> tuple[Callable[..., Any], str]:

@@ -79,14 +79,17 @@ def test_outages_are_told_from_bugs():
 
 @pytest.mark.parametrize("groups", [20, pytest.param(300, marks=pytest.mark.slow)])
 async def test_groups_wait_for_their_judge_and_status_says_so(url, run, groups):
-    async with Service() as judge, Pipeline(url, run) as pipe:
-        async with serving(url, run, Reward(f"{MODULE}:judge", processes=1), lease=1):
-            judge.is_down = True
-            graded = grade(pipe, groups, url=judge.url)
-            [worker] = await shown(url, run, "waits for a service")
-            await asyncio.sleep(groups / 30)
-            judge.is_down = False
-            assert rewards(await graded) == {(1, 2)}
+    async with (
+        Service() as judge,
+        Pipeline(url, run) as pipe,
+        serving(url, run, Reward(f"{MODULE}:judge", processes=1), lease=1),
+    ):
+        judge.is_down = True
+        graded = grade(pipe, groups, url=judge.url)
+        [worker] = await shown(url, run, "waits for a service")
+        await asyncio.sleep(groups / 30)
+        judge.is_down = False
+        assert rewards(await graded) == {(1, 2)}
     assert "RemoteDisconnected" in worker["problem"] and "service.py, line" in worker["problem"]
     assert (judge.answers[200], judge.answers["reset"] < 60) == (groups, True)
 
@@ -113,38 +116,48 @@ async def test_under_a_rate_limit_each_sample_is_graded_once(any_url, run):
 
 async def test_an_outage_ends_in_a_failure_at_its_deadline(url, run):
     role = Reward(f"{MODULE}:judge", processes=1)
-    async with Service() as judge, Pipeline(url, run) as pipe:
-        async with serving(url, run, role, lease=1, outage_timeout=1):
-            judge.is_down = True
-            for _ in range(50):
-                await pipe.submit("q", completions=["a"], meta={"url": judge.url}, stages=["reward"])
-            batches = [batch async for batch in pipe.results(50, until_empty=True, timeout=30)]
+    async with (
+        Service() as judge,
+        Pipeline(url, run) as pipe,
+        serving(url, run, role, lease=1, outage_timeout=1),
+    ):
+        judge.is_down = True
+        for _ in range(50):
+            await pipe.submit("q", completions=["a"], meta={"url": judge.url}, stages=["reward"])
+        batches = [batch async for batch in pipe.results(50, until_empty=True, timeout=30)]
     assert [failure.code for batch in batches for failure in batch.failures] == ["unavailable"] * 50
 
 
 async def test_a_job_whose_own_service_is_away_holds_up_no_other(any_url, run):
     role = Reward(f"{MODULE}:judge", processes=1)
-    async with Service() as up, Service() as down, Pipeline(any_url, run) as pipe:
-        async with serving(any_url, run, role, lease=1):
-            down.is_down = True
-            waiting = grade(pipe, 3, url=down.url)
-            await until(lambda: down.answers["reset"] >= 3)
-            assert rewards(await grade(pipe, 100, url=up.url)) == {(1, 2)}
-            down.is_down = False
-            assert rewards(await waiting) == {(1, 2)}
+    async with (
+        Service() as up,
+        Service() as down,
+        Pipeline(any_url, run) as pipe,
+        serving(any_url, run, role, lease=1),
+    ):
+        down.is_down = True
+        waiting = grade(pipe, 3, url=down.url)
+        await until(lambda: down.answers["reset"] >= 3)
+        assert rewards(await grade(pipe, 100, url=up.url)) == {(1, 2)}
+        down.is_down = False
+        assert rewards(await waiting) == {(1, 2)}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "groups"), [(AGENT, 150), (f"{MODULE}:Shop", 10)])
 async def test_episodes_wait_for_their_tool_service(any_url, run, agent, groups):
-    async with Service() as tool, Pipeline(any_url, run) as pipe:
-        async with serving(any_url, run, stubs()[0], episodes(agent), lease=4):
-            tool.is_down = True
-            played = play(pipe, groups, do="uses_a_service", url=tool.url)
-            await shown(any_url, run, "waits for a service")
-            await asyncio.sleep(3)
-            tool.is_down = False
-            assert rewards(await played) == {(1, 1)}
+    async with (
+        Service() as tool,
+        Pipeline(any_url, run) as pipe,
+        serving(any_url, run, stubs()[0], episodes(agent), lease=4),
+    ):
+        tool.is_down = True
+        played = play(pipe, groups, do="uses_a_service", url=tool.url)
+        await shown(any_url, run, "waits for a service")
+        await asyncio.sleep(3)
+        tool.is_down = False
+        assert rewards(await played) == {(1, 1)}
 
 
 @pytest.mark.slow
