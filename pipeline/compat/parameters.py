@@ -1,53 +1,95 @@
-"""Translates other servers' sampling parameters to `Sampling`."""
+"""Translates other servers' sampling parameters to `Sampling`, and refuses those that we cannot honour.
 
+The names are those of OpenAI's API, vLLM, SGLang and transformers. Any other name passes as a client's own
+label, unless it is of a family of unsupported names, or looks like a misspelt parameter.
+"""
+
+import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import Sampling
 
 _ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "sampling_seed": "seed"}
+_SUPPORTED = {*Sampling.model_fields, *_ALIASES}
+_MAX_FIELDS = 1024  # of one object
 
-# Parameters that we do not implement, and that would change the samples. Each is accepted only at its neutral
-# value, which for those in `_OFF_BY_DEFAULT` is any false value. A name that is neither here nor in
-# `Sampling` is ignored, because some clients send every parameter that they know.
-_OFF_BY_DEFAULT = """
-    presence_penalty frequency_penalty min_p top_a logit_bias min_tokens min_new_tokens use_beam_search
-    allowed_token_ids bad_words no_repeat_ngram_size logits_processors custom_logit_processor
-    custom_params json_schema regex ebnf grammar structural_tag structured_outputs guided_json
-    guided_regex guided_choice guided_grammar stop_regex tools functions suffix echo
-    truncate_prompt_tokens continue_final_message chat_template chat_template_kwargs reasoning_effort
-    lora_path lora_request image_data audio_data video_data input_embeds prompt_embeds
-    include_stop_str_in_output no_stop_trim token_ids_logprob
+# What a route declares never reaches these tables, so they also hold the fields of the other routes.
+_OFF_IF_FALSE = """
+    presence_penalty frequency_penalty min_p top_a logit_bias min_tokens min_new_tokens min_length max_length
+    max_time use_beam_search allowed_token_ids bad_words bad_words_ids suppress_tokens begin_suppress_tokens
+    sequence_bias force_words_ids stop_strings eos_token_id penalty_alpha epsilon_cutoff eta_cutoff mirostat
+    no_repeat_ngram_size repetition_detection trace_decode_token_ids watermark
+    logits_processors custom_logit_processor custom_params extra_args vllm_xargs extra_body sampling_params
+    json_schema regex ebnf grammar structural_tag structured_outputs stop_regex
+    include_stop_str_in_output no_stop_trim echo token_ids_logprob token_ids_logprob_rows logprob_token_ids
+    prompt_logprob_token_ids top_logprobs_num multi_item_delimiter_indices token_indices_to_pool
+    prompt text messages input_ids token_ids prompt_token_ids system suffix documents tools functions task
+    truncate_prompt_tokens continue_final_message chat_template chat_template_kwargs doc_split_options
+    reasoning_effort require_reasoning session_params kv_transfer_params ec_transfer_params
+    bidir_prefix_len decision_layout positional_embed_overrides input_embeds prompt_embeds
+    multi_modal_data features content_parts image_data audio_data video_data image images audio
+    lora_path lora_id lora_request
 """
-_NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["repetition_penalty", "length_penalty", "best_of", "typical_p", "num_beams"], 1),
-    "response_format": {"type": "text"},
-    **dict.fromkeys(["add_generation_prompt", "add_special_tokens", "do_sample"], True),
-    **dict.fromkeys(["tool_choice", "function_call"], "none"),
-    **dict.fromkeys(_OFF_BY_DEFAULT.split()),
+_OFF_IF_NULL = "prompt_logprobs max_thinking_tokens thinking enable_thinking web_search_options moderation"
+_ON_IF_TRUE = "add_generation_prompt add_special_tokens do_sample include_reasoning separate_reasoning"
+_FALSE = (False, "", [], {})
+# Each unsupported parameter, with the values besides null at which it has no effect
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(_OFF_IF_FALSE.split(), _FALSE),
+    **dict.fromkeys(_OFF_IF_NULL.split(), ()),
+    **dict.fromkeys(_ON_IF_TRUE.split(), (True,)),
+    **dict.fromkeys(["repetition_penalty", "length_penalty", "typical_p", "guidance_scale"], (1,)),
+    **dict.fromkeys(["best_of", "num_beams", "beam_width", "num_return_sequences"], (1,)),
+    **dict.fromkeys(["thinking_token_budget", "thinking_budget", "logprob_start_len"], (-1,)),
+    **dict.fromkeys(["tool_choice", "function_call"], ("none",)),
+    # Replies that have no switch for these always hold them.
+    **dict.fromkeys(["logprobs", "return_logprob", "return_token_ids"], (False, True)),
+    "return_tokens_as_token_ids": (False, True),
+    "response_format": ({"type": "text"},),
+    "modalities": ([], ["text"]),
+    "output_mode": ("tokens",),
+    "verbosity": ("medium",),
+    "reasoning": ({}, {"enabled": True}),  # Atropos sends it for every model that thinks
 }
+_UNSUPPORTED_FAMILIES = re.compile(r"^(return|guided)_|_(penalty|budget|embeds)$")
 
 
 def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    """Raise `InvalidRequest` if a parameter that we do not implement is set to change the samples."""
-    for name in fields.keys() & _NEUTRAL.keys():
-        value = fields[name]
-        if value is not None and (value or None) != _NEUTRAL[name]:
-            raise InvalidRequest(f"{name}: not supported, and it would change the result")
+    """Raise `InvalidRequest` if a parameter that we do not implement is set to change the result."""
+    if len(fields) > _MAX_FIELDS:
+        raise InvalidRequest(f"{len(fields):,} fields; the limit is {_MAX_FIELDS:,}")
+    for key, value in fields.items():
+        name = str(key)[:80]
+        if value is None or name in _SUPPORTED:
+            continue
+        if name in _NEUTRAL or _UNSUPPORTED_FAMILIES.search(name):
+            if value not in _NEUTRAL.get(name, _FALSE):
+                raise InvalidRequest(f"{name}: not supported here, and it would change the result")
+        elif meant := get_close_matches(name.lower(), _SUPPORTED, n=1, cutoff=0.85):
+            raise InvalidRequest(f"{name}: unknown; did you mean {meant[0]}?")
+
+
+def refuse_misplaced(fields: Mapping[str, Any]) -> None:
+    """Check the fields that lie beside a request's `sampling_params`, where no parameter is read."""
+    if misplaced := fields.keys() & _SUPPORTED:
+        raise InvalidRequest(f"{min(misplaced)}: belongs in sampling_params")
+    refuse_unsupported(fields)
 
 
 def sampling_from(fields: Mapping[str, Any], **defaults: Any) -> Sampling:
-    """Build a `Sampling` from a request's fields. A field that is missing or null takes its default.
-
-    `top_logprobs` is never read from `fields`, because each API has its own way to ask for them.
-    """
+    """Build a `Sampling` from a request's fields. A field that is missing or null takes its default."""
     if not isinstance(fields, Mapping):
         raise InvalidRequest("sampling_params: expected an object")
+    if isinstance(extra := fields.get("extra_body"), Mapping):  # Atropos passes the SDK's keyword on as it is
+        fields = {**fields, "extra_body": None, **extra}
     refuse_unsupported(fields)
-    given = {_ALIASES.get(name, name): value for name, value in fields.items() if value is not None}
-    if fields.get("max_completion_tokens") is not None:  # OpenAI's newer name wins, wherever it stands
-        given["max_tokens"] = fields["max_completion_tokens"]
-    known = Sampling.model_fields.keys() - {"top_logprobs"}
-    supported = {name: value for name, value in given.items() if name in known}
-    return Sampling(**(defaults | supported))
+    given = {name: value for name, value in fields.items() if name in _SUPPORTED and value is not None}
+    if "max_completion_tokens" in given:  # OpenAI's newer name wins
+        given.pop("max_tokens", None)
+    for alias, name in _ALIASES.items():
+        if (value := given.pop(alias, None)) is not None and given.setdefault(name, value) != value:
+            raise InvalidRequest(f"{alias}: contradicts {name}")
+    return Sampling(**(defaults | given))

@@ -47,7 +47,7 @@ def reply(group: Group, index: int, start: int, *, array: _MakeArray) -> dict[st
         "prompt_tokens": group.num_prompt_tokens,
         "completion_tokens": sample.num_tokens,
         "weight_version": str(sample.versions[-1].version),
-        "weight_versions": [{**dict(span), "version": str(span.version)} for span in sample.versions],
+        "weight_versions": weight_versions(sample),
         **sample.model_dump(include={"logprobs_kind", "kept_kv"}, exclude_none=True),
         "output_token_logprobs": array(_triples(iter_logprobs(sample))),
     }
@@ -58,6 +58,11 @@ def reply(group: Group, index: int, start: int, *, array: _MakeArray) -> dict[st
     meta_info.update(_prompt_logprobs(group, start, array))
     output_ids = array(iter_field(sample, "token_ids"))
     return {"text": sample.text, "output_ids": output_ids, "meta_info": meta_info}
+
+
+def weight_versions(sample: Sample) -> list[dict[str, Any]]:
+    """Return a sample's `versions` as SGLang and vLLM write them, with each version as text."""
+    return [{**dict(span), "version": str(span.version)} for span in sample.versions]
 
 
 def _finish_reason(sample: Sample) -> dict[str, Any]:

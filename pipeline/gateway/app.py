@@ -20,6 +20,7 @@ from pipeline.gateway import (
     simple_grpo,
     vllm_tokens,
 )
+from pipeline.gateway.bodies import BodyReader
 from pipeline.gateway.encoding import ReplyEncoder
 from pipeline.gateway.error_replies import error_response
 from pipeline.gateway.handlers import (
@@ -86,6 +87,7 @@ def create(client: RunClient, config: GatewayConfig) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.client = client
     app.state.config = config
+    app.state.bodies = BodyReader()
     app.state.encoder = ReplyEncoder()
     for router in OPEN_ROUTERS:
         app.include_router(router)

@@ -16,9 +16,12 @@ from pipeline.protocol.samples import Prompt, Sample
 
 def _unwrap_prompt(prompt: object) -> object:
     """Take the ids or the text out of vLLM's `{"prompt_token_ids": ...}` or `{"prompt": ...}`."""
-    if isinstance(prompt, dict):
-        return prompt.get("prompt_token_ids", prompt.get("prompt"))
-    return prompt
+    if not isinstance(prompt, dict):
+        return prompt
+    given = {name for name, value in prompt.items() if value}
+    if others := given - {"prompt_token_ids", "prompt", "type", "cache_salt"}:
+        raise ValueError(f"{min(others):.80} is not supported, and it would change the result")
+    return prompt.get("prompt_token_ids", prompt.get("prompt"))
 
 
 class GenerateRequest(JsonRequest):

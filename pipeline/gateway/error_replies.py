@@ -3,6 +3,7 @@
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
+from pipeline.gateway.bodies import RequestTimeout
 from pipeline.protocol import errors
 from pipeline.protocol.strict_json import strict_json
 
@@ -10,14 +11,20 @@ from pipeline.protocol.strict_json import strict_json
 _STATUSES = {
     errors.TooLarge: 413,
     errors.InvalidRequest: 400,
+    RequestTimeout: 408,
     errors.QueueFull: 429,
     errors.NoWorkers: 503,
     errors.RedisUnavailable: 503,
     errors.VersionUnavailable: 503,
 }
+_HEADERS = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 # LangChain searches a message for the first word. LiteLLM searches for "is longer than ... context length".
 _OVERFLOW = "context_length_exceeded: the prompt is longer than the model's context length allows"
+
+
+def error_status(error: Exception) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
 def error_message(error: Exception) -> str:
@@ -37,12 +44,12 @@ async def error_response(_: Request, error: Exception) -> Response:
         code = f"http_{status}"
         message = error.detail
     else:
-        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        status = error_status(error)
         code = getattr(error, "code", "error")
         message = error_message(error)
     return Response(
         strict_json(error_body(code, message), ascii=True),
         status_code=status,
-        headers={"Retry-After": "1"} if status in (429, 503) else None,
+        headers=_HEADERS.get(status),
         media_type="application/json",
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -59,12 +59,16 @@ async def _raw_body(request: Request, config: Config) -> bytes:
     too_large = HTTPException(413, f"the body is larger than {config.max_body:,} bytes")
     if int(request.headers.get("content-length", 0)) > config.max_body:
         raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > config.max_body:
-            raise too_large
-    return bytes(body)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in request.stream():
+            size += len(chunk)
+            if size > config.max_body:
+                raise too_large
+            yield chunk
+
+    return await request.app.state.bodies.read(chunks())
 
 
 RawBody = Annotated[bytes, Depends(_raw_body)]

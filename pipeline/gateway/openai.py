@@ -17,9 +17,10 @@ from pydantic import BaseModel, field_validator
 from pipeline.compat.unpacking import iter_field
 from pipeline.files.vocabulary import load_vocabulary
 from pipeline.gateway.encoding import LazyArray, ReplyEncoder, json_fragments
+from pipeline.gateway.error_replies import error_body
 from pipeline.gateway.handlers import Client, GatewayConfig, session_of, while_connected
 from pipeline.gateway.run_client import RunClient
-from pipeline.gateway.schema import Flag, JsonRequest, TopLogprobs
+from pipeline.gateway.schema import Flag, JsonRequest
 from pipeline.gateway.token_names import TextCursor, TokenNamer
 from pipeline.protocol.errors import InvalidRequest, PipelineError, WorkerError
 from pipeline.protocol.messages import Group
@@ -44,7 +45,6 @@ class OpenAIRequest(JsonRequest):
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: Flag = False
     return_tokens_as_token_ids: Flag = False
-    prompt_logprobs: TopLogprobs = None
 
     @field_validator("stream_options", mode="before")
     @classmethod
@@ -75,6 +75,7 @@ class Sent:
     token_ids: list[int] = field(default_factory=list)
     characters: Counter[str] = field(default_factory=Counter)  # of each text field
     cursor: TextCursor = field(default_factory=TextCursor)  # for `text_offset`
+    opened: bool = False  # a chunk has been sent
     finished: bool = False
 
     def new_text(self, name: str, text: str | None) -> str:
@@ -87,6 +88,8 @@ class Sent:
 class Formatter(ABC):
     """Builds the JSON of one request's reply. Without `name_token`, the reply has no logprobs."""
 
+    opens_with_role = False  # in a stream, each choice starts with a chunk that has no tokens
+
     def __init__(self, request: OpenAIRequest, model: str, name_token: TokenNamer | None = None) -> None:
         self.request = request
         self._name_token = name_token
@@ -97,12 +100,11 @@ class Formatter(ABC):
         """Build a reply that is not streamed."""
         samples = ((group, sample) for group in groups for sample in group.samples)
         choices = (self._choice(index, *pair, Sent()) for index, pair in enumerate(samples))
-        return {**self._body(choices, groups[0], start=0), "usage": usage(groups)}
+        return {**self._body(choices, groups[0], Sent()), "usage": usage(groups)}
 
-    def chunk(self, index: int, group: Group, sent: Sent) -> Json:
+    def chunk(self, index: int, group: Group, sample: Sample, sent: Sent) -> Json:
         """Build the chunk of a stream that holds what a sample has added to the part already `sent`."""
-        choice = self._choice(index, group, group.samples[index], sent)
-        return self._body(iter([choice]), group, start=len(sent.token_ids))
+        return self._body(iter([self._choice(index, group, sample, sent)]), group, sent)
 
     def usage_chunk(self, group: Group) -> Json:
         return {**self._header, "choices": [], "usage": usage([group])}
@@ -115,7 +117,7 @@ class Formatter(ABC):
     def _content(self, group: Group, sample: Sample, sent: Sent) -> Json:
         """Build the route's own fields of a choice, from what has not been `sent`."""
 
-    def _body(self, choices: Iterator[Json], group: Group, start: int) -> Json:
+    def _body(self, choices: Iterator[Json], group: Group, sent: Sent) -> Json:
         return {**self._header, "choices": choices}
 
     def _choice(self, index: int, group: Group, sample: Sample, sent: Sent) -> Json:
@@ -124,22 +126,26 @@ class Formatter(ABC):
         choice |= self._content(group, sample, sent)
         if self.request.return_token_ids:
             choice["token_ids"] = LazyArray(iter_field(sample, "token_ids", start))
-        choice |= self._prompt_ids(group, start)
+        choice |= self._prompt_ids(group, sent)
         if sample.finish_reason:
             choice |= provenance(sample)
         return choice
 
-    def _prompt_ids(self, group: Group, start: int) -> Json:
+    def _prompt_ids(self, group: Group, sent: Sent) -> Json:
         """Return the field of the prompt's ids, if it was asked for. Only a first chunk fills it."""
         if not self.request.return_token_ids:
             return {}
-        return {"prompt_token_ids": None if start else LazyArray(iter_field(group, "prompt_ids"))}
+        return {"prompt_token_ids": None if sent.opened else LazyArray(iter_field(group, "prompt_ids"))}
 
 
 async def find_token_namer(worker: WorkerInfo, config: GatewayConfig, *, by_id: bool = False) -> TokenNamer:
     """Load the served model's tokenizer, for logprobs. Without one, tokens are named by id."""
     tokenizer = config.tokenizer or (worker.model if worker.tokenizer else None)
     vocabulary = await asyncio.to_thread(load_vocabulary, tokenizer) if tokenizer else None
+    if config.tokenizer and vocabulary is not None:
+        fingerprint = await asyncio.to_thread(lambda: vocabulary.fingerprint)
+        if worker.tokenizer not in (None, fingerprint):
+            raise InvalidRequest(f"the gateway's --tokenizer has another vocabulary than {worker.model}")
     return TokenNamer(vocabulary, by_id=by_id)
 
 
@@ -181,17 +187,17 @@ async def respond(
                 async for piece in pieces:
                     yield piece
             except PipelineError as error:
-                yield "".join(_events([{"error": {"message": str(error), "code": error.code}}]))
+                yield "".join(_events([error_body(error.code, str(error))]))
         yield _DONE
 
     return StreamingResponse(body(), media_type="text/event-stream")
 
 
 def finished_response(formatter: Formatter, group: Group) -> Response:
-    """Answer with a group that is already finished. A stream then has one chunk for each sample."""
+    """Answer with a group that is already finished. A stream then has each sample in one chunk."""
     if not formatter.request.stream:
         return Response("".join(json_fragments(formatter.whole([group]))), media_type="application/json")
-    chunks = [formatter.chunk(index, group, Sent()) for index in range(len(group.samples))]
+    chunks = list(_new_chunks(formatter, group, defaultdict(Sent)))
     if formatter.request.stream_options.include_usage:
         chunks.append(formatter.usage_chunk(group))
     return Response("".join(_events(chunks)) + _DONE, media_type="text/event-stream")
@@ -226,8 +232,13 @@ def _new_chunks(formatter: Formatter, group: Group, sent_samples: Mapping[int, S
     """Yield a chunk for each sample that has grown or finished, and record it in `sent_samples`."""
     for index, sample in enumerate(group.samples):
         sent = sent_samples[index]
+        # OpenAI's SDK needs the choices to open in order, and counts the logprobs of a first chunk twice.
+        if formatter.opens_with_role and not sent.opened:
+            yield formatter.chunk(index, group, Sample(), sent)
+            sent.opened = True
         if not sent.finished and (sample.finish_reason or sample.num_tokens > len(sent.token_ids)):
-            yield formatter.chunk(index, group, sent)
+            yield formatter.chunk(index, group, sample, sent)
+            sent.opened = True
             sent.token_ids += sample.token_ids[len(sent.token_ids) :]
             sent.finished = bool(sample.finish_reason)
 

@@ -10,7 +10,7 @@ from pipeline.compat.parameters import sampling_from
 from pipeline.gateway.handlers import Client, Config, Encoder, JsonBody
 from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_token_namer, respond
 from pipeline.gateway.openai_logprobs import chat_logprobs
-from pipeline.gateway.schema import Flag, NoPromptLogprobs, TopLogprobs
+from pipeline.gateway.schema import Flag, JsonRequest, TopLogprobs
 from pipeline.protocol import limits
 from pipeline.protocol.chat import ChatOptions, Tools
 from pipeline.protocol.errors import InvalidRequest
@@ -21,15 +21,25 @@ router = APIRouter(prefix="/v1")
 
 
 def _check_messages(messages: object) -> Chat:
-    """Validate chat messages, and join content that comes as a list of text parts."""
+    """Validate chat messages, join content that comes as text parts, and read vLLM's `reasoning`."""
     if not isinstance(messages, list) or not messages or not all(isinstance(turn, dict) for turn in messages):
         raise ValueError("expected a list of objects")
     for turn in messages:
         if isinstance(parts := turn.get("content"), list):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            if not all(map(_is_text, parts)):
                 raise ValueError("only text content is supported")
             turn["content"] = "\n".join(part["text"] for part in parts)
+        if turn.get("reasoning_content") is not None:  # one of our replies, which have both names
+            turn.pop("reasoning", None)
+        elif isinstance(turn.get("reasoning"), str):
+            turn["reasoning_content"] = turn["reasoning"]
     return messages
+
+
+def _is_text(part: object) -> bool:
+    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        return False
+    return part.get("type", "text") in ("text", "input_text", "output_text")
 
 
 def _check_tools(tools: Tools | None) -> Tools | None:
@@ -48,20 +58,48 @@ def _check_tool_choice(choice: object) -> object:
     return choice
 
 
-class ChatRequest(OpenAIRequest):
-    """The body of `/v1/chat/completions`."""
+Messages = Annotated[Chat, SkipValidation, BeforeValidator(_check_messages)]
 
-    messages: Annotated[Chat, SkipValidation, BeforeValidator(_check_messages)]
-    logprobs: Flag = False
-    top_logprobs: TopLogprobs = None
-    prompt_logprobs: NoPromptLogprobs = None
+
+class ChatFields(JsonRequest):
+    """The fields that decide a chat's prompt, here and in `/tokenize`."""
+
+    messages: Messages | None = None
     tools: Annotated[Tools | None, AfterValidator(_check_tools)] = None
     tool_choice: Annotated[str | None, BeforeValidator(_check_tool_choice)] = None
-    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
     continue_final_message: Flag = False
     add_generation_prompt: bool | None = None
+    add_special_tokens: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_special_tokens(self) -> Self:
+        if self.add_special_tokens and self.messages:
+            raise ValueError("add_special_tokens: not supported with messages; the template writes its own")
+        return self
+
+    @property
+    def chat_options(self) -> ChatOptions:
+        """How the messages are rendered. With `tool_choice: "none"`, the model is not shown the tools."""
+        variables = {
+            name: value for name in ("reasoning_effort", "documents") if (value := getattr(self, name))
+        }
+        return ChatOptions(
+            tools=None if self.tool_choice == "none" else self.tools or None,
+            chat_template_kwargs=variables | (self.chat_template_kwargs or {}) or None,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+class ChatRequest(OpenAIRequest, ChatFields):
+    """The body of `/v1/chat/completions`."""
+
+    messages: Messages
+    logprobs: Flag = False
+    top_logprobs: TopLogprobs = None
+    parallel_tool_calls: bool | None = None
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -73,17 +111,8 @@ class ChatRequest(OpenAIRequest):
             raise InvalidRequest(
                 "add_generation_prompt: must be false with continue_final_message, and else true"
             )
+        self.logprobs |= bool(self.top_logprobs)
         return self
-
-    @property
-    def chat_options(self) -> ChatOptions:
-        """How the messages are rendered. With `tool_choice: "none"`, the model is not shown the tools."""
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return ChatOptions(
-            tools=None if self.tool_choice == "none" else self.tools or None,
-            chat_template_kwargs=effort | (self.chat_template_kwargs or {}) or None,
-            continue_final_message=self.continue_final_message,
-        )
 
     def sampling(self) -> Sampling:
         """Return the request's sampling parameters. Raises `InvalidRequest` for those that we do not have."""
@@ -93,19 +122,23 @@ class ChatRequest(OpenAIRequest):
 class ChatFormatter(Formatter):
     """Builds the reply of `/v1/chat/completions`, from a sample's parsed `reply` or else from its text."""
 
+    opens_with_role = True
+
     def _kind(self) -> str:
         return "chat.completion.chunk" if self.request.stream else "chat.completion"
 
-    def _body(self, choices: Iterator[Json], group: Group, start: int) -> Json:
-        return super()._body(choices, group, start) | self._prompt_ids(group, start)
+    def _body(self, choices: Iterator[Json], group: Group, sent: Sent) -> Json:
+        return super()._body(choices, group, sent) | self._prompt_ids(group, sent)
 
     def _content(self, group: Group, sample: Sample, sent: Sent) -> Json:
         reply = sample.reply or {"content": sample.text or ""}
         content: Json = {}
         if self.request.stream:
-            content["delta"] = _delta(reply, sent)
+            message = content["delta"] = _delta(reply, sent)
         else:
-            content["message"] = {"role": "assistant", **reply}
+            message = content["message"] = {"role": "assistant", **reply}
+        if "reasoning_content" in message:  # SGLang's name
+            message["reasoning"] = message["reasoning_content"]  # vLLM's
         if "tool_calls" in reply and sample.finish_reason == "stop":
             content["finish_reason"] = "tool_calls"
         if self._name_token:
@@ -115,7 +148,7 @@ class ChatFormatter(Formatter):
 
 def _delta(reply: dict[str, Any], sent: Sent) -> Json:
     """Build the part of a message that has not been `sent`. Tool calls come whole, in the last chunk."""
-    delta: Json = {} if sent.token_ids else {"role": "assistant"}
+    delta: Json = {} if sent.opened else {"role": "assistant"}
     if reasoning := sent.new_text("reasoning_content", reply.get("reasoning_content")):
         delta["reasoning_content"] = reasoning
     delta["content"] = sent.new_text("content", reply.get("content"))

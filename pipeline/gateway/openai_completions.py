@@ -14,7 +14,7 @@ from pipeline.gateway.encoding import LazyArray
 from pipeline.gateway.handlers import Client, Config, Encoder, JsonBody
 from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_token_namer, respond
 from pipeline.gateway.openai_logprobs import echo_logprobs, prompt_logprobs, text_logprobs
-from pipeline.gateway.schema import Flag, TopLogprobs
+from pipeline.gateway.schema import Flag, NoTopLogprobs, TopLogprobs
 from pipeline.gateway.token_names import TokenNamer
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group
@@ -28,10 +28,15 @@ class CompletionRequest(OpenAIRequest):
 
     prompt: SkipValidation[Prompt | list[Prompt] | None] = None
     logprobs: TopLogprobs = None
+    top_logprobs: NoTopLogprobs = None
+    prompt_logprobs: TopLogprobs = None
     echo: Flag = False
+    add_special_tokens: bool | None = None
 
     @model_validator(mode="after")
-    def _refuse_streamed_scores(self) -> Self:
+    def _check_options(self) -> Self:
+        if self.add_special_tokens is False and any(isinstance(one, str) for one in as_batch(self.prompt)[0]):
+            raise ValueError("add_special_tokens: false needs a prompt of ids, which /tokenize gives")
         if self.stream and self.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs: not supported with stream")
         if self.stream and self.score_prompt is not None:

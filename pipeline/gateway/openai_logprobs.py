@@ -1,7 +1,8 @@
-"""The logprobs of a choice, in the two shapes of OpenAI's API and in vLLM's shape for prompts."""
+"""The logprobs of a choice, in the two shapes of OpenAI's API and in vLLM's for ids and for prompts."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, tee
 
 from pipeline.compat.unpacking import iter_field, iter_logprobs, iter_top_logprobs
 from pipeline.files.vocabulary import id_name
@@ -20,14 +21,13 @@ def text_logprobs(
     `shift` is the length of the text that comes before the sample's own.
     """
     text = sample.text or ""
+    named, ranked, located = tee(iter_field(sample, "token_ids", start), 3)
+    own = zip(ranked, iter_field(sample, "logprobs", start), strict=False)
     return {
-        "tokens": map(name_token, iter_field(sample, "token_ids", start)),
+        "tokens": map(name_token, named),
         "token_logprobs": iter_field(sample, "logprobs", start),
-        "top_logprobs": (_by_name(top, name_token) for top in iter_top_logprobs(sample, start)),
-        "text_offset": (
-            shift + cursor.advance(name_token.token(id), text)
-            for id in iter_field(sample, "token_ids", start)
-        ),
+        "top_logprobs": map(partial(_by_name, name_token), own, iter_top_logprobs(sample, start)),
+        "text_offset": (shift + cursor.advance(name_token.token(id), text) for id in located),
     }
 
 
@@ -36,7 +36,7 @@ def echo_logprobs(
 ) -> dict[str, Iterator[object]]:
     """Return the same columns for a prompt, with `count` top logprobs. Its first token has no logprob."""
     cursor = TextCursor()
-    tops = (_by_name(islice(top, count), name_token) for top in iter_top_logprobs(scores))
+    tops = (_by_name(name_token, own, islice(top, count)) for own, top in _positions(scores))
     return {
         "tokens": map(name_token, ids()),
         "token_logprobs": chain([None], iter_field(scores, "logprobs")),
@@ -45,27 +45,52 @@ def echo_logprobs(
     }
 
 
-def _by_name(top: Top, name_token: TokenNamer) -> dict[str, float]:
-    """Key logprobs by their tokens' names. Of two tokens with one text, the less likely is named by id."""
+def _by_name(name_token: TokenNamer, own: tuple[int, float], top: Top) -> dict[str, float]:
+    """Key the logprobs of the likeliest tokens, and of the position's `own` token, by their names.
+
+    Of two tokens with one text, the own one keeps it, or else the likelier. The other is named by id.
+    """
+    own_id, own_logprob = own
+    own_name = name_token(own_id)
     entries: dict[str, float] = {}
     for id, logprob in top:
         name = name_token(id)
-        entries[id_name(id) if name in entries else name] = logprob
+        is_taken = id != own_id and (name == own_name or name in entries)
+        entries[id_name(id) if is_taken else name] = logprob
+    entries.setdefault(own_name, own_logprob)
     return entries
+
+
+def _positions(sample: Sample, start: int = 0) -> Iterator[tuple[tuple[int, float], Top]]:
+    return zip(iter_logprobs(sample, start), iter_top_logprobs(sample, start), strict=False)
+
+
+def _describe(id: int, logprob: float, name_token: TokenNamer) -> dict[str, object]:
+    data = name_token.token(id).data
+    return {"token": name_token(id), "logprob": logprob, "bytes": None if data is None else list(data)}
 
 
 def chat_logprobs(sample: Sample, start: int, name_token: TokenNamer) -> dict[str, object]:
     """Return the shape of `/v1/chat/completions`: an object for each token from `start` on."""
-
-    def describe(id: int, logprob: float) -> dict[str, object]:
-        data = name_token.token(id).data
-        return {"token": name_token(id), "logprob": logprob, "bytes": None if data is None else list(data)}
-
     content = (
-        {**describe(*drawn), "top_logprobs": [describe(*other) for other in top]}
-        for drawn, top in zip(iter_logprobs(sample, start), iter_top_logprobs(sample, start), strict=False)
+        {**_describe(*own, name_token), "top_logprobs": [_describe(*other, name_token) for other in top]}
+        for own, top in _positions(sample, start)
     )
     return {"content": LazyArray(content)}
+
+
+def token_logprobs(sample: Sample, name_token: TokenNamer) -> dict[str, object]:
+    """Return the shape of vLLM's token route: a chat's, with each token's id, and its rank if known."""
+
+    def describe(id: int, logprob: float, rank: int | None) -> dict[str, object]:
+        return {**_describe(id, logprob, name_token), "token_id": id, "rank": rank}
+
+    def position(id: int, logprob: float, top: Top) -> dict[str, object]:
+        ranked = [(*other, rank) for rank, other in enumerate(top, start=1)]
+        own_rank = next((rank for other, _, rank in ranked if other == id), None)
+        return {**describe(id, logprob, own_rank), "top_logprobs": [describe(*other) for other in ranked]}
+
+    return {"content": LazyArray(position(*own, top) for own, top in _positions(sample))}
 
 
 def prompt_logprobs(scores: Sample, count: int, name_token: TokenNamer) -> LazyArray:
@@ -83,5 +108,4 @@ def prompt_logprobs(scores: Sample, count: int, name_token: TokenNamer) -> LazyA
             entries[other] = describe(other, other_logprob, rank)
         return entries
 
-    rows = zip(iter_logprobs(scores), iter_top_logprobs(scores), strict=True)
-    return LazyArray(chain([None], (position(*own, top) for own, top in rows)))
+    return LazyArray(chain([None], (position(*own, top) for own, top in _positions(scores))))

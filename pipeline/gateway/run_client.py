@@ -138,13 +138,17 @@ class RunClient:
                     self._served_stages.add(stage)
         return self._snapshot
 
+    def with_chat_defaults(self, job: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords of a chat's job, with the operator's template and variables."""
+        variables = self._chat_options.variables_with(job.get("chat_template_kwargs"))
+        return job | {"chat_template": self._chat_options.chat_template, "chat_template_kwargs": variables}
+
     async def generate(self, prompts: list[Prompt], samplings: list[Sampling], **job: Any) -> list[Group]:
         """Generate a group for each prompt. Takes the keywords of `Pipeline.generate`."""
         if len(prompts) > self._max_jobs:
             raise TooLarge(f"{len(prompts)} prompts; the queue holds {self._max_jobs}")
         if any(map(is_chat, prompts)):
-            job["chat_template"] = self._chat_options.chat_template
-            job["chat_template_kwargs"] = self._chat_options.variables_with(job.get("chat_template_kwargs"))
+            job = self.with_chat_defaults(job)
         # Clients often set `max_tokens` very high. No sample outgrows the context.
         max_model_len = max(info.context or limits.TOKENS for info in await self.workers("generate"))
         capped = [

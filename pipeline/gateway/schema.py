@@ -47,12 +47,12 @@ def _refuse_streaming(value: object) -> bool:
     return False
 
 
-def _refuse_prompt_logprobs(value: object) -> None:
-    if value is not None:
-        raise ValueError("not supported on this route; use /v1/completions")
+def _refuse_top_logprobs(value: object) -> None:
+    if value:
+        raise ValueError("on this route, give the number as logprobs")
 
 
 Flag = Annotated[bool, BeforeValidator(bool)]  # clients also send null, 0 and 1
 NoStreaming = Annotated[bool, BeforeValidator(_refuse_streaming)]
-NoPromptLogprobs = Annotated[None, BeforeValidator(_refuse_prompt_logprobs)]
+NoTopLogprobs = Annotated[None, BeforeValidator(_refuse_top_logprobs)]
 TopLogprobs = Annotated[int | None, BeforeValidator(partial(check_count, maximum=limits.TOP_LOGPROBS))]

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, SkipValidation
 
 from pipeline.compat import sglang
-from pipeline.compat.parameters import refuse_unsupported, sampling_from
+from pipeline.compat.parameters import refuse_misplaced, sampling_from
 from pipeline.gateway.encoding import LazyArray
 from pipeline.gateway.run_client import RunClient
 from pipeline.gateway.schema import JsonRequest, NoStreaming, TopLogprobs, check_count
@@ -30,6 +30,7 @@ class GenerateRequest(JsonRequest):
     text: SkipValidation[str | list[str] | None] = None
     sampling_params: SkipValidation[_Parameters | list[_Parameters] | None] = None  # see `sampling_from`
     stream: NoStreaming = False
+    skip_special_tokens: bool | None = None  # for sampling parameters that lack it
     top_logprobs_num: TopLogprobs = None
     logprob_start_len: Annotated[int | None, BeforeValidator(_check_start)] = None
 
@@ -38,16 +39,12 @@ async def generate(client: RunClient, request: GenerateRequest, session: str | N
     """Generate a group for each prompt. Returns an array of replies, or the reply alone if there is one."""
     if (request.input_ids is None) == (request.text is None):
         raise InvalidRequest("give one of prompt, input_ids and text")
-    refuse_unsupported(request.parameters)
-    sampling_names = {"max_new_tokens", *Sampling.model_fields} - {"skip_special_tokens"}
-    if misplaced := request.parameters.keys() & sampling_names:
-        raise InvalidRequest(f"{min(misplaced)}: belongs in sampling_params")
+    refuse_misplaced(request.parameters)
 
     prompts, is_batch = sglang.as_batch(request.text if request.input_ids is None else request.input_ids)
     per_prompt = sglang.for_each(request.sampling_params or {}, len(prompts), "sampling_params")
-    top_logprobs = request.top_logprobs_num or 0
-    samplings = [_sampling(parameters, top_logprobs) for parameters in per_prompt]
-    score_prompt = None if request.logprob_start_len is None else top_logprobs
+    samplings = [_sampling(parameters, request) for parameters in per_prompt]
+    score_prompt = None if request.logprob_start_len is None else request.top_logprobs_num or 0
     groups = await client.generate(prompts, samplings, score_prompt=score_prompt, session=session)
 
     replies = _replies(groups, per_prompt, start=request.logprob_start_len or 0)
@@ -70,7 +67,12 @@ def _only_scores(parameters: object) -> bool:
     return isinstance(parameters, dict) and parameters.get("max_new_tokens") == 0
 
 
-def _sampling(parameters: _Parameters, top_logprobs: int) -> Sampling:
+def _sampling(parameters: _Parameters, request: GenerateRequest) -> Sampling:
     if _only_scores(parameters):  # a job samples at least one token, which the reply then leaves out
         parameters = {**parameters, "max_new_tokens": 1}
-    return sampling_from(parameters, max_tokens=sglang.DEFAULT_MAX_TOKENS, top_logprobs=top_logprobs)
+    return sampling_from(
+        parameters,
+        max_tokens=sglang.DEFAULT_MAX_TOKENS,
+        top_logprobs=request.top_logprobs_num or 0,
+        skip_special_tokens=request.skip_special_tokens is not False,
+    )

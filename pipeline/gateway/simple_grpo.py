@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, HTTPException, Response
 
+from pipeline.gateway.error_replies import error_body, error_status
 from pipeline.gateway.handlers import Client, Config, RawBody
 from pipeline.protocol.codec import decode_outcome
 from pipeline.protocol.errors import InvalidRequest
@@ -62,13 +63,18 @@ async def upload(client: Client, config: Config, body: RawBody) -> Response:
 
 @router.get("/get")
 async def get(client: Client) -> Response:
-    """Take one scored batch. The newest goes first, because it is the least stale."""
-    while reply := await JobQueue(client.connection).pop_newest(_ID_PREFIX):
-        outcome = await asyncio.to_thread(decode_outcome, *reply)
-        if not isinstance(outcome, Failure):
-            return Response(_join_parts(await asyncio.to_thread(_encode_result, outcome)))
-        log.warning("an uploaded batch failed: %s", outcome.message)
-    return Response(b"empty")
+    """Take one scored batch, or its error. The newest goes first, because it is the least stale."""
+    reply = await JobQueue(client.connection).pop_newest(_ID_PREFIX)
+    if not reply:
+        return Response(b"empty")
+    outcome = await asyncio.to_thread(decode_outcome, *reply)
+    if isinstance(outcome, Failure):
+        # simple_GRPO reads no status, and reads the start of plain JSON as a count of two billion parts.
+        # A header with no tensors stops it at once, though without the message.
+        log.error("an uploaded batch failed: %s", outcome.message)
+        header = json.dumps(error_body(outcome.code, outcome.message)).encode()
+        return Response(_join_parts([header]), status_code=error_status(outcome.error))
+    return Response(_join_parts(await asyncio.to_thread(_encode_result, outcome)))
 
 
 def _split_parts(body: bytes) -> list[bytes]:

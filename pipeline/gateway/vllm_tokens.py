@@ -1,36 +1,30 @@
 """vLLM's routes that work on token ids: `/inference/v1/generate`, which verifiers calls, and `/tokenize`."""
 
-from typing import Annotated, Any, Self
+from typing import Literal, Self
 
 from fastapi import APIRouter, Request, Response
-from pydantic import AfterValidator, Field, StrictInt, model_validator
+from pydantic import Field, StrictInt, model_validator
 
-from pipeline.compat.parameters import refuse_unsupported, sampling_from
+from pipeline.compat.parameters import refuse_misplaced, refuse_unsupported, sampling_from
+from pipeline.compat.sglang import weight_versions
 from pipeline.compat.unpacking import iter_field
 from pipeline.gateway.encoding import LazyArray
 from pipeline.gateway.handlers import Client, Config, Encoder, JsonBody, session_of, while_connected
 from pipeline.gateway.openai import Json, find_token_namer, provenance, usage
-from pipeline.gateway.openai_logprobs import chat_logprobs, prompt_logprobs
-from pipeline.gateway.schema import Flag, JsonRequest, NoStreaming, TopLogprobs
+from pipeline.gateway.openai_chat import ChatFields
+from pipeline.gateway.openai_logprobs import prompt_logprobs, token_logprobs
+from pipeline.gateway.schema import Flag, JsonRequest, NoStreaming, NoTopLogprobs, TopLogprobs
 from pipeline.gateway.token_names import TokenNamer
 from pipeline.protocol import limits
-from pipeline.protocol.chat import Tools
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Chat, Sample, Sampling
+from pipeline.protocol.samples import Sample, Sampling
 
 router = APIRouter()
 
 
-def _refuse(value: object) -> None:
-    if value:
-        raise ValueError("not supported, and it would change the result")
-
-
-_Unsupported = Annotated[object, AfterValidator(_refuse)]
-
-
 class _SamplingParams(JsonRequest):
     logprobs: TopLogprobs = None
+    top_logprobs: NoTopLogprobs = None
     prompt_logprobs: TopLogprobs = None
 
 
@@ -41,13 +35,12 @@ class GenerateRequest(JsonRequest):
     sampling_params: _SamplingParams = _SamplingParams()
     request_id: str | None = None
     stream: NoStreaming = False
-    features: _Unsupported = None  # images and audio, as is the next
-    content_parts: _Unsupported = None
+    return_token_ids: Flag = False  # those of the prompt
 
     @model_validator(mode="after")
     def _refuse_misplaced(self) -> Self:
-        refuse_unsupported(self.parameters)
-        if misplaced := self.parameters.keys() & {*Sampling.model_fields, *_SamplingParams.model_fields}:
+        refuse_misplaced(self.parameters)
+        if misplaced := self.parameters.keys() & _SamplingParams.model_fields.keys():
             raise ValueError(f"{min(misplaced)}: belongs in sampling_params")
         return self
 
@@ -76,16 +69,20 @@ def _generate_reply(request: GenerateRequest, group: Group, name_token: TokenNam
         return {
             "index": index,
             "token_ids": LazyArray(iter_field(sample, "token_ids")),
-            "logprobs": None if params.logprobs is None else chat_logprobs(sample, 0, name_token),
+            "logprobs": None if params.logprobs is None else token_logprobs(sample, name_token),
             "finish_reason": sample.finish_reason,
+            "weight_versions": weight_versions(sample),
             **provenance(sample),
         }
 
     reply: Json = {
         "request_id": request.request_id or group.id,
+        "output_mode": "tokens",
         "choices": (choice(index, sample) for index, sample in enumerate(group.samples)),
         "usage": usage([group]),
     }
+    if request.return_token_ids:
+        reply["prompt_token_ids"] = LazyArray(iter_field(group, "prompt_ids"))
     if group.prompt_scores:
         reply["prompt_logprobs"] = prompt_logprobs(
             group.prompt_scores, params.prompt_logprobs or 0, name_token
@@ -93,25 +90,17 @@ def _generate_reply(request: GenerateRequest, group: Group, name_token: TokenNam
     return reply
 
 
-class TokenizeRequest(JsonRequest):
+class TokenizeRequest(ChatFields):
     """The body of `/tokenize`: a text or a chat."""
 
     prompt: str | None = None
-    add_special_tokens: bool | None = None  # by default to a text; a chat's template writes its own
-    messages: Chat | None = None
-    add_generation_prompt: bool = True
-    tools: Tools | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: Flag = False
-    chat_template: _Unsupported = None
     return_token_strs: Flag = False
 
     @model_validator(mode="after")
     def _check_prompt(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give one of prompt and messages")
-        if self.messages and self.add_special_tokens:
-            raise ValueError("add_special_tokens: not supported with messages")
+        refuse_unsupported(self.parameters)
         return self
 
     @property
@@ -119,7 +108,7 @@ class TokenizeRequest(JsonRequest):
         """True if a text gets no special tokens, or a chat no generation prompt."""
         if self.messages is None:
             return self.add_special_tokens is False
-        return not (self.add_generation_prompt or self.continue_final_message)
+        return self.add_generation_prompt is False and not self.continue_final_message
 
 
 @router.post("/tokenize")
@@ -131,14 +120,12 @@ async def tokenize(
     worker = (await client.workers("generate"))[0]
     ids: list[int] = []
     if request.prompt or not request.bare or request.messages is not None:  # no job has an empty prompt
-        encoding = client.pipe.generate(
-            request.prompt or request.messages or "",
-            Sampling(max_tokens=1),
-            tools=request.tools,
-            chat_template_kwargs=request.chat_template_kwargs,
-            continue_final_message=request.continue_final_message,
-            encode_only="bare" if request.bare else "prompt",
-        )
+        prompt = request.prompt or request.messages or ""
+        options = vars(request.chat_options)
+        if request.messages:
+            options = client.with_chat_defaults(options)
+        encode_only: Literal["bare", "prompt"] = "bare" if request.bare else "prompt"
+        encoding = client.pipe.generate(prompt, Sampling(max_tokens=1), encode_only=encode_only, **options)
         ids = (await while_connected(http, encoding)).prompt_ids
     reply: Json = {"count": len(ids), "max_model_len": worker.context, "tokens": LazyArray(ids)}
     if request.return_token_strs:

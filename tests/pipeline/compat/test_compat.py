@@ -22,6 +22,20 @@ def test_a_parameter_that_would_change_the_samples_is_refused_by_name(field):
         sampling_from(field)
 
 
+async def test_the_executor_uses_a_parameter_or_refuses_it_by_name(fake_url, run):
+    def use():
+        with Executor(fake_url, run) as executor:
+            return executor.submit(
+                [[5], [5]], [{"max_new_tokens": 1, "top_logprobs": 2}, {"thinking_token_budget": 0}]
+            )
+
+    async with serving(fake_url, run, *stubs()):
+        used, refused = await asyncio.to_thread(use)
+    assert [len(top) for top in used.result()["meta_info"]["output_top_logprobs"]] == [2]
+    with pytest.raises(InvalidRequest, match="thinking_token_budget"):
+        refused.result()
+
+
 def test_prompt_logprobs_begin_at_start_with_a_token_that_has_none():
     scores = Sample(
         token_ids=[6, 7], logprobs=[-1.0, -2.0], top_token_ids=[[1], [2]], top_logprobs=[[-0.5], [-0.25]]

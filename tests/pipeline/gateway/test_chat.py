@@ -12,6 +12,7 @@ from pipeline.gateway.handlers import GatewayConfig
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.gateway.run_client import RunClient
 from pipeline.launch.config import WorkerConfig
+from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.status import WorkerInfo
 from tests.support.processes import until
@@ -38,14 +39,20 @@ def role_for(model):
 
 
 @asynccontextmanager
-async def chatting(url, run, role):
+async def gateway_for(url, run, role, **options):
     async def has_worker():
         return (await state(url, run))["workers"]
 
-    gateway = app.create(RunClient(url, run, max_jobs=16), GatewayConfig(max_body=1 << 20))
-    http = httpx.AsyncClient(transport=httpx.ASGITransport(gateway))
+    gateway = app.create(RunClient(url, run, max_jobs=16, **options), GatewayConfig(max_body=1 << 20))
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(gateway), base_url="http://gateway")
     async with serving(url, run, role), gateway.router.lifespan_context(gateway), http:
         await until(has_worker)
+        yield http
+
+
+@asynccontextmanager
+async def chatting(url, run, role):
+    async with gateway_for(url, run, role) as http:
         yield openai.AsyncOpenAI(
             base_url="http://gateway/v1", api_key="none", http_client=http
         ).chat.completions
@@ -72,6 +79,7 @@ async def test_a_tool_call_and_its_result(url, run, model):
         message = choice.message
         assert choice.finish_reason == "tool_calls"
         assert (message.reasoning_content, message.content) == ("hmm 3", "Let me add.")
+        assert message.reasoning == "hmm 3"
         [one] = message.tool_calls
         assert (one.id, one.function.name, one.function.arguments) == (call.id, "add", '{"a": 3}')
     assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
@@ -101,6 +109,21 @@ async def test_template_arguments_prefill_and_special_tokens(url, run, model):
         ["<think>", *"\n\n", "</think>", *"\n\n"]
     )
     assert continued.choices[0].message.content == " add.\n"
+
+
+async def test_tokenize_gives_the_chat_routes_ids_under_the_operators_template(fake_url, run, model):
+    template = "{{ a }}{{ b }}{{ reasoning_effort }}{{ documents[0].text }}{{ messages[0].content }}"
+    options = ChatOptions(chat_template=template, chat_template_kwargs={"a": "A", "b": "lost"})
+    body = {"messages": QUESTION, "add_special_tokens": False, "chat_template_kwargs": {"b": "B"}}
+    body |= {"reasoning_effort": "low", "documents": [{"text": "D"}], "tools": TOOLS, "tool_choice": "none"}
+    role = role_for(model)
+    async with gateway_for(fake_url, run, role, chat_options=options) as http:
+        chat = await http.post(
+            "/v1/chat/completions", json=body | {"max_tokens": 1, "return_token_ids": True}
+        )
+        tokenized = await http.post("/tokenize", json=body)
+        text = await http.post("/tokenize", json={"prompt": "ABlowD3 and 4?", "add_special_tokens": False})
+    assert chat.json()["prompt_token_ids"] == tokenized.json()["tokens"] == text.json()["tokens"]
 
 
 class Released(Generate):
@@ -142,6 +165,7 @@ async def test_a_worker_takes_the_users_response_template(url, run, tmp_path):
         ("tools", [{"type": "function", "function": {}}]),
         ("tools", "add"),
         ("add_generation_prompt", False),
+        ("add_special_tokens", True),
         ("chat_template", "{{ messages }}"),
         ("chat_template_kwargs", [1]),
     ],

@@ -180,8 +180,9 @@ def test_echo_scores_the_prompt(gateway, tiny, max_tokens):
         first, *rest = choice["logprobs"]["token_logprobs"]
         assert (first, rest) == (None, near(oracle(tiny(), prompt[:1], scored)))
         rows = oracle_rows(tiny(), prompt[:1], scored)
-        for top, row in zip(choice["logprobs"]["top_logprobs"][1:], rows, strict=True):
-            assert list(top.values()) == near(row.topk(3).values.tolist())
+        for top, row, own in zip(choice["logprobs"]["top_logprobs"][1:], rows, scored, strict=True):
+            listed = dict.fromkeys([*row.topk(3).indices.tolist(), own])
+            assert list(top.values()) == near([float(row[id]) for id in listed])
 
 
 def test_a_stream_echoes_its_prompt_once(gateway):
@@ -334,6 +335,18 @@ def test_two_simple_grpo_ranks_get_each_batch_once(gateway, tiny):
         torch.testing.assert_close((rows, rewards, *logprobs), sent[header["number"]], rtol=0, atol=0)
         for row, scores in zip(rows.tolist(), reference.tolist(), strict=True):
             assert scores == near(oracle(tiny(), row[:4], row[4:]))
+
+
+def test_an_upload_that_cannot_be_scored_comes_back_as_its_error(gateway):
+    async def answer():
+        reply = gateway.http.get("/get")
+        return reply if reply.content != b"empty" else None
+
+    body = frame([b'{"plen": 1}', saved(torch.tensor([[5, 999]])), saved(torch.ones(1))])
+    assert gateway.http.post("/upload", content=body).content == b"tensor"
+    reply = asyncio.run(until(answer))
+    [header] = unframe(reply.content)
+    assert (reply.status_code, "vocabulary" in header["error"]["message"]) == (400, True)
 
 
 def test_an_upload_holds_only_tensors_of_a_sane_size(gateway):

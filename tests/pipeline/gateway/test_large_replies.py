@@ -202,10 +202,10 @@ async def test_a_stream_of_a_group_that_grows_in_place_sends_each_token_once():
     group = make_group(n=2, tokens=30)
     async with gateway(Finished(group, growing(group, step=10))) as http:
         chunks = events(await http.post("/v1/chat/completions", json={**CHAT, "stream": True}))
-    assert [chunk["prompt_token_ids"] for chunk in chunks] == [[1, 2]] * 2 + [None] * 6
+    assert [chunk["prompt_token_ids"] for chunk in chunks] == [[1, 2], None] * 2 + [None] * 6
     for index, sample in enumerate(group.samples):
         parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
-        assert [part["finish_reason"] for part in parts] == [None, None, None, "length"]
+        assert [part["finish_reason"] for part in parts] == [None, None, None, None, "length"]
         assert [id for part in parts for id in part["token_ids"]] == sample.token_ids
         assert "".join(part["delta"]["content"] for part in parts) == sample.text
         assert [entry for part in parts for entry in part["logprobs"]["content"]] == chat_content(sample)

@@ -5,11 +5,14 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from pipeline import Sample
+from pipeline import InvalidRequest, Sample
 from pipeline.files.vocabulary import Vocabulary
 from pipeline.gateway.encoding import json_fragments
+from pipeline.gateway.handlers import GatewayConfig
+from pipeline.gateway.openai import find_token_namer
 from pipeline.gateway.openai_logprobs import chat_logprobs, text_logprobs
 from pipeline.gateway.token_names import TextCursor, TokenNamer
+from pipeline.protocol.status import WorkerInfo
 
 TEXT = "a é€ 🙂\n\x00b"
 
@@ -60,6 +63,24 @@ def test_no_two_top_logprobs_share_a_key(build):
     logprobs = [-float(id) for id in ids]
     [top] = columns(sample_of([0], top_token_ids=[ids], top_logprobs=[logprobs]), build())["top_logprobs"]
     assert list(top.values()) == logprobs
+
+
+def test_the_sampled_token_keeps_its_name_beside_a_likelier_one_with_the_same_text():
+    tokenizer = byte_fallback()
+    letter, byte = map(tokenizer.token_to_id, ["a", "<0x61>"])
+    found = columns(sample_of([byte], top_token_ids=[[letter]], top_logprobs=[[-0.5]]), tokenizer)
+    assert (found["tokens"], found["top_logprobs"]) == (["a"], [{f"token_id:{letter}": -0.5, "a": -1.0}])
+
+
+async def test_a_tokenizer_that_is_not_the_workers_is_refused(tmp_path):
+    byte_level().save(str(tmp_path / "tokenizer.json"))
+    config = GatewayConfig(max_body=1, tokenizer=str(tmp_path))
+    same, other = (
+        WorkerInfo(tokenizer=Vocabulary(build()).fingerprint) for build in (byte_level, byte_fallback)
+    )
+    assert (await find_token_namer(same, config))(0) == "!"
+    with pytest.raises(InvalidRequest, match="--tokenizer"):
+        await find_token_namer(other, config)
 
 
 @pytest.mark.parametrize("build", [byte_level, byte_fallback])
