@@ -7,6 +7,7 @@ and the batch must not move to another rank meanwhile. For the same reason, it d
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from pipeline.client.commit_log import CommitLog
 from pipeline.client.no_workers import NoWorkersTimer
 from pipeline.client.state import TrainerState
 from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.errors import JobTimeout, RedisUnavailable, VersionUnavailable
+from pipeline.protocol.errors import JobTimeout, RedisUnavailable, Stale, VersionUnavailable
 from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import is_group_stage
 from pipeline.protocol.status import TrainerInfo
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 _IDLE_WARNING_SECONDS = 10.0
 _RESUBMIT_SECONDS = 5.0  # after an outage, how long producers may need to send lost jobs again
 _REPUBLISH_SECONDS = 30.0  # after a step back, how long another rank may need to publish the restored weights
+_MAX_REGENERATIONS = 8  # of one group; pacing needs one, unless versions come faster than full batches
 _MAX_TAKE = 256  # results in one call
 _INLINE_BYTES = 1 << 18  # a take up to this size is decoded at once, which is cheaper than on a thread
 
@@ -53,6 +55,8 @@ class Consumer:
         self._demand: int | None = None  # how many more groups pacing may start; None without pacing
         self._abandoned_version: int | None = None  # the run's, when a restarted trainer stepped back
         self._last_staleness: int | None = None
+        self._regenerations: Counter[str] = Counter()  # by id, how often this consumer sent a group back
+        self._regenerated = 0  # groups sent back since the last batch
         self._raised_failures: set[tuple[str, int]] = set()  # a publisher's name, and the version
         self._started = time.monotonic()
         self._fill_lock = asyncio.Lock()
@@ -76,14 +80,22 @@ class Consumer:
                         self._commits.lineage.settle()
                     return bool(self._buffer)
 
-    async def pop_batch(self, options: BatchOptions) -> list[Outcome]:
-        """Give the trainer its batch. It is a separate step, so a caller who stops waiting loses nothing."""
+    async def pop_batch(self, options: BatchOptions) -> tuple[list[Outcome], int]:
+        """Return the trainer's batch, and how many groups were regenerated since the last one.
+
+        It is a separate step, so a caller who stops waiting loses nothing.
+        """
         batch = self._buffer.pop_batch(options.groups)
+        if not batch:
+            return [], 0
+        for id in batch:
+            self._regenerations.pop(id, None)
+        regenerated, self._regenerated = self._regenerated, 0
         self._commits.consumed.add(batch)
         self._commits.lineage.settle()
         self.version = max(self.version, staleness.newest_version(batch.values()))  # if Redis lost its data
         self._last_staleness = staleness.batch_staleness(batch.values(), self.version)
-        return list(batch.values())
+        return list(batch.values()), regenerated
 
     async def checkpoint(self) -> TrainerState:
         """Return the trainer's state. It does not wait for a Redis that is away."""
@@ -124,19 +136,19 @@ class Consumer:
         await self._connection.close()
 
     async def _wait_for_restored_weights(self, options: BatchOptions) -> None:
-        """After a step back, give the rank that publishes some time to replace the abandoned weights."""
+        """After a step back, wait until the abandoned weights are replaced. Raises if nobody does that."""
         must_wait = self._abandoned_version is not None and options.max_staleness is not None
-        timeout = _REPUBLISH_SECONDS if options.timeout is None else min(options.timeout, _REPUBLISH_SECONDS)
-        deadline = time.monotonic() + timeout
+        started = time.monotonic()
         while must_wait and (await self._read_policy()).version == self._abandoned_version:
-            if time.monotonic() > deadline:
-                log.warning(
-                    "the checkpoint is of version %d, and the run still serves version %d; "
-                    "publish the restored weights before the first batch",
-                    self._commits.lineage.resumed_at,
-                    self.version,
-                )
-                break
+            waited = time.monotonic() - started
+            problem = (
+                f"the checkpoint is of version {self._commits.lineage.resumed_at}, and the run still serves "
+                f"version {self.version}; publish the restored weights before the first batch"
+            )
+            if waited >= _REPUBLISH_SECONDS:
+                raise VersionUnavailable(problem)
+            if options.timeout is not None and waited >= options.timeout:
+                raise JobTimeout(problem)
             await self._versions.wait_beyond(self.version)
         self._abandoned_version = None
 
@@ -242,15 +254,15 @@ class Consumer:
                 continue
             if reason := self._commits.lineage.why_stale(group, self.version, options.max_staleness):
                 self._buffer.discard(id)
-                stale.append(
-                    staleness.stale_outcome(
-                        self._held.pop(id),
-                        group,
-                        version=self.version,
-                        on_stale=options.on_stale,
-                        reason=reason,
-                    )
-                )
+                regenerate = options.on_stale == "regenerate" and staleness.can_regenerate(group)
+                if regenerate and self._regenerations[id] == _MAX_REGENERATIONS:
+                    regenerate = False
+                    reason += f", though it was generated again {_MAX_REGENERATIONS} times"
+                job = staleness.restarted(self._held.pop(id), group, version=self.version)
+                if regenerate:
+                    self._regenerations[id] += 1
+                    self._regenerated += 1
+                stale.append(job if regenerate else replace(job, code=Stale.code, message=reason))
         if stale:
             await self._queue.finish(stale)
 

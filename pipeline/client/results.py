@@ -12,7 +12,7 @@ from pipeline.client.state import TrainerState
 from pipeline.files.steps import BatchSaver
 from pipeline.protocol.errors import Dropped
 from pipeline.protocol.messages import Failure, Group
-from pipeline.protocol.tally import Tally
+from pipeline.protocol.tally import Mean, Tally
 from pipeline.runtime.loop_thread import LoopThread
 
 Done = TypeVar("Done")  # what `commit` returns: an awaitable, or None behind the blocking wrapper
@@ -30,15 +30,26 @@ class Batch(Generic[Done]):
     """The run's policy version when the batch was made. A group's staleness is this minus its own."""
     commit: Callable[[], Done] = field(repr=False)
     """Acknowledges the batch. Until then, a restarted trainer gets it again."""
+    regenerated: int = 0
+    """How many stale groups were sent back to be generated again while this batch was collected."""
+
+    @property
+    def tally(self) -> Tally:
+        """The sums behind `metrics`, which can be merged with those of other ranks."""
+        outcomes: list[Outcome] = [*self.groups, *self.failures, *self.dropped]
+        tally = Tally.of(outcomes)
+        if arrived := len(outcomes) + self.regenerated:
+            tally.means["regenerated"] = Mean(self.regenerated, arrived)
+        return tally
 
     @property
     def metrics(self) -> dict[str, float]:
         """Means over the samples, and shares of the jobs. One with nothing to average is absent.
 
         The means are `reward`, `reward/NAME` for each part, `length`, `truncated` and `errors`. The shares
-        are `failed` and `dropped`.
+        are `failed`, `dropped` and `regenerated`.
         """
-        return Tally.of([*self.groups, *self.failures, *self.dropped]).metrics()
+        return self.tally.metrics()
 
 
 class Results:
@@ -75,7 +86,7 @@ class Results:
         while not outcomes:
             if not await self._thread.wait_on(self._consumer.wait_for_batch(self._options)):
                 raise StopAsyncIteration
-            outcomes = self._thread.block_on(self._consumer.pop_batch(self._options))
+            outcomes, regenerated = self._thread.block_on(self._consumer.pop_batch(self._options))
         if self._saver:  # not on a thread, because a caller who stopped waiting would lose the batch
             self._saver.save(outcomes, staleness=batch_staleness(outcomes, self._consumer.version))
         ids = [outcome.id for outcome in outcomes]
@@ -86,4 +97,5 @@ class Results:
             dropped=[one for one in not_groups if isinstance(one.error, Dropped)],
             version=self._consumer.version,
             commit=lambda: self._thread.wait_on(self._consumer.commit(ids)),
+            regenerated=regenerated,
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pipeline.client.batching import BatchOptions, Outcome
 from pipeline.client.state import TrainerState
 from pipeline.protocol.codec import encode
-from pipeline.protocol.errors import Stale, VersionUnavailable
+from pipeline.protocol.errors import VersionUnavailable
 from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import Stage
 from pipeline.streams.queue_consumer import Delivery
@@ -47,12 +47,15 @@ class Lineage:
         self.resumed_at = None
 
     def is_behind(self, policy: PolicySnapshot) -> bool:
-        """True if the publisher from the time of the checkpoint went on past it, and none has come since.
+        """True if the run still serves weights that were trained after the checkpoint that we resumed from.
 
-        The version right after the checkpoint's may hold the checkpoint's own weights, published after it.
+        A publisher's first version, and the one right after the checkpoint's, may hold the checkpoint's own
+        weights. A publisher that began after the checkpoint and is alive is taken for the trainer's own.
         """
-        resumed_at = self.resumed_at
-        return resumed_at is not None and 0 < policy.first_version <= resumed_at < policy.version - 1
+        if self.resumed_at is None or not policy.first_version:
+            return False
+        is_own = policy.first_version > self.resumed_at and bool(policy.publishers)
+        return not is_own and policy.version > max(policy.first_version, self.resumed_at + 1)
 
     def why_stale(self, group: Group, version: int, max_staleness: int) -> str | None:
         """Say why the group is stale for a trainer at `version`, or return None if it is fresh."""
@@ -87,16 +90,17 @@ def max_in_flight(options: BatchOptions, missing: int) -> int | None:
     return missing + options.max_staleness * options.groups
 
 
-def stale_outcome(delivery: Delivery, group: Group, *, version: int, on_stale: str, reason: str) -> Delivery:
-    """Return what to send back for a stale group: a job that starts its route again, or a `stale` failure."""
+def can_regenerate(group: Group) -> bool:
+    """True if the run sampled the group. Rollouts that were made elsewhere cannot be made again."""
+    return any(Stage.parse(stage).paced for stage in group.stages)
+
+
+def restarted(delivery: Delivery, group: Group, *, version: int) -> Delivery:
+    """Return a stale group as a job that starts its route again, on `version` or a later one."""
     job = group.model_copy(update={"samples": [], "min_version": version})
     if "episode" in group.stages:
         job.prompt_ids = []  # they are the start that the old episodes shared
-    outcome = replace(delivery, body=encode(job), route=",".join(group.stages))
-    can_regenerate = any(Stage.parse(stage).paced for stage in group.stages)
-    if on_stale == "regenerate" and can_regenerate:
-        return outcome
-    return replace(outcome, code=Stale.code, message=reason)
+    return replace(delivery, body=encode(job), route=",".join(group.stages))
 
 
 def check_version_loadable(snapshot: RunSnapshot) -> None:

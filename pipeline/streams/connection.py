@@ -42,7 +42,6 @@ _TRANSIENT_MESSAGES = re.compile(
 _TOO_OLD_MESSAGES = re.compile(r"Invalid stream ID|unknown command")
 _MIN_BACKOFF = 0.02
 _MAX_BACKOFF = 0.5
-_warned_of_eviction: set[str] = set()  # addresses
 
 T = TypeVar("T")
 
@@ -52,7 +51,7 @@ def text(value: bytes) -> str:
 
 
 class Connection:
-    """Sends commands and scripts for one run. Entering it checks that Redis answers, and its version."""
+    """Sends commands and scripts for one run. Entering it checks that Redis answers, and is fit for it."""
 
     def __init__(self, url: str, run: str, outage_timeout: float = math.inf) -> None:
         """`outage_timeout` is how many seconds a command waits for Redis to come back."""
@@ -72,7 +71,7 @@ class Connection:
             except exceptions.BusyLoadingError:  # the address is right, so this is worth waiting for
                 await self.retry(self.redis.ping)
             await self._check_version()
-            await self._warn_of_eviction()
+            await self._check_eviction()
         except (exceptions.RedisError, OSError) as error:
             await self.close()
             raise RedisUnavailable(f"cannot reach Redis at {self.address}: {error}") from None
@@ -162,11 +161,14 @@ class Connection:
                     f"Redis at {self.address} {found}; Rollstream needs Redis 6.2 or later, or Valkey"
                 ) from None
 
-    async def _warn_of_eviction(self) -> None:
+    async def _check_eviction(self) -> None:
+        """Refuse a server that evicts keys. A `volatile` policy does too, as many of ours have an expiry."""
         policy = (await self._info("memory")).get("maxmemory_policy", "noeviction")
-        if policy != "noeviction" and self.address not in _warned_of_eviction:
-            _warned_of_eviction.add(self.address)
-            log.warning("Redis evicts keys when it is full (%s), which loses jobs; set noeviction", policy)
+        if policy != "noeviction":
+            raise RedisUnavailable(
+                f"Redis at {self.address} evicts keys when it is full ({policy}), which loses jobs; "
+                "set its maxmemory-policy to noeviction"
+            )
 
     async def _info(self, section: str) -> dict[str, Any]:
         try:

@@ -29,7 +29,7 @@ class RankReport(BaseModel):
         samples = [sample for group in batch.groups for sample in group.samples]
         lost = batch.failures + batch.dropped
         return cls(
-            tally=Tally.of([*batch.groups, *lost]),
+            tally=batch.tally,
             tokens=tokens,
             kl_sum=sum(loss.kl_sum for loss in losses),
             teacher_kl_sums=_sum_by_name(loss.teacher_kl_sums for loss in losses),

@@ -3,6 +3,7 @@
 local stream = ARGV[1]
 local consumer = ARGV[2]
 local FIRST_JOB = 3 -- then entry, attempt, reply, id, route, body, code and message for each job
+local DROPPED = { stale = true, uniform_rewards = true } -- the codes of groups that are left out on purpose
 
 -- Counts a job against the budget again. Its cost was refunded when a trainer took it.
 local function charge(job, location)
@@ -20,19 +21,22 @@ local function refute_failures(entry)
   end
 end
 
+-- Sends a stale group back to its stage's backlog, where pacing starts it before the others.
+local function regenerate(job, location)
+  forward(job, location.cost, true)
+  redis.call('RPUSH', run .. 'stale:' .. get_location(job.reply, job.id).stream, job.id)
+  count('regenerated')
+end
+
 local function finish(job, location)
-  local failed = job.code ~= ''
+  local has_code = job.code ~= ''
   if location.cost == '0' then -- a trainer sends back a stale group
     charge(job, location)
-    if not failed then count('regenerated') end
+    if not has_code then return regenerate(job, location) end
   end
   forward(job, location.cost)
-  if failed then
-    count('failed:' .. stream)
-    count(job.code)
-  else
-    count('finished:' .. stream)
-  end
+  if has_code then count(job.code) end
+  count((has_code and not DROPPED[job.code] and 'failed:' or 'finished:') .. stream)
 end
 
 ignore_maxmemory()

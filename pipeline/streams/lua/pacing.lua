@@ -1,4 +1,8 @@
 -- Pacing: a group leaves the backlog only if a trainer will use it before it is too stale.
+--
+-- Faster groups can still overtake a slow one until it is stale. It then goes back to the backlog, and starts
+-- before all others. While it runs again, groups start only on the version that it started on. Those are no more
+-- than the trainers can use in time, so their last batch cannot fill without it.
 
 local function wake_paced_stages()
   for name, kind in pairs(KINDS) do
@@ -24,24 +28,51 @@ local function total_demand()
   return demand
 end
 
+-- Returns the oldest version on which a regenerated group started that is still at a stage, or nil.
+local function oldest_regenerating()
+  while true do
+    local id = redis.call('ZRANGE', run .. 'regenerating', 0, 0)[1]
+    if not id then return nil end
+    local location = get_location(RESULTS, id)
+    if location and string.match(location.stream, '^stage:') then
+      return tonumber(redis.call('ZSCORE', run .. 'regenerating', id))
+    end
+    redis.call('ZREM', run .. 'regenerating', id)
+  end
+end
+
 -- Returns how many groups a worker may start, up to `max_groups`. While pacing is on, a group starts only
--- on the current weights, and only if a live trainer wants it.
+-- on the current weights, only if a live trainer wants it, and only if it cannot displace a regenerated one.
 local function admission_limit(worker_version, max_groups)
   if redis.call('EXISTS', run .. 'paced') == 0 then return max_groups end
-  if worker_version < current_version() then return 0 end
+  local version = current_version()
+  if math.min(worker_version, oldest_regenerating() or version) < version then return 0 end
   return math.min(max_groups, total_demand() - groups_in_flight())
 end
 
--- Moves up to `limit` jobs from a paced stage's backlog to its stream.
-local function admit(stage_stream, limit)
-  local backlog = kind_of(stage_stream).backlog
-  for _, item in ipairs(redis.call('XRANGE', run .. backlog, '-', '+', 'COUNT', limit)) do
-    local entry = item[1]
-    local job = to_map(item[2])
-    local location = job.id and live_location(RESULTS, job.id, backlog, entry)
-    if location then append(stage_stream, job, location.cost) end
-    redis.call('XDEL', run .. backlog, entry)
+-- Returns the item of a backlog that starts next: a regenerated group, or else the oldest.
+local function next_to_start(backlog)
+  while true do
+    local id = redis.call('LPOP', run .. 'stale:' .. backlog)
+    if not id then return redis.call('XRANGE', run .. backlog, '-', '+', 'COUNT', 1)[1] end
+    local location = get_location(RESULTS, id)
+    if location and location.stream == backlog then
+      redis.call('ZADD', run .. 'regenerating', current_version(), id)
+      return redis.call('XRANGE', run .. backlog, location.entry, location.entry)[1]
+    end
   end
+end
+
+-- Moves one job from a paced stage's backlog to its stream.
+local function admit(stage_stream)
+  local backlog = kind_of(stage_stream).backlog
+  local item = next_to_start(backlog)
+  if not item then return end
+  local entry = item[1]
+  local job = to_map(item[2])
+  local location = job.id and live_location(RESULTS, job.id, backlog, entry)
+  if location then append(stage_stream, job, location.cost) end
+  redis.call('XDEL', run .. backlog, entry)
 end
 
 -- Returns how many jobs of a backlog wait because no trainer wants them yet.

@@ -1,6 +1,7 @@
 -- Appends to jobs' saved progress, and sends what it appended to the clients that stream them. So a client
 -- never sees a token that the job's next worker will not have. Only a job's holder can save.
--- Returns the length of each job's saved progress, from which its next save goes on, or -1 if it is not held.
+-- Returns the length of each job's saved progress, from which its next save goes on. It is -1 if the job is
+-- not held, and -2 if its progress would outgrow a Redis string.
 
 local stream = ARGV[1]
 local consumer = ARGV[2]
@@ -11,8 +12,8 @@ local CHANNEL_TTL_MS = 60000
 local function append_progress(entry, attempt, offset, records, channel)
   local key = progress_key(stream, entry)
   local length = redis.call('STRLEN', key)
-  -- pcall, because progress is not worth an error when Redis is full.
-  if length ~= offset or type(redis.pcall('APPEND', key, records)) ~= 'number' then return length end
+  if length ~= offset then return length end
+  if type(redis.pcall('APPEND', key, records)) ~= 'number' then return -2 end
   redis.call('HSET', run .. 'saved:' .. stream, entry .. ':at', attempt)
   if channel ~= '' then
     redis.call('XADD', run .. 'inbox:' .. channel, '*', 'body', records)
@@ -21,6 +22,7 @@ local function append_progress(entry, attempt, offset, records, channel)
   return length + #records
 end
 
+ignore_maxmemory() -- an episode or a stream cannot go on until its progress is saved
 local lengths = {}
 for i = FIRST_JOB, #ARGV, 5 do
   local entry = ARGV[i]

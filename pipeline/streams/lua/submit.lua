@@ -9,8 +9,16 @@ local seq = ARGV[5] -- the number of this call
 local max_jobs = tonumber(ARGV[6])
 local max_bytes = tonumber(ARGV[7])
 local FIRST_JOB = 8 -- then id, route, cost and body for each job; a space and its affinity may follow the route
+local RESERVED_BYTES = 4 * 1024 * 1024
 
 if not has_producer_seq(producer, last_seq) then return false end
+
+-- The backlog that fills Redis may itself wait for awaited jobs: an episode's turns, a judge's calls, or the
+-- trainer's evaluation. So their clients keep a small budget. The SET changes nothing, and fails if Redis is full.
+if reply ~= RESULTS and type(redis.pcall('SET', run .. 'nothing', 1, 'XX')) == 'table' then
+  max_bytes = math.min(max_bytes, RESERVED_BYTES)
+  ignore_maxmemory()
+end
 
 local load = to_map(redis.call('HGETALL', run .. 'load:' .. reply))
 local jobs_before = tonumber(load.jobs or 0)

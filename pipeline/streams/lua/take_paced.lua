@@ -29,7 +29,7 @@ if free_slots > 0 and not results_fill_budget() and not pacing_is_unknown() then
   local backlog = redis.call('XLEN', run .. kind_of(stream).backlog)
   for _ = 1, admission_limit(start_version(), math.min(free_slots, backlog)) do
     if free_slots == 0 then break end
-    admit(stream, 1)
+    admit(stream)
     take_new()
   end
 end

@@ -76,6 +76,7 @@ async def test_a_stale_group_is_made_again_or_dropped_and_counted(url, run, on_s
         assert ([group.version for group in batch.groups], counts) == ([2] * 4, {"regenerated": 4})
         assert all(group.samples[0].ref_logprobs for group in batch.groups)
     assert not batch.failures
+    assert batch.metrics["regenerated"] == (0.5 if on_stale == "regenerate" else 0)
 
 
 async def test_uniform_groups_are_dropped_before_the_reference(url, run):
@@ -91,6 +92,8 @@ async def test_uniform_groups_are_dropped_before_the_reference(url, run):
         {"flat", "given"},
     )
     assert (scorer.report().tokens, (await state(url, run))["counts"]) == (3, {"uniform_rewards": 2})
+    stages = (await state(url, run))["stages"].values()
+    assert [(stage["finished"], stage["failed"]) for stage in stages] == [(0, 0), (2, 0), (2, 0)]
 
 
 async def test_ranks_share_the_results_evenly_and_without_overlap(url, run):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import InvalidRequest, JobTimeout, Pipeline
+from pipeline import InvalidRequest, JobTimeout, Pipeline, VersionUnavailable
 from pipeline.client import consumer
 from pipeline.protocol.status import PublisherInfo
 from pipeline.streams.connection import Connection
@@ -104,10 +104,7 @@ async def test_only_the_versions_after_the_checkpoint_are_abandoned(url, run):
     assert checkpoint["version"] == 2
 
 
-@pytest.mark.expect_log("publish the restored weights")
-async def test_a_rank_waits_for_the_restored_weights_and_warns_if_they_never_come(
-    any_url, run, monkeypatch, caplog
-):
+async def test_a_rank_waits_for_the_restored_weights_and_raises_if_they_never_come(any_url, run, monkeypatch):
     url = any_url
     async with serving(url, run, generator):
         async with Pipeline(url, run) as pipe:
@@ -115,8 +112,10 @@ async def test_a_rank_waits_for_the_restored_weights_and_warns_if_they_never_com
         async with Pipeline(url, run) as pipe:
             with monkeypatch.context() as patch:
                 patch.setattr(consumer, "_REPUBLISH_SECONDS", 1e-6)
-                await anext(pipe.results(max_staleness=4, state=checkpoint))
-            assert "checkpoint is of version 3, and the run still serves version 6" in caplog.text
+                results = pipe.results(max_staleness=4, state=checkpoint)
+                for _ in range(2):
+                    with pytest.raises(VersionUnavailable, match=r"version 3, and .* still serves version 6"):
+                        await anext(results)
         async with Pipeline(url, run) as pipe:
             batch = asyncio.ensure_future(anext(pipe.results(max_staleness=4, state=checkpoint)))
             assert not (await asyncio.wait([batch], timeout=0.2))[0]
@@ -124,12 +123,14 @@ async def test_a_rank_waits_for_the_restored_weights_and_warns_if_they_never_com
             assert (await batch).groups[0].version == 7
 
 
-@pytest.mark.expect_log("publish the restored weights")
-async def test_a_timeout_of_zero_does_not_wait_for_the_restored_weights(any_url, run):
-    await publish(any_url, run, 6, first_version=1)
+@pytest.mark.parametrize("first_version", [1, 4])  # 4 is of an earlier restart, which made no checkpoint
+async def test_a_timeout_of_zero_does_not_wait_for_the_restored_weights(any_url, run, first_version):
+    await publish(any_url, run, 6, first_version=first_version)
+    async with Connection(any_url, run) as connection:
+        await VersionRegistry(connection).leave("publisher")
     async with Pipeline(any_url, run) as pipe:
         results = pipe.results(max_staleness=0, timeout=0, state={"format": 2, "consumed": [], "version": 3})
-        with pytest.raises(JobTimeout):
+        with pytest.raises(JobTimeout, match="publish the restored weights"):
             await asyncio.wait_for(anext(results), 10)
 
 
