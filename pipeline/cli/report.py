@@ -73,9 +73,7 @@ def _read_columns(files: list[str], mark: PassMark, ks: list[int]) -> Iterator[_
             yield _Column(file, figures, None)
         else:
             first_figures, first_results = baseline
-            both = _union([first_figures.pass_at, figures.pass_at])
-            shared_ks = sorted(map(int, both)) if first_figures.pass_mark and figures.pass_mark else []
-            yield _Column(file, figures, results.minus(first_results, shared_ks))
+            yield _Column(file, figures, results.minus(first_results, figures, first_figures))
 
 
 def _table(columns: list[_Column]) -> Iterator[list[str]]:
@@ -125,14 +123,10 @@ def _notes(column: _Column, ks: list[int], pass_reward: str | None) -> Iterator[
     if not figures.rows:
         yield "it has no rows"
     elif figures.pass_mark:
-        if figures.failed or figures.ungraded:
-            yield (
-                f"pass@k leaves out failed rows ({figures.failed:,}) and samples with no grade "
-                f"({figures.ungraded:,}); if all of those are wrong, pass@1 is "
-                f"{figures.pass_at_1_if_ungraded_fail:.3f}"
-            )
+        if figures.failed or figures.reward_errors or figures.failed_episodes:
+            yield "failed rows and samples count as no pass, and the mean reward leaves them out"
         for k in sorted(k for k in set(ks) if str(k) not in figures.pass_at):
-            yield f"no pass@{k}, as no prompt has {k} graded samples"
+            yield f"no pass@{k}, as no prompt has {k} samples"
     elif pass_reward is not None:
         yield f"no pass@k, as no sample's reward has a part named {pass_reward!r}"
     elif figures.ungraded == figures.samples:
@@ -141,7 +135,7 @@ def _notes(column: _Column, ks: list[int], pass_reward: str | None) -> Iterator[
         yield "no pass@k, as the reward has several parts; give --pass-reward NAME or --pass-threshold"
     if comparison := column.comparison:
         if not comparison.shared_ids:
-            yield "it is not compared with the first file, as no id has samples in both"
+            yield "it is not compared with the first file, as they share no id"
         if comparison.other_prompts:
             yield f"{comparison.other_prompts:,} of the shared ids have another prompt in the first file"
         if comparison.repeated_ids:
@@ -163,7 +157,7 @@ def short_form(figures: Report) -> Iterator[str]:
         yield f"{figures.failed_episodes:,} episodes failed"
     if ks := list(figures.pass_at):
         rates = ", ".join(f"pass@{k} {_pass_at(figures, k)}" for k in dict.fromkeys([ks[0], ks[-1]]))
-        yield f"{rates} for {figures.pass_mark}" + (", of the graded samples" if figures.ungraded else "")
+        yield f"{rates} for {figures.pass_mark}"
 
 
 def version_range(figures: Report) -> str:

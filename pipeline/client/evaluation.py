@@ -174,7 +174,8 @@ def _metrics(outcomes: list[Outcome], mark: PassMark) -> dict[str, float]:
     for outcome in outcomes:
         summary.add(outcome)
     report = summary.report()
-    if mark.part is not None and mark.part not in report.rewards:
+    all_graded = report.mean_reward is not None and not report.reward_errors
+    if mark.part is not None and mark.part not in report.rewards and all_graded:
         found = ", ".join(report.rewards) or "none"
-        log.warning("no pass@k, as no sample has the reward %r; found: %s", mark.part, found)
+        raise InvalidRequest(f"pass_reward: no reward is named {mark.part!r}; found: {found}")
     return Tally.of(outcomes).metrics() | {f"pass@{k}": rate for k, rate in report.pass_at.items()}

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from pipeline.protocol.errors import Dropped
 from pipeline.protocol.messages import Failure, Group
-from pipeline.protocol.pass_at_k import Estimate, Passes
-from pipeline.protocol.summary import PassMark
+from pipeline.protocol.pass_at_k import Estimate
+from pipeline.protocol.summary import PassMark, Report, Verdict
 
 
 class Difference(BaseModel):
@@ -20,7 +21,7 @@ class Difference(BaseModel):
 
 
 class Comparison(BaseModel):
-    """An output minus the baseline, over the ids that have samples in both."""
+    """An output minus the baseline, over the ids that both have."""
 
     shared_ids: int
     other_prompts: int  # shared ids whose prompts differ
@@ -30,7 +31,7 @@ class Comparison(BaseModel):
 
 
 class _Result(NamedTuple):
-    passes: Passes
+    verdict: Verdict
     mean_reward: float | None
     prompt_hash: int | None
 
@@ -44,23 +45,35 @@ class ResultsById:
         self._repeated: set[str] = set()
 
     def add(self, outcome: Group | Failure) -> None:
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Failure) and isinstance(outcome.error, Dropped):
             return
         if outcome.id in self._results:
             self._repeated.add(outcome.id)
+        verdict = self._mark.verdict(outcome)
+        if isinstance(outcome, Failure):
+            self._results[outcome.id] = _Result(verdict, None, None)
+            return
         rewards = [sample.reward for sample in outcome.samples if sample.reward is not None]
         self._results[outcome.id] = _Result(
-            self._mark.passes(outcome), fmean(rewards) if rewards else None, _prompt_hash(outcome)
+            verdict, fmean(rewards) if rewards else None, _prompt_hash(outcome)
         )
 
-    def minus(self, baseline: "ResultsById", ks: Iterable[int]) -> Comparison:
+    def minus(self, baseline: "ResultsById", own: Report, first: Report) -> Comparison:
+        """Compare with `baseline`. `own` is this output's report, and `first` is the baseline's."""
         repeated = self._repeated | baseline._repeated
         pairs = [
             (result, baseline._results[id])
             for id, result in self._results.items()
             if id in baseline._results and id not in repeated
         ]
-        pass_at = {str(k): _difference((a.passes.at(k), b.passes.at(k)) for a, b in pairs) for k in ks}
+        pass_at = {
+            k: _difference(
+                (a.verdict.pass_at(int(k), own.pass_part), b.verdict.pass_at(int(k), first.pass_part))
+                for a, b in pairs
+            )
+            for k in sorted({*own.pass_at, *first.pass_at}, key=int)
+            if own.pass_mark and first.pass_mark
+        }
         return Comparison(
             shared_ids=len(pairs),
             other_prompts=sum(len({a.prompt_hash, b.prompt_hash} - {None}) == 2 for a, b in pairs),

@@ -4,13 +4,27 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from pipeline.protocol.errors import Dropped
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.pass_at_k import Estimate, Passes, default_ks
-from pipeline.protocol.samples import Sample
 from pipeline.protocol.tally import Tally
+
+
+class Verdict(NamedTuple):
+    """What a pass mark says of one prompt."""
+
+    passes: Passes | None  # None if the job failed
+    graded_by: str | None = None  # the part that decided; "" for the whole reward, None if nothing graded
+
+    def pass_at(self, k: int, part: str | None) -> float | None:
+        """Return pass@k. None if it has fewer samples, or if its rewards do not include `part`."""
+        if part and self.graded_by not in (part, None):
+            return None
+        return self.passes.at(k) if self.passes else 0.0
 
 
 @dataclass(frozen=True)
@@ -32,18 +46,22 @@ class PassMark:
     def minimum(self) -> float:
         return 1.0 if self.threshold is None else self.threshold
 
-    def passes(self, group: Group) -> Passes:
-        """Count a group's passes. A sample without the value, as after an error, is not graded."""
-        values = [value for value in map(self._value, group.samples) if value is not None]
-        return Passes(len(values), sum(value >= self.minimum for value in values))
+    def verdict(self, outcome: Group | Failure) -> Verdict:
+        """Count a prompt's passes. A sample with an error, or without the value, does not pass."""
+        if isinstance(outcome, Failure):
+            return Verdict(None)
+        part, values = self.values(outcome)
+        return Verdict(Passes(len(outcome.samples), sum(value >= self.minimum for value in values)), part)
 
-    def _value(self, sample: Sample) -> float | None:
-        parts = sample.rewards or {}
-        if self.part is not None:
-            return parts.get(self.part)
-        if not self.is_given and sample.reward is not None and len(names := _main_parts(parts)) == 1:
-            return parts[names[0]]
-        return sample.reward
+    def values(self, group: Group) -> tuple[str | None, list[float]]:
+        """Return the group's `Verdict.graded_by`, and the deciding value of each sample that has one."""
+        sound = [sample for sample in group.samples if not sample.error and sample.reward_error is None]
+        names = _main_parts({name for sample in sound for name in sample.rewards or {}})
+        part = self.part or (names[0] if len(names) == 1 and not self.is_given else "")
+        found = [(sample.rewards or {}).get(part) if part else sample.reward for sample in sound]
+        if values := [value for value in found if value is not None]:
+            return part, values
+        return "" if any(sample.reward is not None for sample in sound) else None, []
 
 
 def _main_parts(names: Collection[str]) -> list[str]:
@@ -73,6 +91,7 @@ class Report(BaseModel):
     mean_reward: float | None
     rewards: dict[str, float]
     pass_mark: str | None
+    pass_part: str | None
     pass_at: dict[str, float]
     pass_at_stderr: dict[str, float | None]
     pass_at_prompts: dict[str, int]
@@ -93,14 +112,16 @@ class Summary:
         self._reward_errors = 0
         self._failed_episodes = 0
         self._failed_by_code: Counter[str] = Counter()
-        self._prompts_by_passes: Counter[Passes] = Counter()
-        self._sum_of_pass_shares = 0.0  # of all of a prompt's samples, graded or not
+        self._graded = 0
+        self._verdicts: Counter[Verdict] = Counter()
         self._samples_by_length: Counter[int] = Counter()
         self._tokens_by_version: Counter[int] = Counter()
 
     def add(self, outcome: Group | Failure) -> None:
         self._rows += 1
         self._tally.add(outcome)
+        if isinstance(outcome, Group) or not isinstance(outcome.error, Dropped):
+            self._verdicts[self._mark.verdict(outcome)] += 1
         if isinstance(outcome, Failure):
             self._failed_by_code[outcome.code] += 1
             return
@@ -109,9 +130,7 @@ class Summary:
             self._failed_by_code[errors[0].code] += 1
         self._samples += len(outcome.samples)
         self._failed_episodes += len(errors)
-        passes = self._mark.passes(outcome)
-        self._prompts_by_passes[passes] += 1
-        self._sum_of_pass_shares += passes.passed / max(1, len(outcome.samples))
+        self._graded += len(self._mark.values(outcome)[1])
         for sample in outcome.samples:
             self._reward_errors += sample.reward_error is not None
             if not sample.error:
@@ -120,16 +139,19 @@ class Summary:
                 self._tokens_by_version[span.version] += span.end - span.start
 
     def report(self, ks: Sequence[int] = ()) -> Report:
-        """Return the figures, with pass@k for each of `ks` that a prompt has enough graded samples for."""
+        """Return the figures, with pass@k for each of `ks` that a prompt has enough samples for."""
         means = self._tally.metrics()
         parts = {name.partition("/")[2]: mean for name, mean in means.items() if name.startswith("reward/")}
-        most_graded = max((passes.graded for passes in self._prompts_by_passes), default=0)
         main_parts = _main_parts(parts)
-        has_mark = most_graded > 0 and (self._mark.is_given or len(main_parts) < 2)
-        ks = sorted(ks) or default_ks(most_graded)
-        pass_at = {str(k): self._pass_at(k) for k in ks if has_mark and k <= most_graded}
-        only_part = main_parts[0] if len(main_parts) == 1 and not self._mark.is_given else None
-        graded = sum(passes.graded * prompts for passes, prompts in self._prompts_by_passes.items())
+        has_mark = self._graded > 0 and (self._mark.is_given or len(main_parts) < 2)
+        part = self._mark.part or (
+            main_parts[0] if len(main_parts) == 1 and not self._mark.is_given else None
+        )
+        largest = max((verdict.passes[0] for verdict in self._verdicts if verdict.passes), default=0)
+        ks = sorted(ks) or default_ks(largest)
+        estimates = {str(k): self._pass_at(k, part) for k in ks if has_mark and k <= largest}
+        pass_at = {k: estimate for k, estimate in estimates.items() if estimate.count}
+        first = self._pass_at(1, part)
         return Report(
             rows=self._rows,
             failed=self._failed_by_code.total(),
@@ -137,25 +159,24 @@ class Summary:
             samples=self._samples,
             reward_errors=self._reward_errors,
             failed_episodes=self._failed_episodes,
-            ungraded=self._samples - graded,
+            ungraded=self._samples - self._graded,
             mean_reward=means.get("reward"),
             rewards=parts,
-            pass_mark=f"{self._mark.part or only_part or 'reward'} >= {self._mark.minimum:g}"
-            if has_mark
-            else None,
+            pass_mark=f"{part or 'reward'} >= {self._mark.minimum:g}" if has_mark else None,
+            pass_part=part,
             pass_at={k: estimate.mean for k, estimate in pass_at.items()},
             pass_at_stderr={k: estimate.stderr for k, estimate in pass_at.items()},
             pass_at_prompts={k: estimate.count for k, estimate in pass_at.items()},
-            pass_at_1_if_ungraded_fail=self._sum_of_pass_shares / self._rows if has_mark else None,
+            pass_at_1_if_ungraded_fail=first.mean * first.count / self._rows if has_mark else None,
             length=self._lengths(means["length"]) if any(self._samples_by_length) else None,
             truncated=means.get("truncated"),
             versions={str(version): tokens for version, tokens in sorted(self._tokens_by_version.items())},
         )
 
-    def _pass_at(self, k: int) -> Estimate:
+    def _pass_at(self, k: int, part: str | None) -> Estimate:
         estimate = Estimate()
-        for passes, prompts in sorted(self._prompts_by_passes.items()):
-            if (value := passes.at(k)) is not None:
+        for verdict, prompts in sorted(self._verdicts.items(), key=str):  # in one order, for the same bits
+            if (value := verdict.pass_at(k, part)) is not None:
                 estimate.add(value, prompts)
         return estimate
 

@@ -69,15 +69,18 @@ def test_the_figures(tmp_path, name):
 
 
 def test_pass_at_k_holds_at_the_largest_group():
-    assert Passes(graded=1024, passed=1).at(512) == 0.5
+    assert Passes(1024, passed=1).at(512) == 0.5
 
 
-def test_errors_are_left_out_and_that_is_said(tmp_path):
+def test_a_failed_row_or_sample_is_no_pass(tmp_path):
     lost = Group(id="e", prompt="e", samples=[Sample(error={"code": "timeout", "message": ""})])
     outcomes = [group("a", [1, "raised"]), group("b", [1, 0]), Failure("c", "too_large", "", {}), lost]
     path = write(tmp_path / "out.jsonl", outcomes)
     [found] = figures(path)
-    assert (found["pass_at"], found["pass_at_prompts"]) == ({"1": 0.75, "2": 1}, {"1": 2, "2": 1})
+    assert (found["pass_at"], found["pass_at_prompts"]) == (
+        pytest.approx({"1": 1 / 4, "2": 2 / 3}),
+        {"1": 4, "2": 3},
+    )
     assert found["failed_by_code"] == {"too_large": 1, "timeout": 1}
     assert [found[name] for name in ("failed", "reward_errors", "failed_episodes", "ungraded")] == [
         2,
@@ -85,9 +88,25 @@ def test_errors_are_left_out_and_that_is_said(tmp_path):
         1,
         2,
     ]
-    printed = report(path)
-    assert "0.750 ± 0.250 (2 of 4 prompts)" in printed.stdout
-    assert "if all of those are wrong, pass@1 is 0.250" in printed.stderr
+    assert "count as no pass" in report(path).stderr
+
+
+def test_a_sample_that_broke_its_grader_is_no_pass_whatever_its_reward(tmp_path):
+    samples = [Sample(reward=1, reward_error="it hung"), Sample(), Sample(reward=1), Sample(reward=1)]
+    outcomes = [Group(id="a", prompt="a", samples=samples), Failure("b", "stale", "", {})]
+    assert figures(write(tmp_path / "out.jsonl", outcomes), "-k", 1)[0]["pass_at"] == {"1": 0.5}
+
+
+@pytest.mark.parametrize(("other", "flags"), [(0, []), ({"tidy": 0}, ["--pass-reward=right"])])
+def test_rows_that_other_rewards_graded_are_not_in_a_parts_figure(tmp_path, other, flags):
+    def output(name, right):
+        return write(tmp_path / name, [group("a", [{"right": right}]), group("b", [other])])
+
+    before, after = output("before.jsonl", 0), output("after.jsonl", 1)
+    _, found = figures(before, after, *flags)
+    assert (found["pass_mark"], found["pass_at"]) == ("right >= 1", {"1": 1})
+    assert found["difference"]["pass_at"] == {"1": {"mean": 1, "stderr": None, "prompts": 1}}
+    assert "1.000 (1 of 2 prompts)" in report(after, *flags).stdout
 
 
 def test_a_sum_of_parts_is_no_pass_mark(tmp_path):
@@ -132,9 +151,10 @@ def test_the_difference_is_paired_by_id(out, tmp_path):
     assert "1 of the shared ids have another prompt" in printed.stderr
 
 
-def test_ids_that_failed_in_one_file_are_not_compared(out, tmp_path):
-    failed = write(tmp_path / "failed.jsonl", [Failure(id, "reward_failed", "", {}) for id in REWARDS])
-    assert "not compared with the first file, as no id has samples in both" in report(failed, out).stderr
+def test_an_id_that_failed_in_one_file_counts_against_it(out, tmp_path):
+    outcomes = [group("a", REWARDS["a"]), Failure("c", "reward_failed", "", {})]
+    difference = figures(out, write(tmp_path / "failed.jsonl", outcomes))[1]["difference"]
+    assert (difference["pass_at"]["1"]["mean"], difference["mean_reward"]["prompts"]) == (-0.75 / 2, 1)
 
 
 @pytest.mark.expect_log("is cut short", "is not finished")

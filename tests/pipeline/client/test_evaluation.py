@@ -107,25 +107,24 @@ async def test_each_prompt_has_one_outcome_and_the_metrics_cover_all(url, run):
         Failure("3", "invalid_request", "the prompt is empty", {"why": "empty"}),
     ]
     means = {"reward": 0.25, "length": 2, "truncated": 1, "errors": 0, "failed": 0.5, "dropped": 0}
-    assert (evaluation.version, evaluation.metrics) == (0, {**means, "pass@1": 0.25, "pass@2": 0.5})
+    assert (evaluation.version, evaluation.metrics) == (0, {**means, "pass@1": 0.125, "pass@2": 0.25})
 
 
-@pytest.mark.expect_log("no sample has the reward 'typo'; found: right, tidy")
 @pytest.mark.parametrize(
     ("mark", "expected"),
     [
         ({}, None),
         ({"pass_reward": "right"}, 0.5),
         ({"pass_threshold": 0.2}, 1),
-        ({"pass_reward": "typo"}, None),
     ],
 )
-async def test_a_reward_of_several_parts_passes_as_asked(fake_url, run, mark, expected, caplog):
+async def test_a_reward_of_several_parts_passes_as_asked(fake_url, run, mark, expected):
     prompt = {"prompt": "a", "meta": {"rewards": [{"right": 1, "tidy": 0}, {"right": 0, "tidy": 0.25}]}}
     async with serving(fake_url, run, generator, FromMeta()), Pipeline(fake_url, run) as pipe:
         metrics = (await pipe.evaluate([prompt], SHORT, **mark)).metrics
+        with pytest.raises(InvalidRequest, match="no reward is named 'typo'; found: right, tidy"):
+            await pipe.evaluate([prompt], SHORT, pass_reward="typo")
     assert (metrics["reward/tidy"], metrics.get("pass@1")) == (0.125, expected)
-    assert ("no pass@k" in caplog.text) == (mark.get("pass_reward") == "typo")
 
 
 @pytest.mark.parametrize(
