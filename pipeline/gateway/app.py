@@ -87,7 +87,7 @@ def create(client: RunClient, config: GatewayConfig) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.client = client
     app.state.config = config
-    app.state.bodies = BodyReader()
+    app.state.bodies = BodyReader(config.max_body)
     app.state.encoder = ReplyEncoder()
     for router in OPEN_ROUTERS:
         app.include_router(router)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable
 from tempfile import SpooledTemporaryFile
 
-from pipeline.protocol.errors import PipelineError, QueueFull
+from pipeline.protocol.errors import PipelineError, QueueFull, TooLarge
 
 IDLE_SECONDS = 30.0
 MIN_RATE = 500  # bytes a second, so that a body which only trickles also ends
@@ -22,11 +22,13 @@ class RequestTimeout(PipelineError):
 class BodyReader:
     """Reads all the bodies of one server, which share its memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes  # of one body
         self._unfinished_bytes = 0
 
-    async def read(self, chunks: AsyncIterable[bytes]) -> bytes:
-        """Return a whole body. Raises `RequestTimeout` if it stalls, and `QueueFull` if there is no room."""
+    async def read(self, chunks: AsyncIterable[bytes], content_length: int = 0) -> bytes:
+        """Return a whole body. Raises `TooLarge`, `RequestTimeout`, or `QueueFull` if there is no room."""
+        self._check_size(content_length)
         clock = asyncio.get_running_loop().time
         deadline = clock() + IDLE_SECONDS
         size = 0
@@ -38,6 +40,7 @@ class BodyReader:
                         timeout.reschedule(deadline)
                         size += len(chunk)
                         self._unfinished_bytes += len(chunk)
+                        self._check_size(size)
                         if self._needs_file(size):
                             body.rollover()
                         body.write(chunk)
@@ -49,6 +52,10 @@ class BodyReader:
             raise QueueFull(f"the body could not be stored: {error.strerror}") from None
         finally:
             self._unfinished_bytes -= size
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise TooLarge(f"the body is larger than {self._max_bytes:,} bytes")
 
     def _needs_file(self, size: int) -> bool:
         """True if a body of this size cannot stay in memory. Raises if it cannot have a file either."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -54,21 +54,9 @@ Config = Annotated[GatewayConfig, Depends(_config)]
 Encoder = Annotated[ReplyEncoder, Depends(_encoder)]
 
 
-async def _raw_body(request: Request, config: Config) -> bytes:
-    """Read the body, and answer 413 as soon as it is known to be too large."""
-    too_large = HTTPException(413, f"the body is larger than {config.max_body:,} bytes")
-    if int(request.headers.get("content-length", 0)) > config.max_body:
-        raise too_large
-
-    async def chunks() -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size > config.max_body:
-                raise too_large
-            yield chunk
-
-    return await request.app.state.bodies.read(chunks())
+async def _raw_body(request: Request) -> bytes:
+    length = int(request.headers.get("content-length", 0))
+    return await request.app.state.bodies.read(request.stream(), length)
 
 
 RawBody = Annotated[bytes, Depends(_raw_body)]

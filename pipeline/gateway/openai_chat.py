@@ -26,9 +26,7 @@ def _check_messages(messages: object) -> Chat:
         raise ValueError("expected a list of objects")
     for turn in messages:
         if isinstance(parts := turn.get("content"), list):
-            if not all(map(_is_text, parts)):
-                raise ValueError("only text content is supported")
-            turn["content"] = "\n".join(part["text"] for part in parts)
+            turn["content"] = "\n".join(map(_text_of, parts))
         if turn.get("reasoning_content") is not None:  # one of our replies, which have both names
             turn.pop("reasoning", None)
         elif isinstance(turn.get("reasoning"), str):
@@ -36,10 +34,11 @@ def _check_messages(messages: object) -> Chat:
     return messages
 
 
-def _is_text(part: object) -> bool:
-    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-        return False
-    return part.get("type", "text") in ("text", "input_text", "output_text")
+def _text_of(part: Any) -> str:
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
+        raise ValueError(f"only text content is supported; cannot read a part of the type {kind!r:.80}")
+    return str(part["text"])
 
 
 def _check_tools(tools: Tools | None) -> Tools | None:

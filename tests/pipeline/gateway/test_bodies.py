@@ -83,7 +83,7 @@ async def pieces(count):
 async def test_the_files_are_bounded_too_and_a_body_that_ends_frees_its_room(monkeypatch):
     monkeypatch.setattr(bodies, "MEMORY_BYTES", 0)
     monkeypatch.setattr(bodies, "TOTAL_BYTES", 3 * len(PIECE))
-    reader = bodies.BodyReader()
+    reader = bodies.BodyReader(1 << 20)
     outcomes = await asyncio.gather(reader.read(pieces(9)), reader.read(pieces(9)), return_exceptions=True)
     assert {type(outcome) for outcome in outcomes} == {bytes, QueueFull}
     assert await reader.read(pieces(9)) == PIECE * 9
@@ -95,6 +95,11 @@ async def test_a_full_disk_refuses_only_bodies_that_need_a_file(monkeypatch):
 
     monkeypatch.setattr(bodies, "MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "TemporaryFile", no_file)
-    assert await bodies.BodyReader().read(pieces(1)) == PIECE
+    assert await bodies.BodyReader(1 << 20).read(pieces(1)) == PIECE
     with pytest.raises(QueueFull, match="No space"):
-        await bodies.BodyReader().read(pieces(2))
+        await bodies.BodyReader(1 << 20).read(pieces(2))
+
+
+async def test_a_body_of_unknown_length_is_refused_once_it_is_too_large(http):
+    reply = await http.post("/generate", content=pieces(17))
+    assert (reply.status_code, "1,048,576 bytes" in reply.text) == (413, True)

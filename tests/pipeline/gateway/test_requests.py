@@ -17,6 +17,7 @@ from pipeline.gateway.openai_completions import CompletionRequest
         (CompletionRequest, {"prompt_logprobs": 0, "stream": True}, "prompt_logprobs: not supported"),
         (ChatRequest, {}, "messages: "),
         (ChatRequest, {"messages": [{"content": [{"type": "image_url"}]}]}, "messages: only text"),
+        (ChatRequest, {"messages": [{"content": [{"type": "image", "text": ""}]}]}, "messages: .*'image'"),
     ],
 )
 def test_an_error_starts_with_the_field(kind, body, message):
