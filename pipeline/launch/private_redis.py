@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import shutil
 import subprocess
 import time
@@ -30,8 +31,8 @@ async def redis_or_private(url: str | None) -> AsyncIterator[str]:
         yield url
         return
     with scratch_folder() as folder:
-        url, command = _server_command(folder)
-        server = RestartingChild("private Redis", partial(Child, command, output=subprocess.DEVNULL))
+        url, command, env = _server_command(folder)
+        server = RestartingChild("private Redis", partial(Child, command, env, output=subprocess.DEVNULL))
         keep_alive = asyncio.create_task(server.keep_alive())
         try:
             await _wait_until_up(url, program=command[0])
@@ -44,22 +45,27 @@ async def redis_or_private(url: str | None) -> AsyncIterator[str]:
                     server.child.kill()
 
 
-def _server_command(folder: Path) -> tuple[str, list[str]]:
-    """Return the URL and the command of a server that keeps its data in `folder`."""
+def _server_command(folder: Path) -> tuple[str, list[str], dict[str, str]]:
+    """Return the URL, the command and the variables of a server that keeps its data in `folder`.
+
+    Only this user can enter the folder. A port is open to all, so it gets a password, which `ps` never shows.
+    """
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     socket_path = f"{folder}/socket"
     if program and len(socket_path.encode()) < _MAX_SOCKET_PATH:
         url = f"unix://{socket_path}"
         listen = ["--port", "0", "--unixsocket", socket_path]
     else:
-        port = free_port()
-        url = f"redis://127.0.0.1:{port}"
-        listen = ["--bind", "127.0.0.1", "--port", str(port)]
+        port, password = free_port(), secrets.token_hex(16)
+        url = f"redis://:{password}@127.0.0.1:{port}"
         if not program:
             log.warning("no redis-server or valkey-server on PATH; using fakeredis, which is slower")
-            return url, python("pipeline.streams.fake_server", port)
+            return url, python("pipeline.streams.fake_server", port), {"FAKEREDIS_PASSWORD": password}
+        config = folder / "redis.conf"
+        config.write_text(f"requirepass {password}\n")
+        listen = [str(config), "--bind", "127.0.0.1", "--port", str(port)]
     durable = ["--dir", str(folder), "--save", "", "--appendonly", "yes", "--maxmemory-policy", "noeviction"]
-    return url, [program, *listen, *durable]
+    return url, [program, *listen, *durable], {}
 
 
 async def _wait_until_up(url: str, program: str) -> None:
