@@ -1,8 +1,9 @@
-"""An LLM judge that ranks a whole group, through the gateway. It needs the `openai` package.
+r"""An LLM judge that ranks a whole group, through the gateway. It needs the `openai` package.
 
 rollstream up --model Qwen/Qwen3-8B --run judge
 rollstream serve --port 8000 --run judge
-rollstream run examples/prompts.jsonl -o out.jsonl --model M --chat -n 4 --reward examples/judge.py:rank
+rollstream run examples/prompts.jsonl -o out.jsonl --model M --chat -n 4 \
+    --reward examples/judge.py:rank --reward-timeout 300
 """
 
 import json
@@ -12,11 +13,15 @@ import re
 
 from openai import AsyncOpenAI
 
-# The reward worker tries a failed call again, so the client does not.
+from pipeline import Unavailable
+
+# The client's errors are not caught. On a lost connection, a timeout, a 429 or a 5xx, the reward worker waits
+# and tries again. The timeout lies below --reward-timeout, so that a silent judge is not blamed on a sample.
 client = AsyncOpenAI(
     base_url=os.environ.get("JUDGE_URL", "http://127.0.0.1:8000/v1"),
     api_key=os.environ.get("JUDGE_KEY", "none"),
     max_retries=0,
+    timeout=float(os.environ.get("JUDGE_TIMEOUT", "240")),
 )
 
 INSTRUCTIONS = (
@@ -40,6 +45,8 @@ async def rank(prompts, completions):
         messages=[{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": question}],
         max_tokens=2048,
     )
+    if not reply.choices or reply.choices[0].finish_reason in ("abort", "error"):  # some servers say 200
+        raise Unavailable("the judge's server did not finish its reply")
     order = read_ranking(reply.choices[0], len(distinct))
     rewards = {distinct[number - 1]: 1 - place / (len(order) - 1) for place, number in enumerate(order)}
     return [rewards[text] for text in texts]
@@ -49,7 +56,8 @@ def read_ranking(choice, count):
     """Return the numbers from best to worst. An unreadable verdict raises: a guess would be trained on."""
     verdict = choice.message.content or ""
     _, label, ranking = verdict.rpartition("RANKING:")
-    order = [int(number) for number in re.findall(r"\d+", ranking.strip().partition("\n")[0])]
+    numbers = [re.findall(r"\d+", place) for place in ranking.strip("* \n").partition("\n")[0].split(">")]
+    order = [int(place[0]) for place in numbers if len(place) == 1]
     if choice.finish_reason != "stop" or not label or sorted(order) != list(range(1, count + 1)):
         raise ValueError(f"the judge did not rank {count} responses: {verdict[-200:]!r}")
     return order

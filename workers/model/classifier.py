@@ -51,4 +51,13 @@ class Classifier:
         short, long = ([*range(10, 10 + length), *end] for length in (5, 40))
         [alone], [padded, _] = self.score([short]), self.score([short, long])
         tolerance = max(1e-4, 8 * torch.finfo(self._model.dtype).eps)
-        return abs(alone - padded) <= tolerance * max(1.0, abs(alone))
+
+        def change_padding(module: Any, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            changed = embeddings.clone()
+            changed[0, len(short) :] = embeddings[1, len(short) :]
+            return changed
+
+        # In 16 bits, rounding can hide a leak. With the same shapes it is the same, so this check is exact.
+        with self._model.get_input_embeddings().register_forward_hook(change_padding):
+            changed, _ = self.score([short, long])
+        return changed == padded and abs(alone - padded) <= tolerance * max(1.0, abs(alone))

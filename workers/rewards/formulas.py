@@ -18,9 +18,11 @@ from workers.rewards.numbers import BOX, FLOAT_ERROR, bare_number, boxes, plain_
 _LATEX = math_verify.LatexExtractionConfig()
 _LATEX = replace(_LATEX, normalization_config=replace(_LATEX.normalization_config, units=False))
 _DIGITS = 6  # to which the library rounds a decimal
+_BARE_CHARS = 256  # of a formula without delimiters; longer ones are repetition, and slow to parse
 
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;]|and|or|\\q?quad|\\[ ,;]|\w(?:_\w)?\s*=)*")
-_DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[][()])|\*\*(?![\d(])|^\*\*")
+_MARKUP = re.compile(r"(?<!\\)(?:\$|\\[][()])|\*\*|#{2,}|</?answer>|\\boxed\b")
+_PYTHON_POWER = re.compile(r"(?<=[\w)])\*\*(\d+)")
 _TEXT = r"\\(?:text\w*|math(?:rm|it|bf)|mbox)\s*\{([^{}]*)\}"
 _PROSE = re.compile(r"(?<![\\\w])(?!(?:and|or)\b)[^\W\d_]{2,}(?::|\s+[^-+*/^=<>\s\\])|[\u3000-\u9fff]")
 _LABEL = re.compile(r"(?is)(?:.*\banswer|[^\d$\\]*)(?: is:?| are:?|:)\s|[\u3000-\u9fff]+\s")
@@ -28,19 +30,22 @@ _TERM = r"(?:\\[a-zA-Z]+|\d++(?:[.,]\d++)*|(?<![a-zA-Z])[a-z](?![a-zA-Z])|[(){}%
 _FORMULA_IN_PROSE = re.compile(
     rf"""
     (?s: \$\$.*?\$\$ | \\\[.*?\\\] | \\\(.*?\\\) ) | \$[^$\n]*\$  # delimited already
-    | (?<![\w$])(?P<bare>-?{_TERM}(?:(?:\ ?[-+*/^_=]\ ?-?)?{_TERM})++)(?!\w)
+    | (?<![\w$])(?P<bare>
+        [(\[][-\d./ ]+(?:,[-\d./ ]+)+[)\]] | -?{_TERM}(?:(?:\ ?[-+*/^_=]\ ?-?)?{_TERM})++
+    )(?!\w)
     """,
     re.VERBOSE,
 )
-_ABBREVIATION = r"(?:[ckm]m|[km]g|m[lL]|ft|mph|lbs?|oz|[ap]\.m\.?)"
 _UNIT = re.compile(
-    rf"""
-    (?<=[\d}})])(?:\s|~|\\[ ,;])*+
+    r"""
+    (?:(?<=[\d})])|(?<=\\circ))(?:\s|~|\\[ ,;])*+
+    (?!(?:\\\w+\{\s*)?(?:[ie]|pi|or|squared|cubed|sin|cos|tan|log|exp)\b)
     (?P<unit>
-        \\(?:text\w*|mathrm|mbox)\s*\{{(?!\s*(?:[ie]|pi)\s*\}})[^\d{{}}]+\}}
-        | {_ABBREVIATION} | (?<=\s)(?:[mgshL]|[a-zA-Z]{{3,}}(?:[ /][a-zA-Z]+)*|\([a-zA-Z ]{{3,}}\))
+        (?:/?\\(?:text\w*|mathrm|mbox)\s*\{[^\d{}]+\})+
+        | [ckm]m | kg | ft | mph | lbs? | oz | [ap]\.m\.?
+        | (?<=\s)(?:[mgshL] | m[glL] | [ap]m | [a-zA-Z]{3,}(?:[ /][a-zA-Z]+)* | \([a-zA-Z ]{3,}\))
     )
-    (?P<power>\^\{{?\d\}}?)?\Z
+    (?P<power>\^\{?\d\}?)?\Z
     """,
     re.VERBOSE,
 )
@@ -82,8 +87,9 @@ def is_equivalent(response: str, answer: str) -> bool:
         if _parse(expected.latex) is None:
             raise Unreadable
         formula = _response_formula(response)
-        # What looks like a unit in the response may be the answer's last variable.
-        return any(_meets(found, expected) for found in {_statement(formula), _Statement(formula)})
+        # The m of a response's "5m" or "5 m" is a unit or a variable, whichever the answer has.
+        readings = _statement(re.sub(r"(?<=\d)(?=[mgshL]\Z)", " ", formula)), _Statement(formula)
+        return any(_meets(found, expected) for found in dict.fromkeys(readings))
     except math_verify.errors.TimeoutException:
         raise ValueError("math-verify ran out of time") from None
 
@@ -92,8 +98,7 @@ def _answer_formula(answer: str) -> str:
     """Return an answer's box, or else all of it. To pick a formula out of a sentence would be a guess."""
     if BOX.search(answer):
         return _boxed(answer)
-    label = _LABEL.match(answer)
-    formula = _undelimited(answer[label.end() :] if label else answer)
+    formula = _unlabelled(answer)
     if _is_prose(formula) and not re.fullmatch(r"[^\W\d_]+(?:[ ,'-]+[^\W\d_]+)*", formula):
         raise Unreadable
     return formula
@@ -103,27 +108,46 @@ def _response_formula(response: str) -> str:
     """Return a response's box, or all of it if it is no prose, or else the formula that the library picks."""
     if BOX.search(response):
         return _boxed(response)
-    whole = _undelimited(response)
-    if "\n" not in whole and not _is_prose(whole):
+    whole = _unlabelled(response)
+    if len(whole) > _BARE_CHARS:
+        whole = ""
+    elif "\n" not in whole and not _is_prose(whole):
         return whole
-    delimited = _FORMULA_IN_PROSE.sub(lambda run: f"${run[0]}$" if run["bare"] else run[0], response)
+    delimited = _FORMULA_IN_PROSE.sub(_delimited, response)
     configs = [_LATEX, math_verify.ExprExtractionConfig()]
     forms = math_verify.parse(delimited, configs, extraction_mode="first_match", raise_on_error=True)
     return next((form for form in forms if isinstance(form, str)), whole)
+
+
+def _delimited(formula: re.Match[str]) -> str:
+    """Put dollar signs around a formula that has none. One that is too long becomes unreadable."""
+    if not formula["bare"]:
+        return formula[0]
+    return f"${_bare(formula[0])}$" if len(formula[0]) <= _BARE_CHARS else "$?$"
 
 
 def _boxed(text: str) -> str:
     """Return what the last box holds. Several in a row are a list."""
     formulas: list[str] = []
     for content, after in reversed(boxes(text)):
-        if formulas and not _BETWEEN_BOXES.fullmatch(_DELIMITER.sub("", re.sub(_TEXT, r"\1", after))):
+        if formulas and not _BETWEEN_BOXES.fullmatch(_MARKUP.sub("", re.sub(_TEXT, r"\1", after))):
             break
-        formulas.insert(0, _undelimited(content))
-    return ", ".join(dict.fromkeys(formulas))
+        formulas.insert(0, _bare(content))
+    return ", ".join(dict.fromkeys(filter(None, formulas)))
 
 
-def _undelimited(text: str) -> str:
-    return _DELIMITER.sub(" ", text).strip().rstrip(".\u3002 ")
+def _unlabelled(text: str) -> str:
+    """Return what follows words such as "The answer is"."""
+    label = _LABEL.match(text)
+    return _bare(text[label.end() :] if label else text)
+
+
+def _bare(text: str) -> str:
+    """Return a formula without the markup and the punctuation around it."""
+    text = _MARKUP.sub(" ", _PYTHON_POWER.sub(r"^{\1}", text)).strip().rstrip(".\u3002 ")
+    if text.count(")") + text.count("]") == text.count("(") + text.count("["):
+        return text
+    return text.removesuffix(")") if text.count(")") > text.count("(") else text.removeprefix("(")
 
 
 def _is_prose(formula: str) -> bool:
@@ -163,18 +187,23 @@ def _meets(found: _Statement, expected: _Statement) -> bool:
     ours, theirs = _parse(expected.latex, capitals), _parse(found.latex, capitals)
     if theirs is None:
         return False
+    rounding_error = _rounding_error(f"{found.latex} {expected.latex}")
     try:
         is_match = math_verify.verify(ours, theirs, _DIGITS, raise_on_error=True)
     except Exception:  # sympy raises on things of different kinds; a timeout is no `Exception`
         return False
-    return is_match and not _is_near_miss(theirs, ours, _rounding_error(f"{found.latex} {expected.latex}"))
+    return (
+        is_match and not _is_near_miss(theirs, ours, rounding_error) and not _is_other_equation(theirs, ours)
+    )
 
 
 def _is_written_otherwise(found: _Statement, expected: _Statement) -> bool:
-    """Return whether the two differ in what parsing drops: spelling, a base, a time of day, or a unit."""
+    """Return whether the two differ in what parsing drops: spelling, primes, a base, a time or a unit."""
     sides = found, expected
     words, expected_words = ({*_WORD.findall(side.plain)} for side in sides)
     if any(sorted(one) == sorted(other) for one in expected_words - words for other in words):
+        return True
+    if len({len(re.findall(r"(?<=[a-zA-Z'])'(?![a-zA-Z])", side.latex)) for side in sides}) > 1:
         return True
     features = (
         [set(_BASE.findall(side.latex)) for side in sides],
@@ -183,6 +212,17 @@ def _is_written_otherwise(found: _Statement, expected: _Statement) -> bool:
         [side.power for side in sides],
     )
     return any(one and other and one != other for one, other in features)
+
+
+def _is_other_equation(found: Any, expected: Any) -> bool:
+    """Return whether two equations differ, though to the library both just have no real root."""
+    sides = found, expected
+    if not all(isinstance(side, sympy.Eq) and isinstance(side.rhs, sympy.Expr) for side in sides):
+        return False
+    one, other = (side.lhs - side.rhs for side in sides)
+    if len(other.free_symbols) != 1 or not other.is_polynomial() or sympy.solve(other):
+        return False
+    return bool(sympy.cancel(one / other).free_symbols)
 
 
 def _rounding_error(text: str) -> float:

@@ -25,7 +25,9 @@ _OTHER_DIGIT = re.compile(r"[^\D0-9]")
 _OTHER_SCRIPT = r"[\u0400-\u1fff\u3000-\uffff]"  # Greek letters and mathematical signs are part of a formula
 _SCRIPT_BOUNDARY = re.compile(rf"(?<={_OTHER_SCRIPT})(?=-?\d)|(?<=[\d%])(?={_OTHER_SCRIPT})")
 _VULGAR_FRACTION = re.compile(r"[\u00bc-\u00be\u2150-\u215e]")
-_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!\s?|\\[, ]|[\u00a0\u2009\u202f'])(?=\d{3}(?!\d))")
+_THOUSANDS_SEPARATOR = re.compile(
+    r"(?<=\d)(?:\{,\}|,\\!\s?|\\[, ]|[\u00a0\u2009\u202f']| (?=0))(?=\d{3}(?!\d))"
+)
 _DECORATION = re.compile(
     r"""
     \\?[$€£¥₹]
@@ -65,11 +67,14 @@ _OPERATOR_BEFORE = re.compile(
         | \d_\{? | \d:                                                     # a base, a time or a ratio
         | (?:\b|\\)(?:log|ln|sin|cos|tan|exp)\ ?[{(]?
         | (?:[\d)}]|(?<![a-zA-Z])[a-z]|\\pi)\ ?(?:[+\u00d7\u00b1]|\\times|\\cdot|\\pm)\ ?
+        | (?:(?<![a-zA-Z/<])[a-z]\ ?[<>]=? | [≠≤≥] | \\[nlg]eq?)\ ?
         | \d\ ?\*\ ? | (?:(?<![a-zA-Z'])[a-z]|\\pi)\ ?-\ ?
     )\Z""",
     re.VERBOSE,
 )
-_OPERATOR_AFTER = re.compile(r"\s?(?:\\pi|pi\b|π|\\?sqrt|√|\^|[²³]|[-+]\s?[a-z]\b)|i\b")
+_OPERATOR_AFTER = re.compile(
+    r"\s?(?:\\?(?:pi|sin|cos|tan|log|ln|squared|cubed)\b|π|\\?sqrt|√|\^|[²³]|[-+]\s?[a-z]\b)|i\b"
+)
 _IN_LIST = re.compile(r"\d(?:\\?[^\w\s,;])*\s?(?:[,;]|,? and|,? or)\s*(?:\\[()]|[a-z]\s?=\s?)*\Z")
 _CLOSING_BRACKET = re.compile(r"\s*(?:\\right)?(?:[)\]]|\\\})")
 _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}

@@ -59,6 +59,8 @@ def grades(reward, answer, *texts):
         ("0.5", "1/2 (cup)", "2 (km/h)"),
         ("It is $2.5 million.", 2_500_000, 2.5),
         ("negative 4", -4, 4),
+        ("10 000", 10_000, 0),
+        ("<b>5</b>", 5, 6),
         ("2 + 5 = 7", [2, 7], [2, 5]),
         ("(after 2 steps, 7)", 7, 2),
         ("12", r"Add 5 and 7 to get $\boxed{12}$ in 1 step.", "We add 12 and then get 13."),
@@ -87,7 +89,7 @@ def test_an_element_of_a_tuple_is_not_the_last_number():
         *(r"3\sqrt{2}", "(1, 2)", "1,2", "2x", "1+2i", "52_8", "two", float("inf")),
         *("2 pi", "2 million", r"\boxed{2\text{ million}}", "The points are (1, 2)."),
         *("[2, 7]", "2 (million)", "2 (or 3)", "2 (x + y)", "8 (bags); 2 (pears left over)", "1:02 (p.m.)"),
-        *("The two roots are 1 and 2.", "9 pears in each of 2 bags", "log 2"),
+        *("The two roots are 1 and 2.", "9 pears in each of 2 bags", "log 2", "2 sin x", "x > 2"),
     ],
 )
 def test_last_number_refuses_an_answer_that_is_not_a_number(answer):
@@ -135,6 +137,13 @@ def test_exact_match(answer, right, wrong):
         ("3", "So we get 3 pears.", "So we get 3x + 5."),
         ("2", r"We get \sqrt{4}", r"We get 2\sqrt{3}"),
         ("3", r"First \boxed{4}, but that is wrong: \boxed{3}", r"It is $3$. No, \boxed{\frac{1}{}}"),
+        ("18", "#### 18", "<answer>19</answer>"),
+        ("5", r"\boxed{\boxed{5}}", r"\boxed{5 \text{ or more}}"),
+        ("5", "So the rope is 5m long (the last one was 5).", "So 1 rope is 5t long."),
+        ("(1, 2)", "So 3 gives the point (1, 2).", "So 3 gives the point (2, 1)."),
+        ("2", "(the answer is 2)", "So 3 gives the point (1, 2)."),
+        ("east", "The answer is east.", "The answer is seat."),
+        ("x**10", "x^{10}", "x**11"),
         ("0.5", "It is 50%.", "It is 5%."),
         ("10 000", r"\boxed{10\,000}", r"\boxed{0}"),
         ("6", r"\boxed{2(3)}", r"\boxed{3(3)}"),
@@ -176,6 +185,12 @@ def test_math_verify(answer, right, wrong):
         (r"5 \text{ cm}", "5", r"5 \text{ km}"),
         (r"5 \text{ cm}^2", "5 square centimetres", r"5 \text{ cm}^3"),
         ("9 (pears)", "9", "8"),
+        ("18", r"18\ \mathrm{m}/\mathrm{s}", r"18 \text{ squared}"),
+        ("10", r"10^\circ\text{C}", "10 sin x"),
+        ("2mg", "2gm", "2"),
+        ("f'(x)", "f' (x)", "f(x)"),
+        ("x^2 + x + 1 = 0", "2x^2 + 2x = -2", "x^2 + x + 2 = 0"),
+        (r"x \in [-2, 7]", r"x \in [-2,7]", r"x \in [-2, 7)"),
         ("52_8", "52_{8}", "52_9"),
         ("4:30", "04:30", "2:15"),
         (r"4:30 \text{ p.m.}", "4:30", r"4:30 \text{ a.m.}"),
@@ -183,6 +198,10 @@ def test_math_verify(answer, right, wrong):
 )
 def test_math_verify_tells_close_answers_apart(answer, right, wrong):
     assert grades(math_verify, answer, rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}") == [1, 0]
+
+
+def test_math_verify_gives_0_to_a_response_that_repeats_itself():
+    assert grades(math_verify, 7, *(part * 20_000 for part in ("word ", "x+", "(", "1,"))) == [0] * 4
 
 
 @pytest.mark.parametrize("answer", ["$5$ $6$", "$1$ if $n$ is even, else $2$", "all numbers but $0$"])

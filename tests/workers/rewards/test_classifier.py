@@ -71,6 +71,13 @@ async def test_scores_equal_a_plain_pass_whatever_the_pad_token(tmp_path, kind, 
 
 
 @pytest.mark.expect_log("padding changes the scores")
+@pytest.mark.parametrize(("kind", "can_pad"), [("llama", True), ("bert", True), ("convbert", False)])
+def test_padding_that_changes_a_score_by_little_is_found_in_bfloat16(tmp_path, kind, can_pad):
+    config = AutoConfig.from_pretrained(classifier(tmp_path, kind, initializer_range=0.1))
+    assert Classifier(config, "cpu", "bfloat16").can_pad == can_pad
+
+
+@pytest.mark.expect_log("padding changes the scores")
 @pytest.mark.parametrize("kind", ["bert", "fnet"])  # FNet takes no attention mask
 async def test_an_encoder_gets_its_cls_token(tmp_path, kind):
     name = classifier(tmp_path, kind)

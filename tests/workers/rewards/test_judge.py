@@ -1,5 +1,8 @@
 """The example judge, in a reward worker that calls a gateway in front of a model that says a script."""
 
+import asyncio
+import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ from openai.types.chat.chat_completion import Choice
 
 from pipeline import Pipeline, PipelineError
 from pipeline.launch.config import WorkerConfig
+from pipeline.protocol.errors import is_outage
 from tests.pipeline.gateway.test_gateway import Gateway
 from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import serving
@@ -55,9 +59,50 @@ async def test_the_judge_ranks_a_group_or_gives_an_error(any_url, run, tmp_path,
 
 @pytest.mark.parametrize(
     ("verdict", "finish_reason"),
-    [("2 > 1", "stop"), ("RANKING: 1 > 1", "stop"), ("RANKING: 2", "stop"), ("RANKING: 2 > 1", "length")],
+    [
+        ("RANKING: 2 < 1", "stop"),
+        ("RANKING: 2 = 1", "stop"),
+        ("2 > 1", "stop"),
+        ("RANKING: 1 > 1", "stop"),
+        ("RANKING: 2", "stop"),
+        ("RANKING: 2 > 1", "length"),
+    ],
 )
 def test_an_unreadable_verdict_raises(verdict, finish_reason):
     choice = Choice(index=0, finish_reason=finish_reason, message={"role": "assistant", "content": verdict})
     with pytest.raises(ValueError, match="did not rank"):
         import_named(f"{JUDGE}:read_ranking")(choice, 2)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "outage"),
+    [
+        ("hangs up", {}, True),
+        ("is silent", {}, True),
+        (429, {}, True),
+        (503, {}, True),
+        (200, {"error": "overloaded"}, True),
+        (200, {"choices": [{"finish_reason": "abort", "message": {"content": "RANKING: 2 > 1"}}]}, True),
+        (200, {"choices": [{"finish_reason": "stop", "message": {"content": "Both are fine."}}]}, False),
+        (401, {}, False),
+    ],
+)
+async def test_a_judge_that_fails_gives_no_reward(monkeypatch, status, body, outage):
+    async def answer(reader, writer):
+        await reader.readuntil(b"2048")
+        if isinstance(status, int):
+            data = json.dumps(body)
+            head = f"HTTP/1.1 {status} X\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+            writer.write(f"{head}\r\n\r\n{data}".encode())
+        if status != "hangs up":
+            await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1") as server:
+        monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1")
+        monkeypatch.setenv("JUDGE_TIMEOUT", "0.1" if status == "is silent" else "60")
+        judge = runpy.run_path(JUDGE)
+        async with judge["client"]:
+            [error] = await asyncio.gather(judge["rank"](["q"], ["Nile", "Alps"]), return_exceptions=True)
+    assert isinstance(error, Exception)
+    assert is_outage(error) == outage
