@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.protocol.errors import InvalidRequest
+from workers.text.thinking import THINKING_TAGS
 
 Spec = dict[str, Any]
+Field = Any  # a field of a template, as transformers compiles it
+Match = Any  # of one of its delimiters, from the `regex` package
 
 # The field of the reply that each field of a template fills.
 REPLY_FIELDS = {
@@ -20,7 +23,7 @@ REPLY_FIELDS = {
     **dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "reasoning_content"),
 }
 
-_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
+_TAGS = {*THINKING_TAGS, *THINKING_TAGS.values(), "<|channel>", "<tool_call>", "</tool_call>"}
 
 _ASSISTANT_HEADERS = [
     "<|im_start|>assistant\n",
@@ -28,7 +31,6 @@ _ASSISTANT_HEADERS = [
     "<|assistant|>",
     "<\N{FULLWIDTH VERTICAL LINE}Assistant\N{FULLWIDTH VERTICAL LINE}>",
 ]
-_THINKING = {"open": "<think>", "close": "</think>"}
 _NAME_AND_BODY = {"function": {"name": "{name}", "arguments": "{content}"}}
 
 # Qwen2.5 and Qwen3
@@ -39,45 +41,49 @@ _JSON_CALLS = {
     "repeats": True,
     "transform": {"function": "{content}"},
 }
-# Qwen3.5. Text outside a parameter matches without a key, which makes the call malformed.
+# Qwen3.5 and Qwen3-Coder, which at times leave out the outer tags. Values are not escaped, so a closing tag
+# counts only where the next thing is what the format puts there.
 _XML_CALLS = {
-    "open_pattern": r"<tool_call>\s*<function=(?P<name>[^<>\s]+)>",
-    "close_pattern": r"</function>\s*</tool_call>",
+    "open_pattern": r"(?:<tool_call>\s*|(?m:^))<function=(?P<name>[^<>\s]+)>",
+    "close_pattern": (
+        r"</function>(?<=(?:</parameter>|<function=[^<>\s]+>)\s*</function>)"
+        r"\s*+(?:</tool_call>|(?=<function=|<tool_call>)|\Z)"
+        r"(?!(?:(?!<function=).)*?</parameter>\s*</function>)"  # or else this call is quoted in a value
+    ),
     "content": "xml-inline",
-    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>|\S"},
+    "content_args": {
+        "tag_pattern": (
+            r"<parameter=(?P<key>[^<>\n]+)>\n?"
+            r"(?P<value>(?><function=(?:(?!<function=).)*?</function>|.)*?)"
+            r"\n?</parameter>(?=\s*(?:<parameter=|\Z))"
+            r"|\S"  # text outside a parameter has no key, which makes the call malformed
+        )
+    },
     "repeats": True,
     "transform": _NAME_AND_BODY,
 }
-# Llama 3.1 and later: the whole reply is one JSON object.
-_BARE_JSON_CALL = {
-    "open_pattern": r"(?:<\|python_tag\|>|\A)\s*(?=\{)",
-    "content": "json",
-    "repeats": True,
-    "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
-}
-# gpt-oss. A call's recipient comes before or after its channel.
+# Llama 3.1 and later: the whole reply is JSON objects.
+_BARE_JSON_CALLS = {"open_pattern": r"(?:<\|python_tag\|>|\A)\s*(?=\{)", "content": "json", "repeats": True}
+# gpt-oss. A call's recipient comes before or after its channel, and any header may end with a content type.
+_HEADER_END = r"(?:<\|constrain\|>|[\w ]){0,40}<\|message\|>"
 _CHANNELS = {
     "start_anchor": "<|start|>assistant",
     "fields": {
-        "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+        "reasoning_content": {"open_pattern": r"<\|channel\|>analysis" + _HEADER_END, "close": "<|end|>"},
         "tool_calls": {
             "open_pattern": (
-                r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^<\s]+)"
-                r"(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*<\|message\|>"
+                r"(?:<\|channel\|>\w+)? ?to=(?:functions\.)?(?P<name>[^<\s]{1,256}+)(?: ?<\|channel\|>)?"
+                + _HEADER_END
             ),
-            "close": ["<|call|>", "<|end|>"],
+            "close": ["<|call|>", "<|end|>", "<|return|>"],
             "content": "json",
             "repeats": True,
             "transform": _NAME_AND_BODY,
         },
         "content": {
-            "close": [
-                "<|start|>assistant",
-                "<|channel|>commentary<|message|>",
-                "<|channel|>final<|message|>",
-                "<|end|>",
-                "<|return|>",
-            ]
+            "close_pattern": (
+                r"<\|start\|>assistant|<\|end\|>|<\|return\|>|<\|channel\|>(?:commentary|final)" + _HEADER_END
+            )
         },
     },
 }
@@ -88,20 +94,17 @@ class ResponseTemplate:
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self.with_calls = _compile(spec)
-        if unknown := self.with_calls.fields.keys() - REPLY_FIELDS.keys():
+        self.compiled = _compile(spec)
+        if unknown := self.compiled.fields.keys() - REPLY_FIELDS.keys():
             raise ValueError(f"the field {min(unknown)!r} is none of {', '.join(REPLY_FIELDS)}")
-        self.has_calls = "tool_calls" in self.with_calls.fields
+        self.has_calls = "tool_calls" in self.compiled.fields
+        if self.compiled.implicit == "tool_calls":
+            raise ValueError("the field 'tool_calls' needs 'open' or 'open_pattern'")
 
-    @cached_property
-    def calls_as_text(self) -> Any:
-        """The same template, but a tool call is part of the content."""
-        fields = {name: {**field, "optional": True} for name, field in self._spec["fields"].items()}
-        calls = fields.pop("tool_calls", None)
-        if calls and self.with_calls.implicit != "content":  # text outside any field would be dropped
-            delimiters = {key: value for key, value in calls.items() if key.startswith(("open", "close"))}
-            fields["tool_calls"] = {**delimiters, "transform": "{content}"}
-        return _compile({**self._spec, "fields": fields})
+    def replaces(self, other: "ResponseTemplate") -> bool:
+        """Return whether both templates have tool calls, and this one fills every field that `other` does."""
+        ours, theirs = ({REPLY_FIELDS[name] for name in one.compiled.fields} for one in (self, other))
+        return other.has_calls and ours >= theirs
 
     @cached_property
     def delimiters(self) -> str:
@@ -133,14 +136,15 @@ def infer_response_template(chat_template: str, *, has_think_token: bool) -> Res
     if "<|channel|>analysis" in chat_template:
         return ResponseTemplate(_CHANNELS)
     fields: Spec = {}
-    if has_think_token or "</think>" in chat_template or "<think>" in chat_template:
-        fields["reasoning_content"] = _THINKING
+    for opener, closer in THINKING_TAGS.items():
+        if opener in chat_template or closer in chat_template or (has_think_token and opener == "<think>"):
+            fields.setdefault("reasoning_content", {"open": opener, "close": closer})
     if "<tool_call>" in chat_template and "<function=" in chat_template:
         fields["tool_calls"] = _XML_CALLS
     elif "<tool_call>" in chat_template and '"arguments"' in chat_template.replace("\\", ""):
         fields["tool_calls"] = _JSON_CALLS
     elif "<|start_header_id|>" in chat_template and '"parameters"' in chat_template:
-        fields["tool_calls"] = _BARE_JSON_CALL
+        fields["tool_calls"] = _BARE_JSON_CALLS
     if not fields:
         return None
     return ResponseTemplate({"start_anchor": _ASSISTANT_HEADERS, "fields": {**fields, "content": {}}})

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 
@@ -15,6 +16,7 @@ from workers.rewards.builtin import last_number
 from workers.roles.generate import Generate
 from workers.text.replies import ReplyStream, check_tools, parse_reply
 from workers.text.response_templates import read_response_template
+from workers.text.thinking import after_thinking
 from workers.text.tokenizer import Tokenizer
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "code": {"type": "string"}}
@@ -104,6 +106,8 @@ def test_channels(tokenizers):
     analysis = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
     reply = parse(tokenizers["gptoss"], analysis + "<|channel|>final<|message|>No.")
     assert reply == {"role": "assistant", "reasoning_content": "Hmm.", "content": "No."}
+    reply = parse(tokenizers["gptoss"], analysis * 2 + "<|channel|>final <|constrain|>json<|message|>{}")
+    assert reply == {"role": "assistant", "reasoning_content": "Hmm.Hmm.", "content": "{}"}
     call = '<|channel|>commentary to=functions.forecast <|constrain|>json<|message|>{"days": 3}<|call|>'
     assert calls(parse(tokenizers["gptoss"], analysis + call)) == [("forecast", {"days": 3})]
 
@@ -127,6 +131,212 @@ def test_channels(tokenizers):
 def test_a_malformed_call_is_text(tokenizers, family, text):
     reply = parse(tokenizers[family], "</think>" * (family == "qwen3_5_think") + text)
     assert reply == {"role": "assistant", "content": text}
+
+
+def test_a_call_without_its_arguments_key_loses_nothing(tokenizers):
+    assert calls(parse(tokenizers["qwen3"], '<tool_call>{"name": "f"}</tool_call>')) == [("f", {})]
+    for family, text in (
+        ("qwen3", '<tool_call>{"name": "f", "days": 3}</tool_call>'),
+        ("llama3_1", '{"name": "Al"}'),
+    ):
+        assert parse(tokenizers[family], text) == {"role": "assistant", "content": text}
+
+
+def xml_call(**arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function=forecast>\n{parameters}</function>\n</tool_call>"
+
+
+def json_call(family, arguments):
+    call = json.dumps({"name": "forecast", "arguments": arguments})
+    header = "<|channel|>commentary to=functions.forecast<|message|>"
+    return {"llama3_1": call, "gptoss": header + json.dumps(arguments)}.get(
+        family, f"<tool_call>\n{call}\n</tool_call>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/Place"}, '{"x": "1"}', {"x": "1"}),
+        ({"allOf": [{"$ref": "#/$defs/Count"}]}, "5", 5),
+        ({"anyOf": [{"items": {}}, {"type": "null"}]}, "[1, 's']", [1, "s"]),
+        ({"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]}, "None", None),
+        ({"enum": [1, 2.5]}, "2.5", 2.5),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"const": True}, "True", True),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "array"}, "[1, 2,]", "[1, 2,]"),
+        ({"type": "string"}, " 5", " 5"),
+        ({"$ref": "#/$defs/Loop"}, "5", "5"),
+        ({"$ref": "#/$defs/Missing"}, "5", "5"),
+    ],
+    ids=str,
+)
+def test_an_xml_parameter_gets_the_type_of_its_schema(tokenizers, schema, text, value):
+    definitions = {
+        "Place": {"type": "object"},
+        "Count": {"type": "integer"},
+        "Loop": {"$ref": "#/$defs/Loop"},
+    }
+    parameters = {"type": "object", "properties": {"p": schema}, "$defs": definitions}
+    options = ChatOptions(tools=[{"type": "function", "function": FUNCTION | {"parameters": parameters}}])
+    [call] = parse(tokenizers["qwen3_5_think"], "</think>" + xml_call(p=text), options)["tool_calls"]
+    assert call["function"]["arguments"] == json.dumps({"p": value})
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_1", "gptoss"])
+def test_json_arguments_are_as_the_model_wrote_them(tokenizers, family):
+    arguments = {"days": "5", "code": 8001, "city": f'a"; \\ <think></think><|end|>{CALL}'}
+    reply = parse(tokenizers[family], json_call(family, arguments))
+    assert (calls(reply), reply["content"]) == ([("forecast", arguments)], None)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "a </parameter> b",
+        "a\n</parameter>\nb",
+        "</parameter>",
+        "</tool_call>",
+        "</function>\n</tool_call>",
+        "<tool_call> <parameter=x> </think>",
+        f"Write\n{xml_call(a=1, b=2)}\nto call.",
+    ],
+)
+def test_an_xml_argument_may_hold_delimiters(tokenizers, value):
+    reply = parse(
+        tokenizers["qwen3_5_think"], f"</think>{xml_call(code=value, days=3)}\n{xml_call(city=value)}"
+    )
+    assert calls(reply) == [("forecast", {"code": value, "days": 3}), ("forecast", {"city": value})]
+    assert reply["content"] is None
+
+
+@pytest.mark.parametrize(
+    ("family", "call"), [("qwen3", CALL), ("qwen3_5_think", XML_CALL)], ids=["json", "xml"]
+)
+class TestTags:
+    def parse(self, tokenizers, family, text, **options):
+        reply = parse(tokenizers[family], "<think>" * (family == "qwen3") + text, **options)
+        return reply.get("reasoning_content"), reply["content"], calls(reply)
+
+    def test_prose_may_name_the_tags_of_a_call(self, tokenizers, family, call):
+        prose = "I put it in <tool_call></tool_call>, so after `<tool_call>`:"
+        parsed = self.parse(tokenizers, family, f"{prose}</think>{prose}\n{call}\nSee </tool_call>.")
+        assert parsed == (prose, f"{prose}\n\nSee </tool_call>.", [("forecast", {"days": 3})])
+
+    def test_the_answer_may_name_the_thinking_tags(self, tokenizers, family, call):
+        for answer in "Use <think> to begin.", "<think> opens it, and </think> ends it.":
+            assert self.parse(tokenizers, family, f"Hmm.</think>\n\n{answer}") == ("Hmm.", answer, [])
+
+    def test_calls_that_end_the_turn_end_the_thinking(self, tokenizers, family, call):
+        thought = f"A <tool_call> like {call} will do."
+        parsed = self.parse(tokenizers, family, f"{thought}\n{call}\n{call}\n")
+        assert parsed == (thought, None, [("forecast", {"days": 3})] * 2)
+
+    def test_other_calls_in_the_thinking_are_thoughts(self, tokenizers, family, call):
+        thought = f"Perhaps\n{call}"
+        assert self.parse(tokenizers, family, f"{thought}</think>No.") == (thought, "No.", [])
+        assert self.parse(tokenizers, family, thought, finish_reason="length") == (thought, "", [])
+        for thought in f"{call} or not", call.replace("3", "3</parameter>}")[:-30].strip():
+            assert self.parse(tokenizers, family, thought) == (thought, "", [])
+
+
+LLAMA_CALL = '{"name": "forecast", "parameters": {"days": 3}}'
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "count"),
+    [
+        ("llama3_1", f"{LLAMA_CALL}; {LLAMA_CALL};{LLAMA_CALL};", 3),
+        ("llama3_1", "<|python_tag|>" + LLAMA_CALL.replace("parameters", "arguments"), 1),
+        ("llama3_2", f'{{"type": "function", "function": {LLAMA_CALL}}}', 1),
+        ("qwen3", CALL.removesuffix("</tool_call>"), 1),
+        ("qwen3_5_think", "</think>" + XML_CALL.removesuffix("</tool_call>"), 1),
+        ("qwen3_5_think", "</think>" + XML_CALL.removeprefix("<tool_call>"), 1),
+        ("qwen3_5_think", "</think>" + XML_CALL.replace("\n", "") * 2, 2),
+        ("gptoss", ' to=functions.forecast<|channel|>commentary <|constrain|> json<|message|>{"days": 3}', 1),
+        ("gptoss", 'to=functions.forecast <|channel|>commentary json<|message|>{"days": 3}<|end|>', 1),
+        ("gptoss", '<|channel|>analysis to=functions.forecast code<|message|>{"days": 3}', 1),
+        ("gptoss", '<|channel|>commentary to=forecast<|constrain|>json<|message|>{"days": 3}<|return|>', 1),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_each_form_of_a_call_that_a_family_writes(tokenizers, family, text, count):
+    reply = parse(tokenizers[family], text)
+    assert (calls(reply), reply["content"]) == ([("forecast", {"days": 3})] * count, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "opener", "closer"),
+    [
+        ("gemma4", "<|channel>thought\n", "\n<channel|>"),
+        ("mistral_medium_3_5", "[THINK]", "[/THINK]"),
+        ("glm4moe", "\n<think>", "</think>\n"),
+        ("laguna_v4", "", "</think>"),
+    ],
+)
+def test_the_thinking_of_other_families(tmp_path, name, opener, closer):
+    special = ["<|channel>", "<channel|>", "[THINK]", "[/THINK]"]
+    tokenizer = Tokenizer(save_scripted(tmp_path, [], real_template(name), special))
+    text = f"{opener}Maybe 5.{closer}No."
+    assert parse(tokenizer, text, ChatOptions()) == {
+        "role": "assistant",
+        "reasoning_content": "Maybe 5.",
+        "content": "No.",
+    }
+    assert after_thinking(drawn(tokenizer, text).text).strip() == "No."
+
+
+def test_a_graded_answer_may_name_the_thinking_tags():
+    answer = "12, with no <think> and no `</think>`."
+    assert after_thinking(f"<think>15</think>{answer}") == answer
+    assert after_thinking(answer, has_thought=True) == answer
+    assert after_thinking("<think>15</think>12\n<think>or 13") == after_thinking("Well. <think>12") == ""
+
+
+def test_text_streams_on_behind_a_named_tag(tokenizers):
+    tokenizer = tokenizers["qwen3"]
+    stream = ReplyStream(tokenizer, tokenizer.encode_prompt(QUESTION, WITH_TOOLS), WITH_TOOLS, Sample())
+    pieces = [stream.read(Sample(), piece) for piece in f"<think>Is it {CALL}?</think>No <tool_call> now."]
+    assert "".join(piece.get("content", "") for piece in pieces) == "No <tool_call> now."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "opening", "units"),
+    [
+        ("qwen3", "", [" ", "word ", "<tool_call>", CALL]),
+        ("qwen3", "<think>", ["<tool_call>", '<tool_call>{"', "<tool_call>{</tool_call>", CALL]),
+        ("qwen3", "<tool_call>{", ['"</tool_call>', '""']),
+        ("qwen3_5_think", "", ["\n<function=f>", XML_CALL]),
+        ("qwen3_5_think", "</think><tool_call>", [" "]),
+        (
+            "qwen3_5_think",
+            "<function=f><parameter=a>",
+            [" ", "<function=", "</parameter>", "</parameter></function>"],
+        ),
+        ("llama3_1", "", [" ", LLAMA_CALL + ";"]),
+        ("gptoss", "", ["to=", "<|end|>"]),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_processor_time_is_linear_in_the_reply(tokenizers, family, opening, units):
+    tokenizer = tokenizers[family]
+    prompt_ids = tokenizer.encode_prompt(QUESTION, WITH_TOOLS)
+
+    def seconds(text):
+        start = time.process_time()
+        stream = ReplyStream(tokenizer, prompt_ids, WITH_TOOLS, Sample())
+        for index in range(0, len(text), 64):
+            stream.read(Sample(), text[index : index + 64])
+        stream.read(Sample(finish_reason="stop"), "")
+        return time.process_time() - start
+
+    for unit in units:
+        short, long = (seconds(opening + unit * (size // len(unit))) for size in (8_000, 128_000))
+        assert long < 64 * max(short, 0.002), unit  # 16 times if linear, and 256 if quadratic
 
 
 def test_a_call_that_was_cut_off_is_text(tokenizers):
@@ -163,6 +373,7 @@ def test_call_ids_are_a_function_of_the_draw(tokenizers):
 def test_any_text_streams_to_its_whole_reply(tokenizers, family):
     pieces = [*FAMILIES[family]["special"], CALL, XML_CALL, " ", "\n", "a", "é", "<", "{", "}", "analysis"]
     pieces += ["final", " to=functions.f", "<|start|>assistant", '{"name": "f", "parameters": {}}']
+    pieces += [";", '"', "<function=f>", "</function>", "<|channel|>analysis<|message|>", " " * 300]
     rng = random.Random(0)
     for _ in range(40):
         text = "".join(rng.choices(pieces, k=rng.randrange(9)))
