@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import copy
 import inspect
 import json
 from collections.abc import Callable
@@ -11,11 +12,13 @@ from typing import Any
 
 import aiohttp
 
-from pipeline.protocol.errors import InvalidRequest, PromptTooLong
+from pipeline.protocol.errors import InvalidRequest, PromptTooLong, TooLarge, is_outage
 from pipeline.protocol.samples import Chat
 from workers.episodes.agent import Episode
 
 _NOT_TOOLS = ("reset", "get_reward")
+_MEDIA = ("image", "image_url", "audio", "video")
+_TOO_LONG = (PromptTooLong.code, TooLarge.code, "http_413")
 
 
 class EnvironmentAgent:
@@ -41,8 +44,13 @@ class EnvironmentAgent:
         with asyncio.Runner() as loop:
             environment = self._class()
             messages = episode.messages
-            if observation := _call(loop, environment.reset, {**episode.meta, "prompt": messages}):
-                _append_text(messages[-1], observation)
+            row = {**episode.meta, "prompt": copy.deepcopy(messages)}
+            if episode.tools:
+                row["tools"] = episode.tools
+            if (observation := _call(loop, environment.reset, row)) is not None:
+                if not (isinstance(observation, str) or is_parts(observation)):
+                    raise TypeError(f"reset must return text, content parts or None, not {observation!r:.80}")
+                messages[-1]["content"] = as_text(messages[-1].get("content") or "") + as_text(observation)
             self._converse(loop, episode, environment)
             return _call(loop, environment.get_reward, {}) if hasattr(environment, "get_reward") else None
 
@@ -58,10 +66,13 @@ class EnvironmentAgent:
             if not reply.get("tool_calls"):
                 return
             messages.append(reply)
-            for call in reply["tool_calls"]:
-                name = call["function"]["name"]
-                result = self._run_tool(loop, environment, name, call["function"]["arguments"])
-                messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result})
+            calls = reply["tool_calls"]
+            results = self._run_tools(loop, environment, [call["function"] for call in calls])
+            for call, result in zip(calls, results, strict=True):
+                name, content = call["function"]["name"], as_text(result)
+                messages.append(
+                    {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
+                )
 
     async def _ask(self, episode: Episode, messages: Chat) -> dict[str, Any]:
         request = {"messages": messages, "tools": list(self._schemas.values()) or None}
@@ -72,26 +83,66 @@ class EnvironmentAgent:
         ):
             body = await response.json()
         if error := body.get("error"):
-            raise (PromptTooLong if error["code"] == PromptTooLong.code else InvalidRequest)(error["message"])
+            raise (PromptTooLong if error["code"] in _TOO_LONG else InvalidRequest)(error["message"])
         return body["choices"][0]["message"]
 
-    def _run_tool(self, loop: asyncio.Runner, environment: Any, name: str, arguments: str) -> str:
-        """Return a tool's result as text. As in TRL, the model reads an error as a result."""
+    def _run_tools(
+        self, loop: asyncio.Runner, environment: Any, functions: list[dict[str, str]]
+    ) -> list[Any]:
+        """Return the results of a turn's calls. As in TRL, async tools run last, and together."""
+        results: list[Any] = []
+        for function in functions:
+            try:
+                if function["name"] not in self._schemas:
+                    raise unknown_tool(function["name"])
+                results.append(getattr(environment, function["name"])(**json.loads(function["arguments"])))
+            except Exception as error:
+                results.append(error_result(error))
+        return loop.run(_await_all(results))
+
+
+def unknown_tool(name: str) -> Exception:
+    """Return the error of a call to a tool that does not exist, worded as a model reads it under TRL."""
+    return ValueError(f"Tool {name} not found.")
+
+
+def error_result(error: BaseException) -> dict[str, str]:
+    """Return a tool's exception as the result that the model reads. An outage is raised instead."""
+    if is_outage(error) or not isinstance(error, Exception):
+        raise error
+    return {"error": str(error)}
+
+
+def is_parts(value: Any) -> bool:
+    """Return whether a value is the parts of a message's content, and not a list of other things."""
+    return isinstance(value, list) and bool(value) and all(map(_is_part, value))
+
+
+def as_text(value: Any) -> str:
+    """Return content or a tool's result as the model reads it under TRL. Only text parts are allowed."""
+    if not is_parts(value):
+        return str(value)
+    if other := {part["type"] for part in value} - {"text"}:
+        raise InvalidRequest(f"content of the type {min(other)!r} is not supported, only text")
+    return "".join(part["text"] for part in value)
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return isinstance(item.get("text"), str) if item.get("type") == "text" else item.get("type") in _MEDIA
+
+
+async def _await_all(results: list[Any]) -> list[Any]:
+    async def finish(result: Any) -> Any:
         try:
-            if name not in self._schemas:
-                raise ValueError(f"there is no tool named {name}")
-            return str(_call(loop, getattr(environment, name), json.loads(arguments)))
+            return await result if inspect.iscoroutine(result) else result
         except Exception as error:
-            return str({"error": str(error)})
+            return error_result(error)
+
+    return await asyncio.gather(*map(finish, results))
 
 
 def _call(loop: asyncio.Runner, method: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     result = method(**keywords)
     return loop.run(result) if inspect.iscoroutine(result) else result
-
-
-def _append_text(message: dict[str, Any], text: str) -> None:
-    if isinstance(message["content"], list):
-        message["content"].append({"type": "text", "text": text})
-    else:
-        message["content"] += text

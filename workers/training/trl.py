@@ -1,6 +1,7 @@
 """The adapter for TRL: `GRPOTrainer` gets its rollouts from workers, and publishes its weights to them."""
 
 import itertools
+import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -12,16 +13,22 @@ from transformers.utils import get_json_schema
 from pipeline import Group, InvalidRequest, Pipeline, Sampling
 from pipeline.client.blocking import BackgroundPipeline
 from pipeline.protocol.chat import ChatOptions
-from pipeline.protocol.samples import Prompt
 from pipeline.runtime.extras import require
 from pipeline.streams.connection import DEFAULT_URL
 from workers.text.tokenizer import Tokenizer
 from workers.training import trl_internals
-from workers.training.trl_tools import Steps, ToolRollout, run_together
+from workers.training.trl_tools import Steps, ToolRollout, run_together, with_text_content
 from workers.weights.publisher import Publisher
 
 # The options of `GRPOConfig` that workers cannot follow, each with the value at which it does nothing.
-_UNSUPPORTED = {"min_p": None, "repetition_penalty": 1.0, "generation_kwargs": None, "use_vllm": False}
+_UNSUPPORTED = {
+    "min_p": None,
+    "repetition_penalty": 1.0,
+    "generation_kwargs": None,
+    "use_vllm": False,
+    "vllm_structured_outputs_regex": None,
+    "vllm_max_model_length": None,
+}
 
 
 class TrlRollouts:
@@ -36,7 +43,8 @@ class TrlRollouts:
         require("trl", "trl")
         self._client = BackgroundPipeline(Pipeline(url, run))
         self._publisher = Publisher(store, url, run, **publishing)
-        self._published_step = -1
+        self._published: tuple[Any, ...] = ()  # what tells whether the trainer's weights have changed
+        self._seeds = random.Random()
         self._version = 0
         self._tokenizers: dict[Any, Tokenizer] = {}  # by the trainer's own
 
@@ -53,12 +61,15 @@ class TrlRollouts:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Sample one completion for each item of `prompts`, from the trainer's current weights."""
-        for name, neutral in _UNSUPPORTED.items():
-            if (getattr(trainer.args, name, None) or neutral) != neutral:
-                raise InvalidRequest(f"Rollstream's rollouts do not support {name}; leave it at its default")
-        if trainer.state.global_step != self._published_step:
+        _check_config(trainer.args)
+        prompts = [prompt if isinstance(prompt, str) else with_text_content(prompt) for prompt in prompts]
+        trl_internals.enable_importance_correction(trainer)
+        step = trainer.state.global_step
+        weights = trainer, step, trainer.is_in_train  # at its end, a trainer may load its best checkpoint
+        if weights != self._published:
             self._version = self._publish(trainer)
-            self._published_step = trainer.state.global_step
+            self._published = weights
+            self._seeds.seed(f"{trainer.args.seed} {trainer.args.process_index} {step}")
 
         if trainer.tools:
             return self._play_with_tools(prompts, trainer)
@@ -67,13 +78,16 @@ class TrlRollouts:
     def _generate(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Sample single turns. TRL has repeated each prompt, and consecutive repeats become one job."""
         groups: dict[int, Group] = {}
+        tokenizer = self._tokenizer(trainer)
 
         def generate(position: int, prompt: Any, n: int) -> Steps:
-            # A chat gets the trainer's template, which may differ from the workers'.
-            if not isinstance(prompt, str):
-                prompt = self._tokenizer(trainer).encode_prompt(prompt, _chat_options(trainer))
-            max_tokens = trainer.args.max_completion_length or trainer.model.config.max_position_embeddings
-            yield (job := self._start(trainer, prompt, max_tokens, n=n))
+            # The trainer's tokenizer and template may differ from the workers'.
+            if isinstance(prompt, str):
+                ids = trl_internals.tokenizer_of(trainer).encode(prompt)
+            else:
+                ids = tokenizer.encode_prompt(prompt, _chat_options(trainer))
+            max_tokens = trainer.args.max_completion_length or tokenizer.max_model_len
+            yield (job := self._start(trainer, self._seeds, ids, max_tokens, n=n))
             groups[position] = job.result()
 
         repeats = [(prompt, len(list(same))) for prompt, same in itertools.groupby(prompts)]
@@ -86,7 +100,7 @@ class TrlRollouts:
         }
 
     def _play_with_tools(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        """Play a conversation for each prompt. `env_mask` is 1 on the tokens that the policy drew."""
+        """Play a conversation for each prompt. `env_mask` is 1 on the tokens that the policy sampled."""
         if any(isinstance(prompt, str) for prompt in prompts):
             raise InvalidRequest("tools and environments need prompts that are chat messages")
         tokenizer = self._tokenizer(trainer)
@@ -96,11 +110,13 @@ class TrlRollouts:
             )
             for index in range(len(prompts))
         ]
-        start_turn = partial(self._start, trainer)
-        run_together(one.play(prompt, start_turn) for one, prompt in zip(rollouts, prompts, strict=True))
+        # Turns start in any order, so each rollout has seeds of its own.
+        run_together(
+            rollout.play(prompt, partial(self._start, trainer, random.Random(self._seeds.getrandbits(64))))
+            for rollout, prompt in zip(rollouts, prompts, strict=True)
+        )
 
-        rows = [(len(rollout.prompt_ids), rollout.sequence()) for rollout in rollouts]
-        masks = [(sequence.loss_mask or [])[start:] for start, sequence in rows]
+        masks = [rollout.env_mask for rollout in rollouts]
         trl_internals.skip_tool_loop(
             trainer,
             masks=masks,
@@ -110,18 +126,32 @@ class TrlRollouts:
         )
         return {
             "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
-            "completion_ids": [sequence.token_ids[start:] for start, sequence in rows],
-            "logprobs": [(sequence.logprobs or [])[start:] for start, sequence in rows],
+            "completion_ids": [rollout.completion_ids for rollout in rollouts],
+            "logprobs": [rollout.logprobs for rollout in rollouts],
             "env_mask": masks,
         }
 
     def _start(
-        self, trainer: Any, prompt: Prompt, max_tokens: int, session: str | None = None, *, n: int = 1
+        self,
+        trainer: Any,
+        seeds: random.Random,
+        prompt: list[int],
+        max_tokens: int,
+        session: str | None = None,
+        *,
+        n: int = 1,
     ) -> Future[Group]:
         """Start a job on the published weights, with the trainer's sampling parameters."""
         args = trainer.args
         sampling = Sampling(
-            n=n, max_tokens=max_tokens, temperature=args.temperature, top_p=args.top_p, top_k=args.top_k
+            n=n,
+            max_tokens=max_tokens,
+            temperature=args.temperature,
+            top_p=args.top_p,
+            top_k=args.top_k,
+            seed=seeds.getrandbits(63),
+            stop_token_ids=trainer.eos_token_ids,
+            ignore_eos=True,  # the trainer's stop tokens, and no others
         )
         job = self._client.pipe.generate(prompt, sampling, min_version=self._version, session=session)
         return self._client.thread.start(job)
@@ -139,6 +169,20 @@ class TrlRollouts:
             state_dict = trainer.accelerator.get_state_dict(trainer.model_wrapped)  # every rank takes part
             return self._publisher.publish_collective(state_dict, model=trainer.model, wait=True)
         return self._publisher.publish_collective(trainer.model, wait=True)
+
+
+def _check_config(args: Any) -> None:
+    """Refuse a `GRPOConfig` that the workers cannot follow, or that TRL refuses for its own vLLM."""
+    for name, neutral in _UNSUPPORTED.items():
+        if (getattr(args, name) or neutral) != neutral:
+            raise InvalidRequest(f"Rollstream's rollouts do not support {name}; leave it at its default")
+    if not args.temperature > 0:
+        raise InvalidRequest("temperature must be above 0, since TRL's loss divides the logits by it")
+    by_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
+    if args.loss_type == "vespo" and args.vllm_importance_sampling_correction and by_sequence:
+        raise InvalidRequest(
+            "the vespo loss needs a vllm_importance_sampling_mode of token_truncate or token_mask"
+        )
 
 
 def _chat_options(trainer: Any, tools: Sequence[Callable[..., Any]] = ()) -> ChatOptions:

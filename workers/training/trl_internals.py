@@ -1,4 +1,4 @@
-"""All use of the private API of TRL's `GRPOTrainer`, which has no public way to hand over its tools."""
+"""All use of the private API of TRL's `GRPOTrainer`: its tools, and its importance correction."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from pipeline.protocol.samples import Chat
+from workers.episodes.environment import unknown_tool
 
 
 def tokenizer_of(trainer: Any) -> Any:
@@ -20,18 +21,44 @@ def tools_of(trainer: Any, index: int) -> list[Callable[..., Any]]:
     return list(trainer._env_tools[trainer._batch_environments[index]])
 
 
-def start_tool(trainer: Any, index: int, name: str, arguments: dict[str, Any]) -> Future[Any]:
-    """Call a rollout's tool where TRL would: a plain one here and now, an async one on TRL's event loop."""
-    result: Future[Any] = Future()
-    try:
-        if tool := trainer._async_tool_dicts[index].get(name):
-            return asyncio.run_coroutine_threadsafe(tool(**arguments), trainer.async_loop)
-        if name not in trainer._sync_tool_dicts[index]:
-            raise ValueError(f"there is no tool named {name}")
-        result.set_result(trainer._sync_tool_dicts[index][name](**arguments))
-    except Exception as error:
-        result.set_exception(error)
-    return result
+def start_tools(trainer: Any, index: int, functions: list[dict[str, Any]]) -> list[Future[Any]]:
+    """Call a rollout's tools as TRL would: plain ones here and now, then async ones on TRL's event loop."""
+    plain, asynchronous = trainer._sync_tool_dicts[index], trainer._async_tool_dicts[index]
+    results: list[Future[Any]] = [Future() for _ in functions]
+    for number, function in sorted(enumerate(functions), key=lambda one: one[1]["name"] in asynchronous):
+        name, arguments = function["name"], function["arguments"]
+        try:
+            if name in asynchronous:
+                coroutine = asynchronous[name](**arguments)
+                results[number] = asyncio.run_coroutine_threadsafe(coroutine, trainer.async_loop)
+            elif name in plain:
+                results[number].set_result(plain[name](**arguments))
+            else:
+                raise unknown_tool(name)
+        except Exception as error:
+            results[number].set_exception(error)
+    return results
+
+
+def tool_result_ids(trainer: Any, results: Chat) -> list[int]:
+    """Return the ids that TRL puts between a turn's calls and the next turn."""
+    return list(trainer._get_tool_suffix_ids(results))
+
+
+def enable_importance_correction(trainer: Any) -> None:
+    """Make the trainer's loss correct for the workers' logprobs, which it does only under `use_vllm`."""
+    if "_compute_loss" in vars(trainer):
+        return
+    compute_loss = trainer._compute_loss
+
+    def corrected_loss(*args: Any, **kwargs: Any) -> Any:
+        trainer.use_vllm = True  # anywhere else, the trainer would look for its own vLLM
+        try:
+            return compute_loss(*args, **kwargs)
+        finally:
+            trainer.use_vllm = False
+
+    trainer._compute_loss = corrected_loss
 
 
 def skip_tool_loop(

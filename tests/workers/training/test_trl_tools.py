@@ -1,11 +1,13 @@
 """Tools and environments through the TRL adapter. The oracle is TRL's own loop, on the same model."""
 
 import asyncio
+import math
 import threading
 from concurrent.futures import Future
 
 import pytest
 
+from pipeline import InvalidRequest
 from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import serving
 from workers import TrlRollouts
@@ -58,7 +60,28 @@ class Tally:
         return float(self.total)
 
 
-def train_one_step(model, folder, max_completion_length, **keywords):
+class Door:
+    """Its tool gives content parts, or raises `error`."""
+
+    total = 0
+    error = None
+
+    def reset(self, **_):
+        pass
+
+    def add(self, a: int, b: int) -> list:
+        """Look around.
+
+        Args:
+            a: The first.
+            b: The second.
+        """
+        if self.error:
+            raise self.error
+        return [{"type": "text", "text": "A red "}, {"type": "text", "text": "door."}]
+
+
+def train_one_step(model, folder, max_completion_length, *, options=None, question="3 + 4?", **keywords):
     """Return what the trainer trained on, and what its reward function saw."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -67,17 +90,15 @@ def train_one_step(model, folder, max_completion_length, **keywords):
 
     def reward(completions, completion_ids, environments=(), **_):
         seen.update(completions=completions, ids=completion_ids, totals=[one.total for one in environments])
-        return [0.0] * len(completions)
+        return [float(index % 2) for index in range(len(completions))]
 
     class Trainer(GRPOTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):
-            rows = zip(
-                *(inputs[name].tolist() for name in ("prompt_ids", "completion_ids", "tool_mask")),
-                strict=True,
-            )
-            seen["rows"] = sorted(rows)
+            names = [name for name in ("prompt_ids", "completion_ids", "tool_mask") if name in inputs]
+            seen["rows"] = sorted(zip(*(inputs[name].tolist() for name in names), strict=True))
             seen["metrics"] = [
-                list(self._metrics["train"][f"tools/{name}_frequency"]) for name in ("call", "failure")
+                list(self._metrics["train"].get(f"tools/{name}_frequency", ()))
+                for name in ("call", "failure")
             ]
             return super().compute_loss(model, inputs, *args, **kwargs)
 
@@ -92,10 +113,36 @@ def train_one_step(model, folder, max_completion_length, **keywords):
         gradient_checkpointing=False,
         use_cpu=True,
         bf16=False,
+        **(options or {}),
     )
-    rows = [{"prompt": [{"role": "user", "content": "3 + 4?"}], "start": start} for start in (0, 5)]
+    rows = [{"prompt": [{"role": "user", "content": question}], "start": start} for start in (0, 5)]
     Trainer(model, reward, config, Dataset.from_list(rows), **keywords).train()
     return seen
+
+
+@pytest.fixture
+def train_on_workers(fake_url, run, tmp_path):
+    """Like `train_one_step`, through the adapter. `watch` gets each of its outputs, and the trainer."""
+
+    async def train_on_workers(model, max_completion_length, watch=lambda *_: None, **keywords):
+        def train():
+            with TrlRollouts(tmp_path / "store", fake_url, run) as rollouts:
+
+                def watched(prompts, trainer):
+                    trainer._generate_single_turn = None  # every turn must come from the workers
+                    output = rollouts(prompts, trainer)
+                    watch(output, trainer)
+                    return output
+
+                return train_one_step(
+                    model, tmp_path, max_completion_length, rollout_func=watched, **keywords
+                )
+
+        engine = NativeEngine(ModelRunner(model, "cpu", cache_gib=0.05))
+        async with serving(fake_url, run, lambda connection: Generate(engine, connection)):
+            return await asyncio.to_thread(train)
+
+    return train_on_workers
 
 
 @pytest.mark.slow
@@ -105,31 +152,88 @@ def train_one_step(model, folder, max_completion_length, **keywords):
     [
         ("qwen2_5", {"tools": [add]}, 100, 2),  # ends at the length limit
         ("qwen3", {"environment_factory": Tally, "tools": [subtract]}, 400, 3),  # and at that of calls
+        ("qwen3", {"tools": [subtract]}, 400, 3),  # there is no such tool
+        ("qwen3_vl", {"environment_factory": Door}, 400, 3),
     ],
 )
 async def test_rollouts_equal_those_of_trls_own_loop(
-    fake_url, run, tmp_path, template, keywords, max_completion_length, num_turns
+    train_on_workers, tmp_path, template, keywords, max_completion_length, num_turns
 ):
     model = save_scripted(tmp_path / "model", CALL, real_template(template))
     outputs = []
-
-    def train():
-        with TrlRollouts(tmp_path / "store", fake_url, run) as rollouts:
-
-            def recorded(prompts, trainer):
-                trainer._generate_single_turn = None  # every turn must come from the workers
-                outputs.append(rollouts(prompts, trainer))
-                return outputs[-1]
-
-            return train_one_step(model, tmp_path, max_completion_length, rollout_func=recorded, **keywords)
-
-    engine = NativeEngine(ModelRunner(model, "cpu", cache_gib=0.05))
-    async with serving(fake_url, run, lambda connection: Generate(engine, connection)):
-        seen = await asyncio.to_thread(train)
+    seen = await train_on_workers(
+        model, max_completion_length, lambda output, _: outputs.append(output), **keywords
+    )
     assert seen == train_one_step(model, tmp_path, max_completion_length, **keywords)
     [output] = outputs
     assert [sum(mask) for mask in output["env_mask"]] == [num_turns * (len(CALL) + 1)] * 4
     assert list(map(len, output["logprobs"])) == list(map(len, output["completion_ids"]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+async def test_a_base_model_stops_where_its_template_ends_a_turn(train_on_workers, tmp_path):
+    script = ["Seven.", "<|im_end|>", "And more."]
+    model = save_scripted(tmp_path / "model", script, real_template("qwen2_5"), eos="<|endoftext|>")
+    seen = await train_on_workers(model, 10)
+    assert seen == train_one_step(model, tmp_path, 10)
+    assert list(map(len, seen["ids"])) == [2] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+async def test_the_importance_correction_weighs_the_gradient(train_on_workers, tiny):
+    async def gradient_norm(**options):
+        trainers = []
+
+        def double_first_probability(output, trainer):
+            trainers.append(trainer)
+            output["logprobs"] = [[first + math.log(2), *rest] for first, *rest in output["logprobs"]]
+
+        options |= {"logging_steps": 1, "top_k": 20, "temperature": 0.8}
+        await train_on_workers(tiny(), 4, double_first_probability, options=options)
+        return trainers[0].state.log_history[0]["grad_norm"]
+
+    plain = await gradient_norm(vllm_importance_sampling_correction=False)
+    assert plain > 0
+    assert await gradient_norm() == pytest.approx(
+        plain / 2, rel=1e-3
+    )  # so the seed gave the same samples, too
+    assert await gradient_norm(vllm_importance_sampling_clip_min=0.6) == 0
+    assert await gradient_norm(vllm_importance_sampling_correction=False, seed=1) != pytest.approx(plain)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+async def test_an_outage_in_a_tool_is_not_trained_on(train_on_workers, tmp_path, monkeypatch):
+    model = save_scripted(tmp_path / "model", CALL, real_template("qwen2_5"))
+    monkeypatch.setattr(Door, "error", ConnectionError("away"))
+    with pytest.raises(ConnectionError) as raised:
+        await train_on_workers(model, 400, environment_factory=Door)
+    assert raised.value is Door.error
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("keywords", "name"),
+    [
+        ({"options": {"min_p": 0.1}}, "min_p"),
+        ({"options": {"repetition_penalty": 1.1}}, "repetition_penalty"),
+        ({"options": {"generation_kwargs": {"num_beams": 2}}}, "generation_kwargs"),
+        ({"options": {"vllm_structured_outputs_regex": "a+"}}, "vllm_structured_outputs_regex"),
+        ({"options": {"vllm_max_model_length": 64}}, "vllm_max_model_length"),
+        ({"options": {"temperature": 0.0}}, "temperature"),
+        ({"options": {"loss_type": "vespo"}}, "vllm_importance_sampling_mode"),
+        ({"question": [{"type": "image", "text": None}, {"type": "text", "text": "What?"}]}, "'image'"),
+    ],
+)
+def test_what_workers_cannot_follow_is_refused_by_name(tiny, fake_url, run, tmp_path, keywords, name):
+    with (
+        TrlRollouts(tmp_path / "store", fake_url, run) as rollouts,
+        pytest.raises(InvalidRequest, match=name),
+    ):
+        train_one_step(tiny(), tmp_path, 4, rollout_func=rollouts, **keywords)
 
 
 def test_rollouts_run_on_the_callers_thread_and_do_not_wait_for_each_other():
