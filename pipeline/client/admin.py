@@ -9,7 +9,7 @@ from pipeline.protocol.stages import is_group_stage
 from pipeline.streams import admin
 from pipeline.streams.admin import DeadLetter
 from pipeline.streams.connection import Connection
-from pipeline.streams.job_queue import JobQueue
+from pipeline.streams.job_queue import JobQueue, Submitted
 from pipeline.streams.status import read_snapshot
 
 _MAX_SUFFIX_LENGTH = 32  # of `~retry-ENTRY`
@@ -41,7 +41,7 @@ async def resubmit(connection: Connection, dead_letter: DeadLetter) -> str | Non
     for new_id in (f"{stem}~retry", f"{stem}~retry-{dead_letter.entry}"):
         job.id = new_id
         accepted = await queue.submit([wrap(job, dead_letter.route)], max_jobs=2**31, max_bytes=2**52)
-        if accepted != [False]:  # False means that an earlier retry has this id
+        if accepted != [Submitted.KNOWN]:  # or else an earlier retry has this id
             break
     await queue.close()
     if not accepted:

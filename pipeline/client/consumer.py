@@ -160,7 +160,7 @@ class Consumer:
             # Shielded, because a result that is held but not in the buffer would be stuck here.
             if await asyncio.shield(self._take(options)):
                 continue
-            snapshot = await read_snapshot(self._connection)
+            snapshot = await read_snapshot(self._connection, brief=True)
             self._check_publishers(snapshot.version, snapshot.publishers)
             waited = time.monotonic() - started
             if self._run_is_empty(snapshot) and await self._no_recent_outage():

@@ -1,19 +1,16 @@
 """Checks and encodes a client's jobs, without holding up its event loop."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from operator import length_hint
 from typing import Any
 
-from pipeline.client.jobs import job_to_rescore, make_job, route_for, wrap
+from pipeline.client.jobs import check_final_turn, job_to_rescore, make_job, prompt_digest, route_for, wrap
 from pipeline.client.result_size import ResultSizeCheck
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Prompt, Sampling
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob
-
-log = logging.getLogger(__name__)
 
 _JOBS_PER_LOOP_ITERATION = 64
 _INLINE_IDS = 1 << 14  # a job with more is encoded on a thread
@@ -25,7 +22,6 @@ class JobEncoder:
     def __init__(self, connection: Connection) -> None:
         self._result_size = ResultSizeCheck(connection)
         self._slots = asyncio.Semaphore(_JOBS_PER_LOOP_ITERATION)
-        self._warned_of_final_turn = False
 
     async def throttle(self) -> None:
         """Let only a few calls encode their jobs in each iteration of the event loop.
@@ -36,17 +32,28 @@ class JobEncoder:
         asyncio.get_running_loop().call_soon(self._slots.release)
 
     async def encode(
-        self, prompt: Prompt, sampling: Sampling | None, stages: Sequence[str] | None, **fields: Any
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        stages: Sequence[str] | None,
+        *,
+        allow_final_assistant: bool = False,
+        **fields: Any,
     ) -> EncodedJob:
         """Build and encode a job, or raise `InvalidRequest`. `fields` are the keywords of `make_job`."""
 
         def build() -> tuple[Group, EncodedJob]:
             group = make_job(prompt, sampling, **fields)
-            return group, wrap(group, route_for(group, stages))
+            route = route_for(group, stages)
+            if not allow_final_assistant:
+                check_final_turn(group, route)
+            encoded = wrap(group, route)
+            if fields.get("id") is not None:  # a random id is never known
+                encoded = encoded._replace(prompt_digest=prompt_digest(group))
+            return group, encoded
 
         is_large = _count_ids(prompt, fields.get("completion_ids")) > _INLINE_IDS
         group, encoded = await asyncio.to_thread(build) if is_large else build()
-        self._warn_of_final_turn(group)
         await self._result_size.check(group, len(encoded.body))
         return encoded
 
@@ -58,19 +65,6 @@ class JobEncoder:
         encoded = await asyncio.to_thread(wrap, job, route) if is_large else wrap(job, route)
         await self._result_size.check(job, len(encoded.body))
         return encoded
-
-    def _warn_of_final_turn(self, job: Group) -> None:
-        """Warn once of a chat that ends with the assistant's turn: it may be a prefill, or the answer."""
-        ends_with_answer = (
-            job.prompt and isinstance(job.prompt, list) and job.prompt[-1]["role"] == "assistant"
-        )
-        if ends_with_answer and not job.continue_final_message and not self._warned_of_final_turn:
-            self._warned_of_final_turn = True
-            log.warning(
-                "the chat of job %r ends with the assistant's message, so the model sees it and starts "
-                "another turn; set continue_final_message to continue it, or remove it if it is the answer",
-                job.id,
-            )
 
 
 def _count_ids(prompt: Prompt, completion_ids: Any) -> int:

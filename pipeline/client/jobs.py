@@ -1,5 +1,6 @@
 """Builds a validated job from a caller's arguments, and encodes it for the queue."""
 
+import hashlib
 import math
 import secrets
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from operator import length_hint
 from typing import Any
 
 from pipeline.protocol.chat import Tools, is_chat
-from pipeline.protocol.codec import encode
+from pipeline.protocol.codec import encode, pack
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import EncodeOnly, Group
 from pipeline.protocol.samples import DEFAULT_SAMPLING, Prompt, Sampling, Span
@@ -175,6 +176,21 @@ def check_score_top_logprobs(count: int, stages: Sequence[str]) -> None:
         check_stages(stages)
         if not teacher_names(stages):
             raise InvalidRequest("score_top_logprobs needs a teacher: a stage such as reference:big")
+
+
+def prompt_digest(job: Group) -> str:
+    """Return a hash of the prompt as it was given, with the options of its chat."""
+    return hashlib.blake2b(pack(job.prompt_columns()), digest_size=8).hexdigest()
+
+
+def check_final_turn(job: Group, route: Sequence[str]) -> None:
+    """Refuse a chat whose last message is the assistant's and is not continued: it may be the answer."""
+    is_answered = isinstance(job.prompt, list) and job.prompt and job.prompt[-1]["role"] == "assistant"
+    if is_answered and not (job.continue_final_message or job.encode_only or "episode" in route):
+        raise InvalidRequest(
+            "prompt: the chat ends with the assistant's message; remove it if it is the answer, "
+            "or set continue_final_message to continue it"
+        )
 
 
 def wrap(job: Group, route: Sequence[str]) -> EncodedJob:

@@ -34,12 +34,13 @@ _INLINE_BYTES = 1 << 18  # a larger outcome is decoded on a thread, to keep the 
 
 
 class GatewayOptions(TypedDict, total=False):
-    """The keywords of `generate` that the HTTP gateway needs. Each sets the `Group` field of its name."""
+    """The keywords of `generate` that the HTTP gateway needs. Most set the `Group` field of their name."""
 
     score_prompt: int | None
     parse_replies: bool
     watcher: str | None
     encode_only: EncodeOnly | None
+    allow_final_assistant: bool  # a chat may end with the assistant's message, and then gets another turn
 
 
 class Pipeline:
@@ -285,7 +286,8 @@ class Pipeline:
         Args:
             prompt: Token ids, text or chat messages.
             sampling: The sampling parameters.
-            id: The job's id, random by default. An id that the run already knows is not run again.
+            id: The job's id, random by default. An id that the run already knows is not run again, and with
+                another prompt it raises `InvalidRequest`.
             meta: Plain data that comes back with the result. Reward functions get it as columns.
             stages: The stages to visit, in order. The default is `generate`, or `reference` for a job that
                 brings its completions.

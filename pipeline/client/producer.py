@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 from pipeline.client.no_workers import NoWorkersTimer
 from pipeline.client.sent_jobs import JOBS_PER_CHECK, PendingJob, SentJobs
-from pipeline.protocol.errors import NoWorkers, PipelineError, QueueFull, RedisUnavailable
+from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, QueueFull, RedisUnavailable
 from pipeline.protocol.stages import Stage
 from pipeline.runtime.tasks import first_of
 from pipeline.streams.batches import bounded
 from pipeline.streams.connection import RESULTS, Connection
-from pipeline.streams.job_queue import EncodedJob, JobQueue, Reply
+from pipeline.streams.job_queue import EncodedJob, JobQueue, Reply, Submitted
 from pipeline.streams.status import read_snapshot
 
 log = logging.getLogger(__name__)
@@ -156,25 +156,29 @@ class Producer:
             return
         losses = self._queue.losses
         jobs = [pending.job for pending in batch]
-        is_new = await self._queue.submit(jobs, self._limits.max_jobs, self._limits.max_bytes)
-        for pending, new in zip(batch, is_new, strict=False):
+        submitted = await self._queue.submit(jobs, self._limits.max_jobs, self._limits.max_bytes)
+        for pending, outcome in zip(batch, submitted, strict=False):
             pending.losses = losses
-            self._mark_sent(pending, new)
-        if rejected := batch[len(is_new) :]:
+            self._mark_sent(pending, outcome)
+        if rejected := batch[len(submitted) :]:
             await self._back_off(rejected)
 
     def _next_batch(self) -> list[PendingJob]:
         jobs = (pending.job for pending in itertools.islice(self._unsent.values(), _BATCH_JOBS))
         return [self._unsent[job.id] for job in next(bounded(jobs), [])]
 
-    def _mark_sent(self, pending: PendingJob, new: bool) -> None:
+    def _mark_sent(self, pending: PendingJob, outcome: Submitted) -> None:
         id = pending.job.id
         if self._unsent.get(id) is not pending:
             return  # it was cancelled or answered while the batch was in flight
+        if outcome is Submitted.CONFLICT:
+            self._fail(id, InvalidRequest(f"id: this run already has a job {id!r}, with another prompt"))
+            self._unsent.pop(id, None)
+            return
         self._sent[id] = self._unsent.pop(id)
         if not self._reads_replies and not pending.future.done():
             pending.future.set_result(None)
-            if not new and not self._warned_of_duplicate:
+            if outcome is Submitted.KNOWN and not self._warned_of_duplicate:
                 self._warned_of_duplicate = True
                 log.warning("job %r is already known to this run; a known id is not run again", id)
 
@@ -206,7 +210,7 @@ class Producer:
             needed.update(_stages(pending))
         if self._sent or self._unsent:
             needed |= self._unserved  # the jobs that wait for these may not be among those just checked
-        queues = (await read_snapshot(self._connection, list(needed))).stages if needed else {}
+        queues = (await read_snapshot(self._connection, list(needed), brief=True)).stages if needed else {}
         self._unserved = {stage for stage in needed if queues[stage].unserved}
         if errors := self._no_workers.overdue({stage: stage for stage in self._unserved}):
             await self._fail_unserved(errors)

@@ -63,11 +63,12 @@ class ResultSizeCheck:
         return min(tokens, _OPEN_ENDED_TOKENS) if is_open_ended and not job.sampling.ignore_eos else tokens
 
     async def _read_max_model_len(self) -> int | None:
-        """Return the longest context that a live generate worker reports, if any does."""
+        """Return the context of a live generate worker, if it reports one."""
         async with self._read_lock:
             if time.monotonic() - self._read_at > _CONTEXT_MAX_AGE or self._max_model_len is None:
-                workers = (await read_snapshot(self._connection)).stages["generate"].live
-                self._max_model_len = max((worker.info.context or 0 for worker in workers), default=0) or None
+                snapshot = await read_snapshot(self._connection, ["generate"], brief=True)
+                workers = snapshot.stages["generate"].live
+                self._max_model_len = workers[0].info.context if workers else None
                 self._read_at = time.monotonic()
             return self._max_model_len
 

@@ -5,6 +5,7 @@ import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from redis.exceptions import OutOfMemoryError
@@ -17,8 +18,8 @@ from pipeline.streams.scripts import Script, load_script
 _SUBMIT = load_script("submit")
 _LOCATE = load_script("locate")
 _COMMITTED = load_script("committed")
-_POP = load_script("pop")
-_DELETE = load_script("delete")
+_POP = load_script("commit", "pop")
+_DELETE = load_script("commit", "delete")
 
 _IDS_PER_CALL = 1000  # so that no call holds Redis for long
 _MAX_READ = 256  # replies
@@ -33,6 +34,15 @@ class EncodedJob(NamedTuple):
     cost: int  # the bytes that it counts as, against `max_bytes`
     body: bytes
     affinity: str = ""  # from `affinity_of`
+    prompt_digest: str = ""  # tells a job that is sent again from another one with its id
+
+
+class Submitted(IntEnum):
+    """What became of a job that was submitted."""
+
+    KNOWN = 0
+    NEW = 1
+    CONFLICT = 2  # its id is known, with another prompt
 
 
 class Reply(NamedTuple):
@@ -64,19 +74,19 @@ class JobQueue:
         self._committed_since = 0  # in ms, on the server's clock
         self._read_count = 1
 
-    async def submit(self, jobs: Sequence[EncodedJob], max_jobs: int, max_bytes: int) -> list[bool]:
-        """Add jobs in order, as far as the budget and Redis's memory allow. Returns whether each was new."""
-        is_new: list[bool] = []
+    async def submit(self, jobs: Sequence[EncodedJob], max_jobs: int, max_bytes: int) -> list[Submitted]:
+        """Add jobs in order, as far as the budget and Redis's memory allow. Returns what became of those."""
+        submitted: list[Submitted] = []
         for batch in bounded(jobs):
             fields = [field for job in batch for field in _submit_arguments(job)]
             try:
                 accepted = await self._call_in_sequence(_SUBMIT, max_jobs, max_bytes, *fields)
             except OutOfMemoryError:
                 break
-            is_new += map(bool, accepted)
+            submitted += map(Submitted, accepted)
             if len(accepted) < len(batch):
                 break
-        return is_new
+        return submitted
 
     async def locate(self, ids: Sequence[str]) -> dict[str, str]:
         """Return the stream that each job is on, or `done`, or `unknown`."""
@@ -148,8 +158,8 @@ class JobQueue:
                 self._last_seq = 0
 
 
-def _submit_arguments(job: EncodedJob) -> tuple[str, str, int, bytes]:
-    return job.id, f"{job.route} {job.affinity}".rstrip(), job.cost, job.body
+def _submit_arguments(job: EncodedJob) -> tuple[str, str, str, bytes]:
+    return job.id, f"{job.route} {job.affinity}".rstrip(), f"{job.cost} {job.prompt_digest}", job.body
 
 
 def _chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:

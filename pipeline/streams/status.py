@@ -64,16 +64,23 @@ class RunSnapshot:
 
 
 async def read_snapshot(
-    connection: Connection, stages: Sequence[str] = BASIC_STAGES, *, with_ages: bool = False
+    connection: Connection,
+    stages: Sequence[str] = BASIC_STAGES,
+    *,
+    with_ages: bool = False,
+    brief: bool = False,
 ) -> RunSnapshot:
     """Read the run's state in one atomic call.
 
     It has `stages` first, in order. After them come all others that have a worker or jobs.
     Finding a stage's oldest job may read that job, so it is done only `with_ages`.
+
+    Clients that poll ask for a `brief` one, whose cost does not grow with the workers. Each stage then has
+    only the live worker that is best placed to serve the current version, and all its jobs count as waiting.
     """
     results_stream = f"reply:{RESULTS}"
     stage_streams = [f"stage:{stage}" for stage in stages]
-    reply = await connection.call(_STATUS, int(with_ages), results_stream, *stage_streams)
+    reply = await connection.call(_STATUS, int(with_ages), int(brief), results_stream, *stage_streams)
     now_ms, counts, load, dead, version, publishers, rows = reply
     queues = {text(stream): row for stream, *row in sorted(rows)}
     results = _parse_queue(TrainerInfo, now_ms, queues.pop(results_stream))

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from pipeline.files.vocabulary import Vocabulary
-from pipeline.protocol.advantages import advantages
+from pipeline.protocol.advantages import advantages, floored_rewards
 from pipeline.protocol.arrays import Array, as_list
 from pipeline.protocol.samples import Chat, Sample, Span
 from pipeline.viewer.outcome import Outcome
@@ -81,19 +81,18 @@ class GroupDetail(BaseModel):
         options = {name: value for name, value in vars(group.chat_options).items() if value}
         detail.settings = {**group.sampling.model_dump(exclude_unset=True), **options}
         detail.references = sorted({stage for one in group.sequences for stage in _references(one)})
+        rewards = floored_rewards(group.samples)
         detail.samples = [
             SampleDetail(
                 reward=sample.reward,
                 rewards=sample.rewards or {},
-                advantage=None if sample.reward is None else advantage,
+                advantage=None if reward is None else advantage,
                 finish_reason=sample.finish_reason,
                 drawn_tokens=sample.num_loss_tokens,
                 error=error_of(sample),
                 sequences=[SequenceDetail.of(sequence) for sequence in (sample, *(sample.branches or []))],
             )
-            for sample, advantage in zip(
-                group.samples, advantages([one.reward for one in group.samples]), strict=True
-            )
+            for sample, reward, advantage in zip(group.samples, rewards, advantages(rewards), strict=True)
         ]
         return detail
 

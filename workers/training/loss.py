@@ -48,6 +48,7 @@ def accumulate_gradient(
         return GroupLoss(loss=0.0, kl_sum=0.0, logprob_gap=0.0, teacher_kl_sums={})
     batch = to_tensors([group]).to(model.device)
     assert batch.old_logprobs is not None
+    advantages = torch.zeros_like(batch.old_logprobs) if batch.advantages is None else batch.advantages
     scores = batch.scores or {}
     lengths = batch.attention_mask.sum(1).tolist()
     loss_sum = kl_sum = logprob_gap = 0.0
@@ -77,7 +78,7 @@ def accumulate_gradient(
         logprobs, old_logprobs = drawn[:, 0], batch.old_logprobs[rows][mask]
 
         log_ratio = logprobs - old_logprobs
-        surrogate = _clipped_surrogate(log_ratio, batch.advantages[rows][mask])
+        surrogate = _clipped_surrogate(log_ratio, advantages[rows][mask])
         ref_logprobs = logprobs if batch.ref_logprobs is None else batch.ref_logprobs[rows][mask]
         ref_log_ratio = ref_logprobs - logprobs
         kl = ref_log_ratio.exp() - ref_log_ratio - 1  # the k3 estimator

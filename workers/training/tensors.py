@@ -14,7 +14,9 @@ from torch import Tensor
 
 from pipeline import Batch, Group, InvalidRequest, Sample
 from pipeline.protocol.advantages import advantages as advantages
+from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.arrays import Array, PackedArray
+from pipeline.protocol.stages import Stage
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ class Tensors:
     attention_mask: Tensor
     completion_mask: Tensor
     """True on the tokens that carry loss: those that the policy drew."""
-    advantages: Tensor
+    advantages: Tensor | None
+    """None if the jobs had no rewards, and no stage that gives rewards or a teacher's scores."""
     old_logprobs: Tensor | None
     ref_logprobs: Tensor | None
     kept_logmass: Tensor | None
@@ -81,7 +84,7 @@ def to_tensors(
     """Turn a batch of groups into tensors, with a row for each sequence.
 
     A sample is one sequence. An episode has one more for each branch, all with the episode's advantage, and
-    none if it failed.
+    none if it failed without tokens.
 
     Args:
         packed: concatenate the sequences into one row, instead of padding them. That is wrong for a model
@@ -99,7 +102,6 @@ def to_tensors(
         raise InvalidRequest(
             f"these logprobs are {min(kinds)}; set `logprobs_kind` to None to use them anyway"
         )
-    _warn_if_ungraded([sample for group in groups for sample in group.samples])
     layout = _Layout([len(prompt) for prompt in prompts], [one.num_tokens for one in sequences], packed)
     masks = [_per_token(sequence, "loss_mask") for sequence in sequences]
 
@@ -117,8 +119,7 @@ def to_tensors(
         for group in groups
         for sequence in group.sequences
     ]
-    advantage_column = float_column([value for group in groups for value in _row_advantages(group, scale)])
-    assert advantage_column is not None
+    row_advantages = [value for group in groups for value in _row_advantages(group, scale)]
     row_samples = [sample for group in groups for sample in group.samples for _ in sample.sequences]
     positions = np.arange(max(layout.lengths))
     return Tensors(
@@ -126,7 +127,7 @@ def to_tensors(
         position_ids=layout.column(np.int64, sequences=[positions[:length] for length in layout.lengths]),
         attention_mask=layout.column(np.int64, sequences=[1] * len(sequences)),
         completion_mask=layout.column(np.bool_, completions=[1 if mask is None else mask for mask in masks]),
-        advantages=advantage_column,
+        advantages=float_column(row_advantages) if _has_advantages(groups) else None,
         old_logprobs=float_column([_per_token(sequence, "logprobs") for sequence in sequences]),
         ref_logprobs=float_column([_per_token(sequence, "ref_logprobs") for sequence in sequences]),
         kept_logmass=float_column(kept_logmass),
@@ -137,13 +138,18 @@ def to_tensors(
     )
 
 
-def _warn_if_ungraded(samples: list[Sample]) -> None:
-    """Warn if nothing gives these samples a learning signal: no reward, and no teacher."""
+def _has_advantages(groups: Sequence[Group]) -> bool:
+    """False if nothing has graded or scored these groups, or tried to. Warns if grading gave no reward."""
+    samples = [sample for group in groups for sample in group.samples]
     if any(sample.reward is not None or sample.scores for sample in samples):
-        return
-    errors = (f"the reward failed with: {sample.reward_error}" for sample in samples if sample.reward_error)
-    reason = next(errors, 'do the jobs\' stages include "reward"?')
+        return True
+    errors = [f"the reward failed with: {sample.reward_error}" for sample in samples if sample.reward_error]
+    kinds = {Stage.parse(stage).kind for group in groups for stage in group.stages}
+    if not errors and kinds.isdisjoint({"reward", "episode"}):
+        return False
+    reason = errors[0] if errors else "the reward or the agent returned none"
     log.warning("to_tensors: no sample has a reward, so every advantage is 0; %s", reason)
+    return True
 
 
 def _reward_column(rewards: Iterable[float | None]) -> Tensor:
@@ -188,7 +194,7 @@ def _score_columns(sequences: list[Sample], layout: "_Layout") -> dict[str, Scor
 
 def _row_advantages(group: Group, scale: bool) -> list[float]:
     """Return each sequence's advantage. An episode counts once in the mean, however many branches it has."""
-    values = advantages([sample.reward for sample in group.samples], scale)
+    values = advantages(floored_rewards(group.samples), scale)
     return [value for sample, value in zip(group.samples, values, strict=True) for _ in sample.sequences]
 
 

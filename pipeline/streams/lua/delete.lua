@@ -1,4 +1,4 @@
--- Deletes jobs wherever they are: to cancel them, or because their owner has the outcomes.
+-- Deletes jobs wherever they are: to cancel them, or because their owner has the outcomes. Follows commit.lua.
 
 local reply = ARGV[1]
 local max_done_ids = tonumber(ARGV[2]) -- how many committed ids to remember; 0 if this is not a commit
@@ -10,8 +10,12 @@ local time = now()
 
 ignore_maxmemory()
 for i = FIRST_ID, #ARGV do
-  delete_job(reply, ARGV[i])
-  if is_commit then redis.call('ZADD', run .. 'done', time, ARGV[i]) end
+  if is_commit then
+    commit(ARGV[i], time)
+  else
+    delete_job(reply, ARGV[i])
+    if reply == RESULTS then redis.call('HDEL', run .. 'prompts', ARGV[i]) end
+  end
 end
 
 if is_commit then trim_done(max_done_ids, done_ttl_ms) end

@@ -82,6 +82,27 @@ local function held_back(backlog)
   return math.max(0, redis.call('XLEN', run .. backlog) - wanted)
 end
 
+-- Returns the name and the report of a stream's live worker that is best placed to serve a version, or nil.
+-- It takes jobs, has not refused that version, and holds the latest one, in that order. Unless none takes jobs
+-- of that version, it looks only at a page of those that were heard from last, so its cost does not grow.
+local function best_worker(stream, version)
+  local page_size = 8
+  local best, best_info, best_rank = nil, nil, -1
+  local leases = run .. 'leases:' .. stream
+  local scanned = 0
+  repeat
+    local page = redis.call('ZREVRANGEBYSCORE', leases, '+inf', '(' .. now(), 'LIMIT', scanned, page_size)
+    for _, worker in ipairs(page) do
+      local info = cjson.decode(redis.call('HGET', run .. 'info:' .. stream, worker) or '{}')
+      local rank = (info.refusing ~= true and 2 or 0) + (info.refused ~= version and 1 or 0)
+      rank = rank + (tonumber(info.version) or 0) / 2 ^ 32
+      if rank > best_rank then best, best_info, best_rank = worker, info, rank end
+    end
+    scanned = scanned + page_size
+  until #page < page_size or best_rank >= 3
+  return best, best_info
+end
+
 -- Turns pacing on. For `lease_ms`, no other consumer can turn it off.
 local function hold_pacing(lease_ms)
   redis.call('SET', run .. 'paced', 1)

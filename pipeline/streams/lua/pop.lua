@@ -1,4 +1,4 @@
--- Commits the newest result whose id has a prefix. Returns its id, body, code and message, or {}.
+-- Commits the newest result whose id has a prefix. Returns its id, body, code and message, or {}. Follows commit.lua.
 
 local prefix = ARGV[1]
 local max_done_ids = tonumber(ARGV[2]) -- how many committed ids to remember
@@ -14,8 +14,7 @@ for _ = 1, MAX_SCANNED do
   local job = to_map(item[2])
   local matches = job.id and string.sub(job.id, 1, #prefix) == prefix
   if matches and live_location(RESULTS, job.id, RESULTS_STREAM, entry) then
-    delete_job(RESULTS, job.id)
-    redis.call('ZADD', run .. 'done', now(), job.id)
+    commit(job.id, now())
     trim_done(max_done_ids, done_ttl_ms)
     return { job.id, job.body, job.code, job.message }
   end

@@ -52,7 +52,9 @@ for _, peer in ipairs(live_peers(redis.call('ZREVRANGEBYSCORE', rates, '+inf', '
 end
 local unmeasured = live_peers(redis.call('ZRANGEBYSCORE', rates, 0, 0, 'LIMIT', 0, MAX_PEERS))
 
-local held, held_here = count_held(stream, consumer)
+-- XPENDING's summary has this number too, but lists every worker.
+local held = to_map(redis.call('XINFO', 'GROUPS', run .. stream)[1]).pending
+local held_here = #held_by(stream, consumer, math.max(held, 1))
 local waiting = redis.call('XLEN', run .. stream) - held
 local backlog = kind_of(stream).backlog
 if backlog then

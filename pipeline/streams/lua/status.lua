@@ -4,14 +4,15 @@
 -- A consumer is {name, end of its lease, jobs held, info}.
 
 local with_ages = ARGV[1] == '1' -- whether to look for each stage's oldest entry
-local FIRST_STREAM = 2 -- those that have a consumer, and stages that have jobs, are described too
+local brief = ARGV[2] == '1' -- whether to describe only each stage's best worker, as if it held no jobs
+local FIRST_STREAM = 3 -- stages that have jobs are described too, and unless `brief`, streams that have a consumer
 
-local function describe_consumers(stream, per_consumer)
+local function describe_consumers(stream, names, per_consumer)
   local held = {}
   for _, row in ipairs(per_consumer or {}) do held[row[1]] = tonumber(row[2]) end
 
   local consumers = {}
-  for _, consumer in ipairs(redis.call('ZRANGE', run .. 'leases:' .. stream, 0, -1)) do
+  for _, consumer in ipairs(names) do
     consumers[#consumers + 1] = {
       consumer,
       tonumber(redis.call('ZSCORE', run .. 'leases:' .. stream, consumer)),
@@ -30,7 +31,13 @@ end
 
 -- A paced stage's backlog counts as part of its queue.
 local function describe(stream)
-  local pending = redis.pcall('XPENDING', run .. stream, GROUP)
+  local names, pending
+  if brief and stream ~= RESULTS_STREAM then
+    names = { (best_worker(stream, current_version())) }
+  else
+    names = redis.call('ZRANGE', run .. 'leases:' .. stream, 0, -1)
+    pending = redis.pcall('XPENDING', run .. stream, GROUP)
+  end
   if type(pending) ~= 'table' then pending = {} end
   local backlog = kind_of(stream).backlog
 
@@ -42,12 +49,14 @@ local function describe(stream)
     oldest = pending[2] or first_entry(stream) or (backlog and first_entry(backlog))
   end
   local waiting_for_trainer = backlog and held_back(backlog) or 0
-  return { stream, length, waiting_for_trainer, oldest or '', describe_consumers(stream, pending[4]) }
+  return { stream, length, waiting_for_trainer, oldest or '', describe_consumers(stream, names, pending[4]) }
 end
 
 local selected = {}
 for i = FIRST_STREAM, #ARGV do selected[ARGV[i]] = true end
-for _, stream in ipairs(redis.call('SMEMBERS', run .. 'served')) do selected[stream] = true end
+for _, stream in ipairs(redis.call('SMEMBERS', run .. 'served')) do
+  if not brief or redis.call('XLEN', run .. stream) > 0 then selected[stream] = true end
+end
 for _, stream in ipairs(redis.call('SMEMBERS', run .. 'named_stages')) do
   if redis.call('XLEN', run .. stream) > 0 then selected[stream] = true end
 end

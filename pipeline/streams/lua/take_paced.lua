@@ -16,12 +16,8 @@ local function start_version()
   local called = kind_of(stream).calls
   if not called then return worker_version end
   local announced = announced_version()
-  local workers = redis.call('ZRANGEBYSCORE', run .. 'leases:stage:' .. called, now(), '+inf')
-  for _, worker in ipairs(workers) do
-    local info = cjson.decode(redis.call('HGET', run .. 'info:stage:' .. called, worker) or '{}')
-    if info.refused ~= announced and info.refusing ~= true then return announced end
-  end
-  return #workers == 0 and announced or -1
+  local _, info = best_worker('stage:' .. called, announced)
+  return info and (info.refused == announced or info.refusing == true) and -1 or announced
 end
 
 take()

@@ -253,3 +253,12 @@ def test_a_pipeline_entered_twice_keeps_its_timeout(server, run):
 
     for _ in range(2):
         asyncio.run(submit_through_an_outage())
+
+
+async def test_a_chat_that_ends_with_the_answer_is_refused_unless_it_is_continued(fake_url, run):
+    chat = [{"role": "user", "content": "2 + 2 ="}, {"role": "assistant", "content": "4"}]
+    async with Pipeline(fake_url, run) as pipe:
+        for call in (pipe.submit, pipe.generate):
+            with pytest.raises(InvalidRequest, match="continue_final_message"):
+                await call(chat)
+        assert await pipe.submit(chat, id="prefill", continue_final_message=True) == "prefill"

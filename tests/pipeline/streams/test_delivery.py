@@ -8,7 +8,16 @@ from dataclasses import replace
 import msgpack
 import pytest
 
-from pipeline import BlockingPipeline, DeadLettered, JobTimeout, NoWorkers, Pipeline, Sampling, WorkerError
+from pipeline import (
+    BlockingPipeline,
+    DeadLettered,
+    InvalidRequest,
+    JobTimeout,
+    NoWorkers,
+    Pipeline,
+    Sampling,
+    WorkerError,
+)
 from pipeline.protocol.codec import decode
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.connection import Connection
@@ -87,6 +96,26 @@ async def test_submit_is_idempotent_even_after_the_commit(url, run, pipe):
         await pipe.submit([1], id="q")
         assert await drain(pipe) == []
     assert role.begun == ["q"]
+
+
+async def test_a_known_id_with_another_prompt_is_refused_even_after_the_commit(url, run, pipe):
+    async with serving(url, run, role := Scripted()):
+        await pipe.submit("2 + 2 =", id="q")
+        for prompts in (["2 + 2 ="], []):
+            with pytest.raises(InvalidRequest, match="'q', with another prompt"):
+                await pipe.submit("3 + 5 =", id="q")
+            assert [group.prompt for group in await drain(pipe)] == prompts
+    assert role.begun == ["q"]
+
+
+async def test_the_digests_of_prompts_go_when_their_ids_do(connection, monkeypatch):
+    monkeypatch.setattr("pipeline.streams.job_queue.REMEMBERED_IDS", 1)
+    queue = JobQueue(connection)
+    await queue.submit([EncodedJob(id, "", 1, b"x", prompt_digest="0") for id in "abcd"], 9, 9)
+    await queue.forget(["a"])
+    await queue.commit(["b", "c"])
+    kept = [await connection.redis.hkeys(connection.prefix + key) for key in ("prompts", "prompts:done")]
+    assert kept == [[b"d"], [b"c"]]
 
 
 @pytest.mark.slow

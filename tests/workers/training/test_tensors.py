@@ -115,12 +115,24 @@ def test_the_released_constructor_needs_no_rewards():
 @pytest.mark.parametrize(
     ("fields", "warning"),
     [
-        ({}, 'stages include "reward"'),
+        ({}, "returned none"),
         ({"reward_error": "the judge is down"}, "the judge is down"),
         ({"reward": 0}, None),
         ({"scores": {"big": {"logprobs": [-1]}}}, None),
     ],
 )
 def test_a_batch_with_nothing_to_learn_from_gets_a_warning(fields, warning, caplog):
-    to_tensors([Group(id="a", prompt_ids=[4], samples=[Sample(token_ids=[5], **fields)])])
+    group = Group(id="a", prompt_ids=[4], samples=[Sample(token_ids=[5], **fields)], stages=["reward"])
+    assert to_tensors([group]).advantages.tolist() == [[0, 0]]
     assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_jobs_that_nothing_grades_have_no_advantages():
+    group = Group(id="a", prompt_ids=[4], samples=[Sample(token_ids=[5])], stages=["generate"])
+    assert to_tensors([group]).to("cpu").advantages is None
+
+
+def test_a_sample_that_broke_its_grader_does_no_better_than_the_worst():
+    grades = [{"reward": 1}, {"reward": 0}, {"reward": 0}, {"reward_error": "it hung"}]
+    group = Group(id="a", prompt_ids=[4], samples=[Sample(token_ids=[5], **grade) for grade in grades])
+    assert to_tensors([group], scale=False).advantages[:, 1].tolist() == [0.75, -0.25, -0.25, -0.25]
