@@ -26,12 +26,12 @@ _PYTHON_POWER = re.compile(r"(?<=[\w)])\*\*(\d+)")
 _TEXT = r"\\(?:text\w*|math(?:rm|it|bf)|mbox)\s*\{([^{}]*)\}"
 _PROSE = re.compile(r"(?<![\\\w])(?!(?:and|or)\b)[^\W\d_]{2,}(?::|\s+[^-+*/^=<>\s\\])|[\u3000-\u9fff]")
 _LABEL = re.compile(r"(?is)(?:.*\banswer|[^\d$\\]*)(?: is:?| are:?|:)\s|[\u3000-\u9fff]+\s")
-_TERM = r"(?:\\[a-zA-Z]+|\d++(?:[.,]\d++)*|(?<![a-zA-Z])[a-z](?![a-zA-Z])|[(){}%])"
+_TERM = r"(?:\\[a-zA-Z]+|\d++(?:[.,]\d++){0,8}+|(?<![a-zA-Z])[a-z](?![a-zA-Z])|[(){}%])"
 _FORMULA_IN_PROSE = re.compile(
     rf"""
     (?s: \$\$.*?\$\$ | \\\[.*?\\\] | \\\(.*?\\\) ) | \$[^$\n]*\$  # delimited already
     | (?<![\w$])(?P<bare>
-        [(\[][-\d./ ]+(?:,[-\d./ ]+)+[)\]] | -?{_TERM}(?:(?:\ ?[-+*/^_=]\ ?-?)?{_TERM})++
+        [(\[][-\d./ ]+(?:,[-\d./ ]+)+[)\]] | -?{_TERM}(?:(?:\ ?[-+*/^_=]\ ?-?)?{_TERM}){{1,256}}+
     )(?!\w)
     """,
     re.VERBOSE,
@@ -115,7 +115,10 @@ def _response_formula(response: str) -> str:
         return whole
     delimited = _FORMULA_IN_PROSE.sub(_delimited, response)
     configs = [_LATEX, math_verify.ExprExtractionConfig()]
-    forms = math_verify.parse(delimited, configs, extraction_mode="first_match", raise_on_error=True)
+    try:
+        forms = math_verify.parse(delimited, configs, extraction_mode="first_match", raise_on_error=True)
+    except sympy.SympifyError:  # a number of thousands of digits
+        return ""
     return next((form for form in forms if isinstance(form, str)), whole)
 
 

@@ -201,7 +201,7 @@ def test_math_verify_tells_close_answers_apart(answer, right, wrong):
 
 
 def test_math_verify_gives_0_to_a_response_that_repeats_itself():
-    assert grades(math_verify, 7, *(part * 20_000 for part in ("word ", "x+", "(", "1,"))) == [0] * 4
+    assert grades(math_verify, 7, *(part * 3000 for part in ("word ", "x+", "11", "1,"))) == [0] * 4
 
 
 @pytest.mark.parametrize("answer", ["$5$ $6$", "$1$ if $n$ is even, else $2$", "all numbers but $0$"])

@@ -96,6 +96,15 @@ def test_a_dict_in_verls_form_needs_a_score(result):
     assert "needs the key 'score'" in grade.error
 
 
+@pytest.mark.expect_log("the reward .* failed on job")
+async def test_verls_metrics_are_not_summed(tmp_path):
+    (tmp_path / "mine.py").write_text("import json\ndef grade(solution_str): return json.loads(solution_str)")
+    job = returning({"acc": 1, "length": 812}, {"score": 1, "length": 812})
+    without, scored = await rewarded(f"{tmp_path}/mine.py:grade", job)
+    assert "needs the key 'score'" in without.reward_error
+    assert scored.reward == 1
+
+
 def test_one_score_for_a_whole_group_is_refused():
     with pytest.raises(TypeError, match="a reward for each sample"):
         read_grades({"score": 1, "length": [812, 90]}, 2, CallLog())
