@@ -173,7 +173,7 @@ class WeightWatcher:
         """Decide whether to leave jobs to other workers, and what becomes of those that wait here."""
         peers = []
         if self._problem():
-            snapshot = await read_snapshot(self._connection)
+            snapshot = await read_snapshot(self._connection, ["generate"], brief=True)
             peers = [peer.info for peer in snapshot.stages["generate"].live]
         self._outpaced = bool(self._problem()) and any(
             (peer.version or 0) > self._version and not peer.refusing for peer in peers
