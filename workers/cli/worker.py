@@ -19,6 +19,8 @@ from workers.cli.build import build_role, check_config
 
 app = terminal.new_app()
 
+_SHARED_FLAGS = ("engine", "device", "dtype", "threads", "step_seconds")  # a script may give all roles these
+
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
 @with_worker_flags(OPTIONS)
@@ -34,7 +36,7 @@ def worker(
         terminal.set_log_level(logging.WARNING)
     config = options.config.replace(role=role)
     check_config(config)
-    options.refuse_unused([config])
+    options.refuse_unused([config], allow=_SHARED_FLAGS)
     asyncio.run(check_reachable(redis, run))  # before a model is loaded, which can take minutes
     connection = Connection(redis, run)
     asyncio.run(_serve(connection, build_role(config, connection), config))

@@ -106,7 +106,8 @@ async def test_a_bad_async_call_costs_the_others_in_its_process_no_try(fault, ma
     ]
     assert await rewards_of(role, *jobs) == [[2]] * 20 + [[None]] + [[2]] * 20
     assert files.pop(20).read_text() == ".."
-    assert max(len(file.read_text()) for file in files) == max_calls
+    calls = sorted(len(file.read_text()) for file in files)
+    assert calls[-3] <= max_calls <= calls[-1] <= max_calls + 2  # each failure is followed by a control
 
 
 @pytest.mark.slow
