@@ -97,16 +97,6 @@ class ChatColumns:
         )
 
 
-def refuse_final_answer(job: dict[str, Any]) -> None:
-    """Refuse a chat that would show the model an assistant's last message, and then start another."""
-    prompt = job["prompt"]
-    if is_chat(prompt) and prompt[-1].get("role") == "assistant" and not job.get("continue_final_message"):
-        raise InvalidRequest(
-            "the chat ends with the assistant's message; remove it if it is the answer, "
-            "or set the column continue_final_message to continue it"
-        )
-
-
 def in_chat(prompt: str | Chat, system: str | None) -> Chat:
     """Return a prompt as chat messages. `system` goes first, unless the chat has its own system message."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

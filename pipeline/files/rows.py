@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import UnionType
 from typing import Any, TypeGuard, TypeVar
 
-from pipeline.files.chats import ChatColumns, ChatFormat, refuse_final_answer
+from pipeline.files.chats import ChatColumns, ChatFormat
 from pipeline.files.columns import (
     JSON_COLUMNS,
     KNOWN_COLUMNS,
@@ -162,7 +162,6 @@ class Rows:
     def _job(self, fields: Fields) -> dict[str, Any]:
         """Take the known columns out of `fields`. What remains becomes the job's `meta`."""
         prompt = self._chats.job(self._pop_prompt(fields), fields)
-        refuse_final_answer(prompt)
         sampling = self._pop_sampling(fields)
         rollouts = {name: json_cell(fields.pop(name, None), name, list) for name in ROLLOUT_COLUMNS}
         return {**prompt, "sampling": sampling, **rollouts, "meta": fields}
@@ -180,7 +179,6 @@ class Rows:
                 job["chat_template"] = template
             if variables := self._chat_options.chat_template_kwargs:
                 job["chat_template_kwargs"] = {**job["chat_template_kwargs"], **variables}
-        refuse_final_answer(job)
         return {**job, "sampling": self._sampling, "meta": meta}
 
     def _pop_prompt(self, fields: Fields) -> str | list[Any]:

@@ -93,7 +93,8 @@ class Supervisor:
         unchecked = set(stages)
 
         async def check_served() -> None:
-            for stage, queue in (await read_snapshot(connection)).stages.items():
+            snapshot = await read_snapshot(connection, sorted(unchecked), brief=True)
+            for stage, queue in snapshot.stages.items():
                 infos = [worker.info for worker in queue.live if not worker.info.starting]
                 if infos and stage in unchecked:
                     unchecked.remove(stage)

@@ -103,7 +103,8 @@ class Processes:
         self.children.append(Child(list(map(str, command)), **options))
         return self.children[-1]
 
-    def worker(self, url, run, role, *flags, **options):
+    def worker(self, url, run, role, *flags, env=(), **options):
+        env = {"ROLLSTREAM_THREADS": "1", **dict(env)}
         return self.start(
-            ROLLSTREAM, "worker", role, "--redis", url, "--run", run, "--threads=1", *flags, **options
+            ROLLSTREAM, "worker", role, "--redis", url, "--run", run, *flags, env=env, **options
         )

@@ -12,7 +12,7 @@ import typer
 from pipeline import Failure, InvalidRequest, Sampling
 from pipeline.cli import chat_flags, flags, terminal
 from pipeline.cli.worker_flags import WorkerFlags, stage_options, with_worker_flags
-from pipeline.client.jobs import make_job
+from pipeline.client.jobs import check_final_turn, make_job
 from pipeline.files.chats import ChatFormat
 from pipeline.files.rows import Rows
 from pipeline.launch.config import WorkerConfig
@@ -106,13 +106,14 @@ def train(
     # With --redis, the first two still choose the published dtype, and the others are checked.
     options.refuse_unused(workers, allow=["device", "dtype", "agent", "reward"])
 
+    stages = _stages(config, beta=beta, teachers=teachers)
     sampling = Sampling(n=n, max_tokens=max_tokens or (256 if file else 16), temperature=temperature)
     chat_options = chat_flags.chat_options(chat_template, chat_template_kwargs)
     chat = chat or bool(config.agent)
     chat_format = ChatFormat(chat=chat, system=system, system_column=system_column, options=chat_options)
     if file:
         rows = Rows(file, sampling, prompt_column=prompt_column, chat=chat_format, encoding=encoding)
-        jobs = _usable_jobs(rows)
+        jobs = _usable_jobs(rows, stages)
         fingerprint = rows.source.fingerprint
     else:
         jobs = [{**job, "sampling": sampling, **vars(chat_options)} for job in tasks.arithmetic()]
@@ -121,7 +122,7 @@ def train(
         eval_rows = Rows(
             eval_file, sampling, prompt_column=prompt_column, chat=chat_format, encoding=encoding
         )
-        eval_jobs = _usable_jobs(eval_rows)
+        eval_jobs = _usable_jobs(eval_rows, stages)
 
     if teachers:
         jobs = [{**job, "score_top_logprobs": score_top_logprobs} for job in jobs]
@@ -152,7 +153,7 @@ def train(
         learning_rate=learning_rate,
         beta=beta,
         teacher_weight=teacher_weight,
-        stages=_stages(config, beta=beta, teachers=teachers),
+        stages=stages,
         skip_uniform=skip_uniform_on or skip_uniform,
         max_staleness=max_staleness,
         save_every=save_every,
@@ -227,7 +228,7 @@ def _check_served(asked: WorkerConfig, teachers: Mapping[str, str], stage: str, 
     )
 
 
-def _usable_jobs(rows: Rows) -> list[dict[str, Any]]:
+def _usable_jobs(rows: Rows, stages: list[str]) -> list[dict[str, Any]]:
     """Return the keywords of `Pipeline.submit` for each row, and print why any row is skipped."""
     jobs = []
     for row in rows:
@@ -235,7 +236,9 @@ def _usable_jobs(rows: Rows) -> list[dict[str, Any]]:
             terminal.say(f"skipped {row.message}")
             continue
         try:
-            if make_job(**row.job).samples:
+            job = make_job(**row.job)
+            check_final_turn(job, stages)
+            if job.samples:
                 raise InvalidRequest("it has completions, and training draws its own")
             jobs.append(row.job)
         except InvalidRequest as error:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pipeline import InvalidRequest
@@ -12,6 +13,8 @@ from pipeline.launch.placement import share_gpus
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.status import WorkerInfo
+from pipeline.streams.connection import Connection
+from pipeline.streams.versions import VersionRegistry
 from workers.training.folder import Folder, RunIdentity, StepMetrics
 from workers.training.grpo import Trainer
 from workers.training.held_out import HeldOut
@@ -66,10 +69,14 @@ async def train_rank(
         await trainer.train(url, run, on_step, held_out)
 
     foreign_stages = settings.stages if url else []
+    owns_versions = not url or Path(settings.store).is_relative_to(folder.path)
     async with AsyncExitStack() as stack:
         if not url:
             private_url = await stack.enter_async_context(redis_or_private(None)) if ranks.first else ""
             url = ranks.gather(private_url)[0]
+        if owns_versions and ranks.first:  # so that, on a new Redis, it still deletes those of its last start
+            async with Connection(url, run) as connection:
+                await VersionRegistry(connection).name_experiment(f"{folder.name()} {folder.path.resolve()}")
         supervisor = Supervisor(url, run, workers if ranks.first else [])
         await supervisor.run(
             supervisor.run_checked(partial(work, supervisor, url), foreign_stages, on_served)

@@ -76,6 +76,7 @@ async def test_the_flags_of_train_reach_the_workers_that_use_them(tiny, tmp_path
         (main.app, "run in -o out --model m --reward r --stages generate", "--reward"),
         (main.app, "run in -o out --redis URL --stages generate --engine-url u", "--engine-url"),
         (main.app, "up --reward r --dtype x", "--dtype"),
+        (worker.app, "generate --engine stub --reward r", "--reward"),
         (train.app, "--model m --steps 1 --out o --redis URL --dtype x --lease 3", "--lease"),
     ],
 )

@@ -12,6 +12,7 @@ from pipeline.files.chats import ChatFormat
 from pipeline.files.rows import Rows
 from pipeline.protocol.chat import ChatOptions
 from tests.support.processes import rollstream
+from workers.cli.train import _usable_jobs
 
 QUESTION = [{"role": "user", "content": "3 + 4?"}]
 ANSWERED = [*QUESTION, {"role": "assistant", "content": "It is 7."}]
@@ -134,10 +135,9 @@ def test_a_system_column_is_used_without_a_flag(read, column):
         ({"prompt": "3 + 4?", "tools": [tool("add")]}, "tools: it needs --chat"),
         ({"prompt": "3 + 4?", "continue_final_message": True}, "continue_final_message: it needs --chat"),
         ({"prompt": QUESTION, "system": "A.", "system_prompt": "B."}, "'system_prompt' has another"),
-        ({"messages": ANSWERED}, "ends with the assistant's message"),
     ],
 )
-def test_what_the_model_would_miss_or_must_not_see_is_refused_by_name(read, row, words):
+def test_what_the_model_would_miss_is_refused_by_name(read, row, words):
     with pytest.raises(InvalidRequest, match=f"line 1: .*{words}"):
         read([row])
     empty = {"images": [], "image": None, "system": "", "tools": "[]", "continue_final_message": False}
@@ -145,9 +145,12 @@ def test_what_the_model_would_miss_or_must_not_see_is_refused_by_name(read, row,
     assert (words in refused, good["prompt"]) == (True, "3 + 4?")
 
 
-def test_a_final_assistant_message_can_be_continued(read):
-    [job] = read([{"messages": ANSWERED, "continue_final_message": True}])
-    assert (job["prompt"], job["continue_final_message"]) == (ANSWERED, True)
+def test_train_skips_a_chat_that_ends_with_the_answer(tmp_path, capsys):
+    rows = [{"messages": ANSWERED}, {"messages": ANSWERED, "continue_final_message": True}]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    [job] = _usable_jobs(Rows(str(tmp_path / "in.json"), Sampling(), None, ChatFormat(), None), ["generate"])
+    assert job["id"] == "1"
+    assert "ends with the assistant's message" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
