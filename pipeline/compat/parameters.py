@@ -22,6 +22,7 @@ _OFF_IF_FALSE = """
     max_time use_beam_search allowed_token_ids bad_words bad_words_ids suppress_tokens begin_suppress_tokens
     sequence_bias force_words_ids stop_strings eos_token_id penalty_alpha epsilon_cutoff eta_cutoff mirostat
     no_repeat_ngram_size repetition_detection trace_decode_token_ids watermark
+    max_output_tokens stop_sequences stop_strs stop_regex_strs
     logits_processors custom_logit_processor custom_params extra_args vllm_xargs extra_body sampling_params
     json_schema regex ebnf grammar structural_tag structured_outputs stop_regex
     include_stop_str_in_output no_stop_trim echo token_ids_logprob token_ids_logprob_rows logprob_token_ids
@@ -35,7 +36,7 @@ _OFF_IF_FALSE = """
 """
 _OFF_IF_NULL = "prompt_logprobs max_thinking_tokens thinking enable_thinking web_search_options moderation"
 _ON_IF_TRUE = "add_generation_prompt add_special_tokens do_sample include_reasoning separate_reasoning"
-_FALSE = (False, "", [], {})
+_FALSE: tuple[object, ...] = (False, "", [], {})
 # Each unsupported parameter, with the values besides null at which it has no effect
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_OFF_IF_FALSE.split(), _FALSE),
