@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 
@@ -16,7 +17,9 @@ from pipeline.streams.versions import VersionRegistry
 from tests.pipeline.client.test_consumer import announce, generator, submit
 from tests.pipeline.client.test_episode_stage import OneTurn
 from tests.support.processes import until
-from tests.support.serving import Scripted, serving, state, stubs
+from tests.support.serving import Scripted, listening, serving, state, stubs
+from workers.episodes.runner import EpisodeOptions
+from workers.roles.episode import Episodes
 
 
 class Slow(Scripted):
@@ -61,6 +64,7 @@ async def test_a_group_that_outlasts_the_bound_is_trained_on_at_its_second_attem
         async with serving(url, run, role):
             for version in itertools.count(1):
                 batches += await step
+                assert role.begun.count("slow") <= 2
                 if any(group.id == "slow" for batch in batches for group in batch.groups):
                     break
                 await asyncio.sleep(0.03)  # the training step
@@ -71,6 +75,45 @@ async def test_a_group_that_outlasts_the_bound_is_trained_on_at_its_second_attem
     assert {len(batch.groups) for batch in batches} == {2}
     assert max(batch.version - group.version for batch in batches for group in batch.groups) <= bound
     assert sum(batch.regenerated for batch in batches) == (await state(url, run))["counts"]["regenerated"]
+
+
+AGENT = """
+import time
+from tests.support.agents import ask
+
+def tool(path):
+    with open(path, "a") as file:
+        file.write("called\\n")
+
+def solve(episode):
+    ask(episode)
+    if calls := episode.meta.get("calls"):
+        episode.once(tool, calls)
+        time.sleep(3)
+    return 1
+"""
+
+
+@pytest.mark.slow
+async def test_a_slow_agent_is_trained_on_and_calls_its_tool_twice_at_most(any_url, run, tmp_path):
+    (tmp_path / "agent.py").write_text(AGENT)
+    calls = tmp_path / "calls"
+    episodes = partial(Episodes, f"{tmp_path}/agent.py:solve", options=EpisodeOptions())
+    job = {"sampling": Sampling(max_tokens=1), "stages": ["episode"]}
+    async with Pipeline(any_url, run) as pipe:
+        results = pipe.results(groups=2, max_staleness=1)
+        first = asyncio.ensure_future(anext(results))
+        await until(lambda: pipe._consuming[0]._demand)
+        async with serving(any_url, run, generator, episodes):
+            await pipe.submit("a", id="slow", meta={"calls": str(calls)}, **job)
+            await asyncio.gather(*(pipe.submit("a", **job) for _ in range(1000)))
+            batch = await first
+            while not (slow := [group for group in batch.groups if group.id == "slow"]):
+                await announce(any_url, run, batch.version + 1)
+                batch = await anext(results)
+                assert not batch.dropped
+    assert batch.version - slow[0].version <= 1
+    assert calls.read_text().split() in (["called"], ["called"] * 2)
 
 
 async def test_groups_that_ran_before_pacing_began_are_generated_again_once(url, run):
@@ -147,6 +190,13 @@ async def test_an_evaluation_passes_the_prompts_that_have_filled_redis(server, r
     async with serving(server.url, run, *stubs()), Pipeline(server.url, run) as pipe:
         evaluation = await pipe.evaluate(["a"] * 3, Sampling(max_tokens=1), stages=["generate"], timeout=60)
     assert len(evaluation.groups) == 3
+
+
+async def test_the_steps_of_split_sessions_pass_a_full_redis(server, run):
+    server.client.config_set("maxmemory", 1)
+    async with listening(server.url, run) as (channel, messages, _):
+        channel.post(channel.name, b"step")
+        assert await until(lambda: messages) == [b"step"]
 
 
 async def test_a_full_redis_takes_only_a_few_megabytes_of_awaited_jobs(server, run):

@@ -73,12 +73,15 @@ async def test_train_learns_on_policy_and_resumes_after_a_kill(flags, tmp_path, 
     assert AutoModelForCausalLM.from_pretrained(out / "checkpoint")
     assert (out / "reward.png").stat().st_size
     assert saved_prompts(out) == {line["step"]: line["trained"] for line in lines}
+    versions = [int(path.name[1:9]) for path in (out / "weights" / "default").iterdir()]
+    assert min(versions) > 15  # none is from before the kill
 
 
 def test_a_hybrid_trains_on_policy(flags, tiny, tmp_path):
     out = tmp_path / "out"
     options = f"--model={tiny('qwen3_5_text')}", "--max-tokens=24", "--steps=6", "--groups=2"
-    done = rollstream("train", *flags, *options, f"--out={out}")
+    own = [flag for flag in flags if not flag.startswith(("--model", "--max-tokens"))]
+    done = rollstream("train", *own, *options, f"--out={out}")
     assert done.returncode == 0, done.stderr
     lines = metrics(out)
     assert len(lines) == 6
