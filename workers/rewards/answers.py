@@ -39,13 +39,15 @@ def _response(completion: Any, row: dict[str, Any]) -> str:
     if completion is None:
         raise ValueError(NO_TEXT)
     if isinstance(reply := row.get("parsed_replies"), dict):
-        return after_thinking(content_text(reply))
+        return after_thinking(content_text(reply), has_thought=bool(reply.get("reasoning_content")))
+    has_thought = False
     if isinstance(completion, list):
         replies = [message for message in completion if message.get("role", "assistant") == "assistant"]
+        has_thought = bool(replies and replies[-1].get("reasoning_content"))
         completion = content_text(replies[-1]) if replies else ""
     prompt = row.get("prompts")
     is_open = row.get("starts_in_thinking") or (isinstance(prompt, str) and opens_thinking(prompt))
-    return after_thinking(str(completion), starts_in_thinking=bool(is_open))
+    return after_thinking(str(completion), starts_in_thinking=bool(is_open), has_thought=has_thought)
 
 
 def content_text(message: dict[str, Any]) -> str:

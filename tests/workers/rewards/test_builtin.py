@@ -265,6 +265,12 @@ def test_only_what_follows_the_thinking_is_graded(reward):
     assert reward(["12", "12"], answer=[12, 12], prompts=["Go. <think>\n", "Use <think> tags."]) == [0, 1]
 
 
+def test_a_tag_that_the_answer_names_is_text():
+    reply = {"role": "assistant", "reasoning_content": "15", "content": "With no <think> tag, it is 12"}
+    assert grades(last_number, 12, [reply], f"<think>15</think>{reply['content']}") == [1, 1]
+    assert last_number([""], parsed_replies=[reply], answer=[12]) == [1]
+
+
 @pytest.mark.parametrize("parse_replies", [False, True])
 async def test_thinking_that_the_template_opened(tmp_path, parse_replies):
     template = "{{ messages[0].content }}<|im_start|>assistant\n<think>\n"

@@ -66,7 +66,7 @@ async def test_trls_state_and_logs():
 @pytest.mark.parametrize(
     ("rewards", "values", "pass_at"),
     [
-        (f"{MODULE}:judged_with_a_metric", [0, 0, 1, None], {"1": 1 / 3}),
+        (f"{MODULE}:judged_with_a_metric", [0, 0, 1, None], {"1": 1 / 4}),
         (f"main={MODULE}:judged@0.5", [{"score": 0, "steps": 9}, {"score": 1, "steps": 9}], {"1": 0.5}),
         ([f"{MODULE}:judged", f"{MODULE}:constant"], ["no number"], {}),
     ],
@@ -86,7 +86,8 @@ async def test_verls_functions(function):
     job = make_job([{"role": "user", "content": "q"}], completions=["ab", "raise", "abc"], meta=row)
     samples = await rewarded(f"{MODULE}:{function}", job)
     assert [sample.reward for sample in samples] == [5, None, 0]
-    assert (samples[0].rewards, samples[1].reward_error) == ({"score": 5, "acc": 1}, "KeyError: 'raise'")
+    assert samples[0].rewards == {"score": 5, "acc": 1}
+    assert samples[1].reward_error.startswith("KeyError: 'raise' (rewards.py, line ")
 
 
 @pytest.mark.parametrize("result", [[{"acc": 1, "length": 812}], {"acc": [1], "length": [812]}, [{}]])
@@ -133,8 +134,8 @@ def test_verls_ground_truth_is_the_column_that_a_built_in_would_read():
     assert verl.sample_arguments(row, 0, ["ground_truth"])["ground_truth"] == "7"
 
 
-@pytest.mark.parametrize(("stages", "reward"), [(["episode", "reward"], 7), (["reward"], 1)])
-async def test_an_agents_reward_stands_until_the_group_is_graded_again(stages, reward):
+@pytest.mark.parametrize(("stages", "reward"), [(["episode", "reward"], 7 + 1), (["reward"], 1)])
+async def test_an_agents_reward_counts_until_the_group_is_graded_again(stages, reward):
     job = make_job("q")
     job.samples = [Sample(messages=[{"role": "assistant", "content": "a"}], reward=7)]
     job.stages = stages
