@@ -27,7 +27,7 @@ class StageKind:
 KINDS = {
     "generate": StageKind(paced=True, saves_progress=True),
     "episode": StageKind(paced=True, saves_progress=True, calls="generate"),
-    "reward": StageKind(),
+    "reward": StageKind(saves_progress=True),
     "reference": StageKind(),
     "split": StageKind(takes_groups=False),
 }

@@ -156,7 +156,9 @@ class Episodes(Role[Group]):
 
     async def _wait_for_generate_worker(self) -> WorkerInfo:
         while True:
-            for worker in (await read_snapshot(self._connection)).stages["generate"].live:
+            for worker in (
+                (await read_snapshot(self._connection, ["generate"], brief=True)).stages["generate"].live
+            ):
                 if worker.info.engine:
                     return worker.info
             await asyncio.sleep(_POLL_SECONDS)

@@ -29,6 +29,9 @@
 --   promised       string  the version that a publisher is writing now
 --   layout         string  the names and shapes of the generate workers' weights
 --   paced          string  present if the trainers bound staleness
+--   stale:BACKLOG  list    the ids of that backlog's regenerated groups, which start first
+--   regenerating   zset    such a group that has started -> the version that it started on
+--   prompts        hash    id of a job for `results` -> the digest of its prompt; prompts:done has those of `done`
 --   wants          hash    trainer -> how many groups may be in flight for it
 --   pacing_lease   string  present while a trainer that bounds staleness is alive
 --   had_workers    string  present once a paced stage has had a worker, so only a data loss removes it
@@ -242,12 +245,6 @@ local function delete_job(reply, id)
   end
 end
 
--- Keeps only the `max_ids` most recently committed ids, for `ttl_ms`.
-local function trim_done(max_ids, ttl_ms)
-  redis.call('ZREMRANGEBYRANK', run .. 'done', 0, -max_ids - 1)
-  redis.call('PEXPIRE', run .. 'done', ttl_ms)
-end
-
 local function is_committed(reply, id)
   return reply == RESULTS and redis.call('ZSCORE', run .. 'done', id)
 end
@@ -275,13 +272,13 @@ local function holds(stream, consumer, entry, attempt)
   return pending and pending[2] == consumer and pending[4] == tonumber(attempt)
 end
 
--- Returns how many entries of a stream are held, and how many of them by this consumer.
+-- Returns how many entries a consumer holds. Workers are many and hold few; trainers are few and may hold many.
 local function count_held(stream, consumer)
-  local summary = redis.call('XPENDING', run .. stream, GROUP)
-  for _, row in ipairs(summary[4] or {}) do
-    if row[1] == consumer then return summary[1], tonumber(row[2]) end
+  if stream ~= RESULTS_STREAM then return #held_by(stream, consumer, 1000000) end
+  for _, row in ipairs(redis.call('XPENDING', run .. stream, GROUP)[4] or {}) do
+    if row[1] == consumer then return tonumber(row[2]) end
   end
-  return summary[1], 0
+  return 0
 end
 
 -- Gives a held job to a pseudo-consumer. `attempts` is how many of its deliveries count against it.

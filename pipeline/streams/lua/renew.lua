@@ -1,4 +1,4 @@
--- Renews a consumer's lease. Its cost does not depend on how many jobs the consumer holds.
+-- Renews a consumer's lease. Its cost does not depend on how many workers there are.
 -- Returns whether Redis knew the consumer, how many jobs it holds, and how many of its failures were refuted.
 
 local stream = ARGV[1]
@@ -15,5 +15,5 @@ if lost_data(stream, registered) then
   redis.call('SET', run .. 'recovering', 1, 'PX', math.ceil(two_heartbeats_ms(lease_ms)))
 end
 heartbeat(stream, consumer, lease_ms, info)
-local _, held = count_held(stream, consumer)
+local held = count_held(stream, consumer)
 return { was_known, held, tonumber(redis.call('HGET', run .. 'refuted:' .. stream, consumer) or 0) }

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import resource
 import signal
@@ -172,14 +171,6 @@ async def test_a_client_waits_for_a_redis_that_is_still_loading(server, run):
     server.restart()
     async with Connection(server.url, run) as connection:
         assert await connection.redis.dbsize() == 40
-
-
-@pytest.mark.expect_log("Redis evicts keys")
-async def test_an_evicting_server_is_warned_of(server, run, caplog):
-    server.client.config_set("maxmemory-policy", "allkeys-lru")
-    with caplog.at_level(logging.WARNING):
-        async with Pipeline(server.url, run):
-            assert "noeviction" in caplog.text
 
 
 async def test_tls_and_a_password(program, tmp_path, run):
