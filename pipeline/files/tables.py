@@ -74,7 +74,8 @@ def _width(header: Header) -> int:
 
 
 def _spaces_are_layout(delimiter: str, header: str, first_row: str) -> bool:
-    """True if the header and the first row both put a space after every delimiter."""
+    """True if the header and the first row put a space before every later cell that is not quoted."""
+    first_row = first_row.replace(f'{delimiter}"', f'{delimiter} "')
     delimiters = max(1, header.count(delimiter))
     if any(line.count(f"{delimiter} ") < delimiters for line in (header, first_row)):
         return False

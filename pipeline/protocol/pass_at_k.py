@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 
 class Passes(NamedTuple):
-    """How many of a prompt's samples were graded, and how many of those passed."""
+    """How many samples a prompt has, and how many of them passed."""
 
-    graded: int
+    samples: int
     passed: int
 
     def at(self, k: int) -> float | None:
         """Return the share of all choices of `k` samples that hold a pass, or None if there are too few."""
-        if self.graded < k:
+        if self.samples < k:
             return None
-        return 1 - math.comb(self.graded - self.passed, k) / math.comb(self.graded, k)
+        return 1 - math.comb(self.samples - self.passed, k) / math.comb(self.samples, k)
 
 
 class Estimate:

@@ -36,6 +36,7 @@ FORMS = {
     "semicolons.csv": f"sep=;\nQuestion ; Answer\n007;1\n;\n{QUOTED};0.50\n",
     "title.csv": f"Problem,,\n\nPROMPT,answer,\n007,1,\n,,\n{QUOTED},0.50,",
     "spaced.csv": f"answer, prompt\n1, 007\n0.50, {QUOTED}\n",
+    "spaced-but-for-quotes.csv": f'id, prompt, answer\n0,"007", 1\n1,{QUOTED}, 0.50\n',
     "a.tsv": f"prompt\tanswer\n007\t1\n{QUOTED}\t0.50\n",
     "sheet.txt": f"prompt\tanswer\n007\t1\n{QUOTED}\t0.50\n",
     "no-suffix": CSV,
