@@ -22,6 +22,7 @@ parser.add_argument("--lease", type=float, default=2.0, help="the workers' lease
 parser.add_argument("--setup", choices=SETUPS, default="single")
 parser.add_argument("--native", action="store_true", help="a tiny random model in the place of the stub")
 parser.add_argument("--episodes", type=int, help="so many five-turn episodes in the place of the jobs")
+parser.add_argument("--paced", action="store_true", help="train on the episodes with max_staleness=1")
 options = parser.parse_args()
 if options.episodes and (options.native or options.setup != "single"):
     parser.error("--episodes runs on the stub engine and a single Redis")
@@ -35,7 +36,7 @@ if options.native:
     model = Zoo(folder)()
 shared = {"faults": options.faults, "seed": options.seed, "lease": options.lease}
 if options.episodes:
-    run = episode_chaos(server_program(), folder, episodes=options.episodes, **shared)
+    run = episode_chaos(server_program(), folder, episodes=options.episodes, paced=options.paced, **shared)
 else:
     large = 0 if model else options.large
     run = chaos(

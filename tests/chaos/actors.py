@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from pipeline import JobTimeout, Pipeline, RedisUnavailable
 from tests.chaos.conditions import Conditions
-from tests.chaos.workload import RUN, Workload, read_json, write_json
+from tests.chaos.workload import PACED_GROUPS, RUN, Workload, read_json, write_json
+from tests.support.processes import until
 
 PRODUCERS = 2
 RANKS = 2
@@ -65,10 +66,13 @@ async def train(url, folder, rank, lease):
     saved = checkpoint(folder, rank)
     counts = dict(saved["progress"])
     saved_at = 0
+    paced = read_json(folder / "workload", None)["paced"]
+    conditions = Conditions(folder)
     write_json(folder / f"progress-{rank}", counts)
     async with Pipeline(url, RUN, lease=lease, **CLIENT_OPTIONS) as pipe:
-        results = pipe.results(groups=64, state=read_json(folder / "states", []), timeout=0.2)
-        Conditions(folder).set(f"joined {os.getpid()}")
+        options = {"groups": PACED_GROUPS, "max_staleness": 1} if paced else {"groups": 64, "timeout": 0.2}
+        results = pipe.results(state=read_json(folder / "states", []), **options)
+        conditions.set(f"joined {os.getpid()}")
         with (folder / f"history-{rank}").open("ab") as log:
             log.truncate(saved["history_bytes"])
             while True:
@@ -79,7 +83,9 @@ async def train(url, folder, rank, lease):
                         log.write(f"{outcome.id} {json.dumps(outcome.row())}\n".encode())
                     counts["outcomes"] += len(batch.groups) + len(failures)
                     counts["failures"] += len(failures)
-                if counts != saved["progress"] and time.monotonic() > saved_at + 0.3:
+                    for _ in range(batch.regenerated):
+                        conditions.note_hit("regenerated")
+                if counts != saved["progress"] and (paced or time.monotonic() > saved_at + 0.3):
                     log.flush()
                     state = results.state_dict()
                     saved = {"state": state, "history_bytes": log.tell(), "progress": dict(counts)}
@@ -87,6 +93,9 @@ async def train(url, folder, rank, lease):
                     write_json(folder / f"progress-{rank}", counts)
                     await results.commit()
                     saved_at = time.monotonic()
+                if paced:
+                    conditions.set("stepped")
+                    await until(lambda: not conditions.holds("stepped"), 600)
 
 
 def main(actor, *arguments):

@@ -7,6 +7,7 @@ from collections import Counter
 from pipeline import Group, Sample
 from pipeline.client.jobs import make_job
 from tests.chaos import actors
+from tests.chaos.agent import reward_of
 from tests.support.serving import running, stub_tokens
 from workers.engine.stub import logprob_of
 from workers.roles.generate import Generate
@@ -68,7 +69,7 @@ def check_histories(folder, workload, is_right):
 
 
 def is_right(row, workload, model, expected_tokens):
-    """True if a result has its job's prompt, and the right tokens, logprobs and version spans."""
+    """True if a result has its job's prompt, and the right tokens, logprobs, rewards and version spans."""
     number = int(row["id"])
     prompt, sampling = workload.job(number)
     samples = [Sample(**sample) for sample in row["samples"]]
@@ -76,6 +77,8 @@ def is_right(row, workload, model, expected_tokens):
     if row["prompt_ids"] != prompt or lengths != [sampling.max_tokens] * sampling.n:
         return False
     if not all(map(has_valid_spans, samples)):
+        return False
+    if any(sample.reward != reward_of(sample.token_ids) for sample in samples):
         return False
     if not model:
         return matches_stub(samples, Group(id=row["id"], prompt_ids=prompt, sampling=sampling))

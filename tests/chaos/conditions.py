@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
 
 class Conditions:
@@ -19,6 +20,12 @@ class Conditions:
 
     def clear(self, name):
         (self._folder / name).unlink(missing_ok=True)
+        for taken in self._folder.glob(f"{name} *"):
+            taken.unlink(missing_ok=True)
+
+    def rename(self, name, new_name):
+        with suppress(FileNotFoundError):
+            (self._folder / name).rename(self._folder / new_name)
 
     def holds(self, name):
         return (self._folder / name).exists()

@@ -47,11 +47,11 @@ def is_whole_episode(sample):
     )
 
 
-def check_journal(journal):
+def check_journal(journal, paced=False):
     """Return the tool calls that were repeated against the promise, and counts of the other events.
 
     Once a call has returned, it must not run again, and must always return the same result. A call that
-    began before Redis lost its data is exempt.
+    began before Redis lost its data is exempt. In a `paced` run, a stale group runs its calls once more.
     """
     began = set()  # the attempts and calls that ran since the last loss of data
     returned = {}  # by call, the attempt whose result it was
@@ -70,6 +70,7 @@ def check_journal(journal):
             case ["ran", attempt, call]:
                 if call in returned:
                     repeated.append(call)
+                    del returned[call]
                 else:
                     counts["calls_run_again"] += call in calls
                 began.add((attempt, call))
@@ -78,4 +79,6 @@ def check_journal(journal):
                 counts["replayed_calls"] += source != attempt
                 if (source, call) in began and returned.setdefault(call, source) != source:
                     repeated.append(call)
+    if paced:
+        repeated = [call for call, times in Counter(repeated).items() if times > 1]
     return repeated, {"calls": len(calls), **counts}

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import re
 import signal
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from pipeline.runtime.child import Child
 from tests.chaos import actors, agent, policy, worker
@@ -14,17 +16,22 @@ from tests.chaos.workload import RUN, read_json, write_json
 from tests.support.processes import ROLLSTREAM, until
 
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "freeze": signal.SIGSTOP}
-ROLES = ("generate", "reference", "produce", "train")
+ROLES = ("generate", "reward", "reference", "produce", "train")
 PROCESS_FAULTS = [
     *(f"{action} {role}" for action in ("kill", "freeze") for role in ROLES),
     "terminate generate",
 ]
+JUDGE_FAULTS = ["stop judge", "limit judge", "sicken reward"]
 STUB_FAULTS = ["sicken generate", "slow generate", "poison generate", "hang store", "unmount store"]
 EPISODE_FAULTS = [  # a kind that is listed twice comes twice as often
     *("kill episode", "kill episode", "terminate episode", "freeze episode"),
     *("kill generate", "kill generate", "freeze generate", "sicken generate"),
-    *("restart", "restart_empty", "cut_connections", "drop_replies"),
+    *("restart", "restart_empty", "cut_connections", "drop_replies", "fill_memory"),
+    *("stop tool", "limit tool", "sicken episode", *JUDGE_FAULTS),
 ]
+# These last for a while, and begin before the jobs that they hit.
+CONDITIONS = [*STUB_FAULTS, *JUDGE_FAULTS, "stop tool", "limit tool", "sicken episode"]
+RATE_LIMIT = 5  # requests a second
 
 # In the workers' leases. A rank's lease outlasts its freeze: one that is frozen for longer still trains on
 # the batches that it was given, and cannot know that another rank has them too.
@@ -33,7 +40,7 @@ CONDITION_LEASES = 3
 RANK_LEASES = 6
 
 
-def launchers(url, folder, model, lease, log, episodes):
+def launchers(url, folder, model, lease, log, episodes, services):
     """Return the function that starts each process of the run, by role and index."""
 
     def forked(function, *arguments):
@@ -43,10 +50,13 @@ def launchers(url, folder, model, lease, log, episodes):
         return partial(Child, [ROLLSTREAM, "worker", *arguments], {"OMP_NUM_THREADS": "1", **variables}, log)
 
     if model:
-        engine = ["--model", model, "--device=cpu", "--cache-gib=0.02"]
+        engine = ["--model", model, "--device=cpu", "--cache-gib=0.02", "--threads=1"]
     else:
         engine = ["--engine=stub", "--step-seconds=0.001"]
-    flags = [*engine, "--redis", url, "--run", RUN, f"--lease={lease}", "--grace=0.1", "--threads=1"]
+    shared = ["--redis", url, "--run", RUN, f"--lease={lease}", "--grace=0.1"]
+    flags = [*engine, *shared]
+    variables = {f"CHAOS_{name.upper()}": one.url for name, one in services.items()}
+    variables |= {"CHAOS_FOLDER": str(folder), "PYTHONPATH": str(Path(__file__).parents[2])}
     found = {}
     for index in range(3):
         arguments = ["generate", *flags]
@@ -55,9 +65,11 @@ def launchers(url, folder, model, lease, log, episodes):
         )
     for index in range(2):
         found["reference", index] = command("reference", *flags)
+        arguments = ["reward", *shared, f"--reward={agent.__name__}:grade", "--reward-processes=2"]
+        found["reward", index] = command(*arguments, **variables, CHAOS_WORKER=str(index))
     for index in range(3 if episodes else 0):
-        arguments = ["episode", *flags, f"--agent={agent.__file__}:solve", "--max-episodes=32"]
-        found["episode", index] = command(*arguments, CHAOS_FOLDER=str(folder), CHAOS_WORKER=str(index))
+        arguments = ["episode", *shared, f"--agent={agent.__name__}:solve", "--max-episodes=32"]
+        found["episode", index] = command(*arguments, **variables, CHAOS_WORKER=str(index))
     for index in range(actors.PRODUCERS):
         found["produce", index] = forked(actors.main, actors.produce, url, folder, index)
     for rank in range(actors.RANKS):
@@ -70,13 +82,14 @@ def launchers(url, folder, model, lease, log, episodes):
 class Fleet:
     """The run's workers, producers, ranks and publisher, as child processes that share one log."""
 
-    def __init__(self, url, folder, model, lease, episodes):
+    def __init__(self, url, folder, model, lease, workload, services):
+        self._services = services
         self.conditions = Conditions(folder)
         self.log = (folder / "log").open("a")
-        self._launchers = launchers(url, folder, model, lease, self.log, episodes)
+        self._launchers = launchers(url, folder, model, lease, self.log, workload.episodes, services)
         self._folder = folder
         self._lease = lease
-        self._ranks = actors.RANKS
+        self._all_ranks = self._ranks = 1 if workload.paced else actors.RANKS
         self._children = {}
         self._lasting = {}  # by fault, the task that ends it
         (folder / "weights").mkdir()
@@ -109,12 +122,16 @@ class Fleet:
     async def wait_until_up(self, role):
         """Wait until every process of this role has joined the run, and none is frozen.
 
-        Only the ranks, the publisher and the stub's generate workers say that they have joined.
+        The ranks, the publisher and the stub's generate workers say so. Any other worker's log does.
         """
 
         def has_joined(name):
             child = self._children.get(name)
-            return child and child.status is None and self.conditions.holds(f"joined {child.pid}")
+            if not child or child.status is not None:
+                return False
+            if role in ("reward", "episode"):
+                return re.search(rf"-{child.pid}-\w+ has joined", (self._folder / "log").read_text())
+            return self.conditions.holds(f"joined {child.pid}")
 
         await until(
             lambda: all(map(has_joined, self._wanted(role))) and not self.lasts(f"freeze {role}"), 120
@@ -129,7 +146,7 @@ class Fleet:
             self._restart_trainer(1)
         await self.wait_until_up("train")
         yield
-        self._end_after(CONDITION_LEASES, "one rank", lambda: self._restart_trainer(actors.RANKS))
+        self._end_after(CONDITION_LEASES, "one rank", lambda: self._restart_trainer(self._all_ranks))
 
     async def inject(self, fault, rng):
         """Begin a fault, once the last one of its kind is over. It hits a random process of its role."""
@@ -140,8 +157,13 @@ class Fleet:
             self._mount_store("nowhere")
             self._end_after(CONDITION_LEASES, fault, lambda: self._mount_store("weights"))
             return
+        if service := self._services.get(target):
+            name, value = ("is_down", True) if action == "stop" else ("rate", RATE_LIMIT)
+            setattr(service, name, value)
+            self._end_after(CONDITION_LEASES, fault, lambda: setattr(service, name, None))
+            return
         condition = fault
-        if target != "store":
+        if action in SIGNALS or target == "generate":
             name = await self._busy_episode_worker(rng) if target == "episode" else None
             name = name or rng.choice(self._wanted(target))
             child = await until(lambda: self._children.get(name))

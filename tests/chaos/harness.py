@@ -5,16 +5,17 @@ import math
 import random
 import time
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tests.chaos.checks import check_histories, is_right, keys_with_jobs, tokens_without_faults
 from tests.chaos.conditions import Conditions
 from tests.chaos.episode_checks import check_journal, is_same_group, read_journal, read_rows
-from tests.chaos.fleet import EPISODE_FAULTS, PROCESS_FAULTS, STUB_FAULTS, Fleet
+from tests.chaos.fleet import EPISODE_FAULTS, JUDGE_FAULTS, PROCESS_FAULTS, STUB_FAULTS, Fleet
 from tests.chaos.schedule import TIMEOUT, Schedule, plan_faults, plan_workload
 from tests.chaos.servers import SETUPS, Single
-from tests.chaos.workload import GROUP_EPISODES, Workload, write_json
+from tests.chaos.workload import GROUP_EPISODES, PACED_GROUPS, Workload, write_json
 from tests.support.processes import until
+from tests.support.service import Service
 
 
 async def chaos(
@@ -29,7 +30,7 @@ async def chaos(
     rng = random.Random(seed)
     began = time.monotonic()
     async with SETUPS[setup](program, folder) as redis:
-        kinds = kinds or [*redis.faults, *PROCESS_FAULTS, *([] if model else STUB_FAULTS)]
+        kinds = kinds or [*redis.faults, *PROCESS_FAULTS, *JUDGE_FAULTS, *([] if model else STUB_FAULTS)]
         plan = plan_faults(kinds, faults, rng)
         workload = plan_workload(plan, jobs, large, native=bool(model))
         remains = await _run(redis, folder, workload, plan, rng, model, lease)
@@ -49,27 +50,30 @@ async def chaos(
     return {**counts, **remains}, summary
 
 
-async def episode_chaos(program, folder, *, episodes, faults, seed=0, kinds=EPISODE_FAULTS, lease=1.0):
+async def episode_chaos(
+    program, folder, *, episodes, faults, seed=0, kinds=EPISODE_FAULTS, lease=1.0, paced=False
+):
     """Run episodes without faults, and then again under `faults` faults. Returns a verdict and a summary."""
     rng = random.Random(seed)
     began = time.monotonic()
     plan = plan_faults(kinds, faults, rng)
-    jobs = math.ceil(episodes / GROUP_EPISODES)
+    jobs = PACED_GROUPS * math.ceil(episodes / GROUP_EPISODES / PACED_GROUPS)
     workload = Workload(jobs=jobs, long_tokens=0, large=[], poison=[], episodes=True)
     undisturbed = folder / "undisturbed"
     async with Single(program, undisturbed) as redis:
         await _run(redis, undisturbed, workload, [], rng, None, lease)
     async with Single(program, folder) as redis:
-        remains = await _run(redis, folder, workload, plan, rng, None, lease)
+        remains = await _run(redis, folder, replace(workload, paced=paced), plan, rng, None, lease)
     expected = read_rows(undisturbed)
     counts, seen = check_histories(folder, workload, lambda row: is_same_group(row, expected[row["id"]]))
-    repeated_calls, calls = check_journal(read_journal(folder))
+    repeated_calls, calls = check_journal(read_journal(folder), paced)
     counts["repeated"] += repeated_calls
     summary = {
         "episodes": jobs * GROUP_EPISODES,
         **seen,
         **calls,
         "faults": dict(Counter(plan)),
+        "hits": dict(Conditions(folder).hits()),
         "seconds": round(time.monotonic() - began),
     }
     return {**counts, **remains}, summary
@@ -78,7 +82,18 @@ async def episode_chaos(program, folder, *, episodes, faults, seed=0, kinds=EPIS
 async def _run(redis, folder, workload, plan, rng, model, lease):
     """Run a workload under the faults of `plan`. Returns what remains in Redis and in the log."""
     write_json(folder / "workload", asdict(workload))
-    fleet = Fleet(redis.url, folder, model, lease, workload.episodes)
+    async with Service() as judge, Service() as tool:
+        services = {"judge": judge, "tool": tool}
+        fleet = Fleet(redis.url, folder, model, lease, workload, services)
+        remains = await _run_fleet(fleet, redis, folder, workload, plan, rng, model, lease)
+    for name, service in services.items():
+        for answer, action in (("reset", "stop"), (429, "limit")):
+            for _ in range(service.answers[answer]):
+                fleet.conditions.note_hit(f"{action} {name}")
+    return remains
+
+
+async def _run_fleet(fleet, redis, folder, workload, plan, rng, model, lease):
     running = asyncio.create_task(fleet.run())
     try:
         if not model:

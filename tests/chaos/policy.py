@@ -7,7 +7,7 @@ import time
 import torch
 
 from tests.chaos.conditions import Conditions
-from tests.chaos.workload import RUN
+from tests.chaos.workload import RUN, read_json
 from workers import Publisher
 
 
@@ -20,11 +20,15 @@ def policy(version):
 
 
 def publish(url, folder):
-    """Publish a version every half second."""
+    """Publish a version every half second, or after each step of a paced trainer."""
+    paced = read_json(folder / "workload", None)["paced"]
     conditions = Conditions(folder)
     conditions.hang_with_store()
     with Publisher(folder / "store", url, RUN, full_every=5) as publisher:
         conditions.set(f"joined {os.getpid()}")
         for version in itertools.count(1):
             assert publisher.publish(policy(version)) == version
-            time.sleep(0.5)
+            conditions.clear("stepped")
+            time.sleep(0 if paced else 0.5)
+            while paced and not conditions.holds("stepped"):
+                time.sleep(0.01)

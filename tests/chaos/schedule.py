@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 
 from tests.chaos import actors, agent
-from tests.chaos.fleet import STUB_FAULTS
+from tests.chaos.fleet import CONDITIONS
 from tests.chaos.workload import Workload, write_json
 from tests.support.processes import until
 
@@ -62,19 +62,24 @@ class Schedule:
         """Wait until this fault cannot leave a sick worker as the only one, where jobs would rightly fail.
 
         Sickness never meets a poison job, which kills one worker after the other. While it lasts, the other
-        workers are taken down one at a time.
+        generate workers are taken down one at a time. A sick reward or episode host keeps its peers, and
+        Redis keeps its record of them.
         """
         sickness = "sicken generate"
         if fault == "poison generate":
             await until(lambda: not self._fleet.lasts(sickness), TIMEOUT)
         if fault == sickness:
             await self._wait_for(sum(number < submitted for number in self._workload.poison), "failures")
-        if fault == sickness or (self._fleet.lasts(sickness) and fault.endswith("generate")):
-            await self._fleet.wait_until_up("generate")
+        role = fault.rpartition(" ")[2]
+        if fault == f"sicken {role}" or self._fleet.lasts(f"sicken {role}"):
+            await self._fleet.wait_until_up(role)
+        if role in ("reward", "episode") or fault in self._redis.lose_data:
+            for one in ("reward", "episode"):
+                await until(lambda one=one: not self._fleet.lasts(f"sicken {one}"), TIMEOUT)
 
     async def _inject(self, fault, quota):
         """Begin a lasting fault before its share of the jobs, and any other a moment after."""
-        if fault in STUB_FAULTS:
+        if fault in CONDITIONS:
             if fault != "poison generate":
                 await self._fleet.inject(fault, self._rng)
             self._allow(quota)

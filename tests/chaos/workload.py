@@ -7,6 +7,7 @@ from pipeline import Sampling
 
 RUN = "chaos"
 GROUP_EPISODES = 4
+PACED_GROUPS = 5  # in a batch
 POISON_PROMPT = [1, 1, 1]  # kills the worker that generates from it
 
 
@@ -19,10 +20,11 @@ class Workload:
     large: list[int]  # the numbers of the groups of 16 samples of 8,192 tokens
     poison: list[int]
     episodes: bool = False  # each job is a group of episodes instead
+    paced: bool = False  # one rank takes full batches with `max_staleness=1`, and a version follows each
 
     @property
     def stages(self):
-        return ["episode" if self.episodes else "generate", "reference"]
+        return ["episode" if self.episodes else "generate", "reward", "reference"]
 
     def job(self, number):
         """Return the prompt and sampling parameters of a job."""
