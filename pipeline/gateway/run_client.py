@@ -149,6 +149,7 @@ class RunClient:
             raise TooLarge(f"{len(prompts)} prompts; the queue holds {self._max_jobs}")
         if any(map(is_chat, prompts)):
             job = self.with_chat_defaults(job)
+            job["allow_final_assistant"] = True  # as in OpenAI's API
         # Clients often set `max_tokens` very high. No sample outgrows the context.
         max_model_len = max(info.context or limits.TOKENS for info in await self.workers("generate"))
         capped = [

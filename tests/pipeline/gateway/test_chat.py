@@ -179,3 +179,10 @@ def test_max_completion_tokens_wins_over_max_tokens():
     limits = [("max_tokens", 4), ("max_completion_tokens", 9)]
     for fields in (limits, reversed(limits)):
         assert ChatRequest.parse({"messages": QUESTION, **dict(fields)}).sampling().max_tokens == 9
+
+
+async def test_a_chat_that_ends_with_the_assistant_gets_another_turn(fake_url, run):
+    messages = [*QUESTION, {"role": "assistant", "content": "7"}]
+    async with chatting(fake_url, run, Generate(StubEngine())) as chat:
+        reply = await chat.create(model="m", messages=messages, max_tokens=5)
+    assert reply.usage.completion_tokens == 5
