@@ -24,7 +24,9 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s,;]|and|or|\\q?quad|\\[ ,;]|\w(?:_\w)?\s*=)*
 _MARKUP = re.compile(r"(?<!\\)(?:\$|\\[][()])|\*\*|#{2,}|</?answer>|\\boxed\b")
 _PYTHON_POWER = re.compile(r"(?<=[\w)])\*\*(\d+)")
 _TEXT = r"\\(?:text\w*|math(?:rm|it|bf)|mbox)\s*\{([^{}]*)\}"
-_PROSE = re.compile(r"(?<![\\\w])(?!(?:and|or)\b)[^\W\d_]{2,}(?::|\s+[^-+*/^=<>\s\\])|[\u3000-\u9fff]")
+_PROSE = re.compile(
+    r"(?<![\\\w])(?!(?:and|or)\b)[^\W\d_]{2,}(?::|\s+[^-+*/^=<>\s\\])|[a-z] [a-z]{4,}\Z|[\u3000-\u9fff]"
+)
 _LABEL = re.compile(r"(?is)(?:.*\banswer|[^\d$\\]*)(?: is:?| are:?|:)\s|[\u3000-\u9fff]+\s")
 _TERM = r"(?:\\[a-zA-Z]+|\d++(?:[.,]\d++){0,8}+|(?<![a-zA-Z])[a-z](?![a-zA-Z])|[(){}%])"
 _FORMULA_IN_PROSE = re.compile(
@@ -43,7 +45,10 @@ _UNIT = re.compile(
     (?P<unit>
         (?:/?\\(?:text\w*|mathrm|mbox)\s*\{[^\d{}]+\})+
         | [ckm]m | kg | ft | mph | lbs? | oz | [ap]\.m\.?
-        | (?<=\s)(?:[mgshL] | m[glL] | [ap]m | [a-zA-Z]{3,}(?:[ /][a-zA-Z]+)* | \([a-zA-Z ]{3,}\))
+        | (?<=\s)(?:
+            (?P<letters>[mgshL] | m[glL] | [ap]m | [a-zA-Z]{3})
+            | [a-zA-Z]{3,}(?:[ /][a-zA-Z]+)* | \([a-zA-Z ]{3,}\)
+        )
     )
     (?P<power>\^\{?\d\}?)?\Z
     """,
@@ -158,7 +163,9 @@ def _is_prose(formula: str) -> bool:
 
 
 def _statement(formula: str) -> _Statement:
-    if not (match := _UNIT.search(formula)):
+    match = _UNIT.search(formula)
+    # A few letters are a unit behind a plain number, as in "5 h", and variables in "r^2 h".
+    if not match or (match["letters"] and not re.fullmatch(r"(?:.*=)?[-\d.,:/ ]+", formula[: match.start()])):
         return _Statement(formula)
     unit = re.sub(r"[\s~.]", "", re.sub(_TEXT, r"\1", match["unit"]))
     return _Statement(formula[: match.start()], unit, (match["power"] or "").strip("^{}"))
