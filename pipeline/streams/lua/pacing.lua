@@ -83,8 +83,8 @@ local function held_back(backlog)
 end
 
 -- Returns the name and the report of a stream's live worker that is best placed to serve a version, or nil.
--- It takes jobs, has not refused that version, and holds the latest one, in that order. Unless none takes jobs
--- of that version, it looks only at a page of those that were heard from last, so its cost does not grow.
+-- It takes jobs, has not refused that version, has its engine up, and holds the latest version, in that order.
+-- The search starts with those heard from last, and ends at the first page with one that meets the first three.
 local function best_worker(stream, version)
   local page_size = 8
   local best, best_info, best_rank = nil, nil, -1
@@ -94,12 +94,12 @@ local function best_worker(stream, version)
     local page = redis.call('ZREVRANGEBYSCORE', leases, '+inf', '(' .. now(), 'LIMIT', scanned, page_size)
     for _, worker in ipairs(page) do
       local info = cjson.decode(redis.call('HGET', run .. 'info:' .. stream, worker) or '{}')
-      local rank = (info.refusing ~= true and 2 or 0) + (info.refused ~= version and 1 or 0)
-      rank = rank + (tonumber(info.version) or 0) / 2 ^ 32
+      local rank = (info.refusing ~= true and 4 or 0) + (info.refused ~= version and 2 or 0)
+      rank = rank + (info.starting ~= true and 1 or 0) + (tonumber(info.version) or 0) / 2 ^ 32
       if rank > best_rank then best, best_info, best_rank = worker, info, rank end
     end
     scanned = scanned + page_size
-  until #page < page_size or best_rank >= 3
+  until #page < page_size or best_rank >= 7
   return best, best_info
 end
 

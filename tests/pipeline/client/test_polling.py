@@ -38,7 +38,8 @@ async def test_the_one_worker_of_a_brief_snapshot_is_the_best_placed(url, run):
 
     await announce(url, run, 2)
     async with Connection(url, run) as connection:
-        for host, report in {"refused": {"refused": 2}, "behind": {"version": 1}}.items():
+        better = {"refused": {"refused": 2}, "starting": {"starting": True}, "behind": {"version": 1}}
+        for host, report in better.items():
             await join(connection, 1, host=host, **report)
             await asyncio.sleep(0.002)
             await join(connection, 9, refusing=True, version=2)  # these were heard from later
