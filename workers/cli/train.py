@@ -19,6 +19,7 @@ from pipeline.launch.config import WorkerConfig
 from pipeline.launch.placement import stage_workers
 from pipeline.launch.reward_specs import reward_identity
 from pipeline.launch.teachers import parse_teachers
+from pipeline.protocol.chat import is_chat
 from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
 from workers.training import tasks
@@ -141,7 +142,8 @@ def train(
     loading.quiet()
     loading.model_class(architecture.load_config(model))  # refuses a bad model before any worker starts
     if not redis:
-        check_vocabularies(model, teachers)
+        has_chats = any(is_chat(job["prompt"]) for job in jobs)
+        check_vocabularies(model, teachers, chat_options if has_chats else None)
     folder = Folder(out)
     ranks = Ranks()
     saved = folder.saved()

@@ -5,15 +5,26 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from pipeline import InvalidRequest
+from pipeline.protocol.chat import ChatOptions
 from workers.text.tokenizer import Tokenizer
 from workers.training.tensors import ScoreTensors
 
 
-def check_vocabularies(student: str, teachers: Mapping[str, str]) -> None:
-    """Refuse a teacher to which the student's ids mean other tokens, before any weights are loaded."""
+def check_vocabularies(student: str, teachers: Mapping[str, str], chat: ChatOptions | None = None) -> None:
+    """Refuse a teacher to which the student's ids mean other tokens, before any weights are loaded.
+
+    Added tokens often differ, and count only if the prompts are a `chat` whose template writes them.
+    """
     for name, model in teachers.items():
-        if len({Tokenizer(student).fingerprint, Tokenizer(model).fingerprint} - {None}) > 1:
+        ours, theirs = Tokenizer(student), Tokenizer(model)
+        if len({ours.fingerprint, theirs.fingerprint} - {None}) > 1:
             raise InvalidRequest(f"teacher {name!r} ({model}) has another tokenizer than {student}")
+        for id in ours.encode_prompt([{"role": "user", "content": "?"}], chat) if chat else []:
+            token, other = (one.decode([id], [], special=True) for one in (ours, theirs))
+            if other not in (token, None):
+                raise InvalidRequest(
+                    f"teacher {name!r} ({model}) reads {token!r} of {student}'s chat template as {other!r}"
+                )
 
 
 def reverse_kl(

@@ -83,7 +83,8 @@ def test_a_batch_has_its_means_and_shares_and_stays_packed():
     dropped = [Failure(id, "stale", "", {}) for id in "cd"]
     batch = Batch([group], [Failure("b", "too_large", "", {})], dropped, 0, lambda: None)
     means = {"reward": 0.5, "reward/a": 1.5, "length": 2}
-    assert batch.metrics == {**means, "truncated": 0.25, "errors": 0.25, "failed": 0.25, "dropped": 0.5}
+    shares = {"truncated": 0.25, "errors": 0.25, "failed": 0.25, "dropped": 0.5, "regenerated": 0}
+    assert batch.metrics == means | shares
     assert all(isinstance(group.samples[0].peek(name), PackedArray) for name in ("token_ids", "loss_mask"))
     assert Batch([], [], [], 0, lambda: None).metrics == {}
 

@@ -1,14 +1,17 @@
 """The distillation loss against the KL over the whole vocabulary, and `rollstream train --teacher`."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from pipeline import Group, Sample, Sampling, Scores
-from tests.support.models import build, ids, oracle, oracle_rows, plain
+from pipeline import Group, InvalidRequest, Sample, Sampling, Scores
+from pipeline.protocol.chat import ChatOptions
+from tests.support.models import build, ids, oracle, oracle_rows, plain, save
 from tests.support.processes import rollstream
+from workers.training.distillation import check_vocabularies
 from workers.training.loss import accumulate_gradient
 
 VOCAB_SIZE = 12
@@ -112,3 +115,13 @@ def test_train_distils_a_teacher_without_a_reward(tiny, tmp_path):
 
     assert first_token_kl(str(tmp_path / "out/checkpoint")) < 0.7 * first_token_kl(tiny())
     assert (tmp_path / "out" / "reward.png").stat().st_size
+
+
+def test_a_teacher_must_read_the_chat_templates_tokens_as_the_student_does(tmp_path):
+    student, teacher = save(build(), tmp_path / "a"), save(build(), tmp_path / "b")
+    check_vocabularies(student, {"odd": teacher}, ChatOptions())
+    for file in Path(teacher).glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<s>", "<u>"))
+    check_vocabularies(student, {"odd": teacher})
+    with pytest.raises(InvalidRequest, match=r"reads '<s>' .* as '<u>'"):
+        check_vocabularies(student, {"odd": teacher}, ChatOptions())
