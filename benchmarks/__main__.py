@@ -27,7 +27,8 @@ USUAL = [rollout.rollout, rollout.direct, rollout.generate, rollout.single, scor
 USUAL += [rollout.two_workers, hybrid.hybrid, plumbing.scaling, plumbing.queue, split.split, weights.weights]
 USUAL += [weights.large_update, weights.frequent_versions, size.size, stragglers.stragglers]
 USUAL += [bfloat16.bfloat16_small, bfloat16.bfloat16_large, bfloat16.bfloat16_scoring, release.release]
-USUAL += [host.host, episodes.episode_prefill, episodes.episode_bytes, plumbing.history, viewer.viewer]
+USUAL += [host.host, episodes.episode_prefill, episodes.episode_bytes, episodes.episode_time]
+USUAL += [plumbing.history, viewer.viewer]
 USUAL += [many_workers.many_workers]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*USUAL, plumbing.soak, stragglers.long_tail)}
 

@@ -1,11 +1,14 @@
-"""What episodes cost: prefill tokens on several workers, and bytes through Redis. Both are counted."""
+"""What episodes cost: prefill tokens on several workers, bytes through Redis, and processor time."""
 
 import asyncio
+import statistics
 import sys
 import tempfile
+import time
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import NamedTuple
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
@@ -14,17 +17,22 @@ from benchmarks.harness import MODEL, RUN, Line
 from pipeline import Pipeline, Sampling
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.protocol.codec import encode
+from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from pipeline.streams.status import read_snapshot
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
+from workers.engine.stub import StubEngine
 from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
+from workers.text import template_process
+from workers.text.tokenizer import Tokenizer
 
 MAX_PREFILL_RATIO = 1.3
 MAX_BYTES_RATIO = 10
+MAX_TIME_RATIO = 16
 MAX_SEQUENCES = 32  # of each worker, so that one can run all episodes at once
 
 
@@ -53,6 +61,18 @@ class CountingRunner(ModelRunner):
     def execute(self, step):
         self.num_tokens += sum(chunk.end - chunk.start for chunk in step.chunks)
         return super().execute(step)
+
+
+class NoModel(StubEngine):
+    """Makes up tokens for a real tokenizer, so that the time is that of the work around the model."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.tokenizer = Tokenizer(model)
+        self._info = WorkerInfo(engine="none", model=model, tokenizer=self.tokenizer.fingerprint)
+
+    def report(self):
+        return super().report() | self._info
 
 
 @asynccontextmanager
@@ -88,7 +108,7 @@ async def run_episodes(pipe, workload):
     for number in range(workload.groups):
         prompt = episode_agent.made_up_text(number, workload.prompt_words)
         sampling = Sampling(n=workload.n, max_tokens=workload.reply_tokens, seed=number, ignore_eos=True)
-        await pipe.submit(prompt, sampling, id=str(number), meta=meta, stages=["episode"])
+        await pipe.submit(prompt, sampling, meta=meta, stages=["episode"])
     batch = await anext(pipe.results(groups=workload.groups))
     await batch.commit()
     errors = [sample.error for group in batch.groups for sample in group.samples if sample.error]
@@ -97,10 +117,9 @@ async def run_episodes(pipe, workload):
     return batch.groups
 
 
-async def count(model, workload, *, workers):
-    """Run a workload on a Redis of its own, with one episode worker and so many native generate workers."""
-    runners = [CountingRunner(model, "cpu", cache_gib=0.1) for _ in range(workers)]
-    engines = [NativeEngine(runner, MAX_SEQUENCES) for runner in runners]
+@asynccontextmanager
+async def fleet(engines):
+    """Yield a client and a connection of a new run, with one episode worker and a worker for each engine."""
     agent = f"{episode_agent.__file__}:solve"
     async with AsyncExitStack() as stack:
         url = await stack.enter_async_context(redis_or_private(None))
@@ -109,7 +128,15 @@ async def count(model, workload, *, workers):
         await stack.enter_async_context(serving(url, lambda own: Episodes(agent, own, EpisodeOptions())))
         connection = await stack.enter_async_context(Connection(url, RUN))
         pipe = await stack.enter_async_context(Pipeline(url, RUN))
-        await wait_until_ready(connection, workers + 1)
+        await wait_until_ready(connection, len(engines) + 1)
+        yield pipe, connection
+
+
+async def count(model, workload, *, workers):
+    """Run a workload on a Redis of its own, with one episode worker and so many native generate workers."""
+    runners = [CountingRunner(model, "cpu", cache_gib=0.1) for _ in range(workers)]
+    engines = [NativeEngine(runner, MAX_SEQUENCES) for runner in runners]
+    async with fleet(engines) as (pipe, connection):
         before = await redis_bytes(connection)
         groups = await run_episodes(pipe, workload)
         moved = await redis_bytes(connection) - before
@@ -154,3 +181,32 @@ async def episode_bytes(options):
         counts = await count(model, workload, workers=4)
     measure = "Bytes through Redis for an episode of 30 turns, against its result"
     yield ratio_line(measure, counts.redis_bytes, counts.result_bytes, "bytes", MAX_BYTES_RATIO)
+
+
+def processor_seconds():
+    """Return the processor time of this process, which has the workers, and of their chat templates."""
+    children = [one for one in psutil.Process().children() if template_process.__name__ in one.cmdline()]
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
+
+
+async def episode_time(options):
+    """The workers' processor time for an episode of 100 turns, against that for one of 10."""
+    short = Workload(groups=1, n=1, turns=10, prompt_words=400, reply_tokens=100, observation_words=150)
+
+    async def seconds(pipe, workload, repeats):
+        before = processor_seconds()
+        for _ in range(repeats):
+            await run_episodes(pipe, workload)
+        return (processor_seconds() - before) / repeats
+
+    with small_model() as model:
+        async with fleet([NoModel(model)]) as (pipe, _):
+            await run_episodes(pipe, short)  # starts the processes
+            rounds = [
+                (await seconds(pipe, short._replace(turns=100), 1), await seconds(pipe, short, 10))
+                for _ in range(options.rounds)
+            ]
+    ours, peer = (round(1000 * statistics.median(column)) for column in zip(*rounds, strict=True))
+    yield ratio_line(
+        "Processor time for an episode of 100 turns, against 10", ours, peer, "ms", MAX_TIME_RATIO
+    )
