@@ -1,16 +1,18 @@
 """Encodes and checks a job before it reaches an engine, which then trusts the ids."""
 
 import asyncio
+import hashlib
 from collections.abc import Collection
 
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Chat
+from pipeline.protocol.status import WorkerInfo
 from workers.engine.samples import new_sample
-from workers.text.protocol import TokenizerLike
+from workers.text.protocol import TokenizerLike, check_text_size
 
-_MAX_TOKEN_CHARS = 256  # text that would overflow the context even in such tokens is refused unencoded
-_INLINE_CHARS = 20_000  # longer text is encoded on a thread, so that the event loop stays free
+_MAX_TOKEN_CHARS = 256  # text that is only encoded need not fit the context, but for one of such tokens
+_INLINE_CHARS = 20_000  # longer text, and any chat, is encoded on a thread, so that the event loop stays free
 
 
 async def prepare(tokenizer: TokenizerLike, job: Group) -> None:
@@ -31,9 +33,7 @@ async def encode_prompt(tokenizer: TokenizerLike, job: Group) -> None:
     if not job.prompt_ids and job.prompt:
         if isinstance(job.prompt, str) and (given := list(job.chat_options.given())):
             raise InvalidRequest(f"{given[0]} needs chat messages, and the prompt is text")
-        size = len(str(job.prompt)) + len(str(job.tools or ""))
-        check_text_size(tokenizer, size)
-        if size < _INLINE_CHARS:
+        if isinstance(job.prompt, str) and len(job.prompt) < _INLINE_CHARS:
             job.prompt_ids = _encode(tokenizer, job.prompt, job)
         else:
             job.prompt_ids = await asyncio.to_thread(_encode, tokenizer, job.prompt, job)
@@ -43,19 +43,39 @@ async def encode_prompt(tokenizer: TokenizerLike, job: Group) -> None:
 
 
 def _encode(tokenizer: TokenizerLike, prompt: str | Chat, job: Group) -> list[int]:
-    if job.encode_only != "bare":
-        return tokenizer.encode_prompt(prompt, job.chat_options)
-    if not isinstance(prompt, str):
-        prompt = tokenizer.render_chat(prompt, job.chat_options, add_generation_prompt=False)
-    return tokenizer.encode(prompt)
+    is_bare = job.encode_only == "bare"
+    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, job.chat_options, not is_bare)
+    context = tokenizer.max_model_len
+    if not job.encode_only:
+        check_text_size(tokenizer.encode, text, context)
+    elif len(text) > _MAX_TOKEN_CHARS * context:
+        raise PromptTooLong(f"{len(text)} characters; the model's context is {context} tokens")
+    return (
+        tokenizer.encode_prompt(text) if isinstance(prompt, str) and not is_bare else tokenizer.encode(text)
+    )
 
 
-def check_text_size(tokenizer: TokenizerLike, characters: int) -> None:
-    """Refuse text that is too long to be worth encoding."""
-    if characters > _MAX_TOKEN_CHARS * tokenizer.max_model_len:
-        raise PromptTooLong(
-            f"{characters} characters; the model's context is {tokenizer.max_model_len} tokens"
-        )
+async def encode_completion(tokenizer: TokenizerLike, text: str) -> list[int]:
+    """Encode a completion that was given as text."""
+    if len(text) < _INLINE_CHARS:
+        return tokenizer.encode(text)
+    await asyncio.to_thread(check_text_size, tokenizer.encode, text, tokenizer.max_model_len)
+    return await asyncio.to_thread(tokenizer.encode, text)
+
+
+def text_settings(tokenizer: TokenizerLike) -> WorkerInfo:
+    """Report what decides a sample's prompt, its end and its parsed reply. A stage's workers must agree."""
+    try:
+        template = tokenizer.response_template()
+    except InvalidRequest:
+        template = None
+    return WorkerInfo(
+        chat_template=tokenizer.template_fingerprint,
+        response_template=hashlib.sha256(template.delimiters.encode()).hexdigest()[:12]
+        if template
+        else "none",
+        stop_tokens=",".join(map(str, sorted(tokenizer.stop_ids))),
+    )
 
 
 def check_ids(vocab_size: int, ids: list[int]) -> None:

@@ -6,25 +6,21 @@ its session, brings only the ids that are new there, and gets back only its samp
 
 import asyncio
 import itertools
-import math
-import time
 import uuid
+from array import array
 from contextlib import suppress
 
 from pipeline.client.jobs import make_job, wrap
 from pipeline.client.producer import Producer, QueueLimits
 from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.turns import SessionHistory, Turn
 from pipeline.streams.affinity import affinity_of
 from pipeline.streams.connection import Connection
 from pipeline.streams.pacing import paced_version
-from pipeline.streams.status import read_snapshot
 
 _CLOSE_TIMEOUT = 1.0
-_WORKERS_MAX_AGE = 2.0  # seconds
 
 
 class Sessions:
@@ -36,9 +32,6 @@ class Sessions:
         self.connection = connection
         self._producer = Producer(connection, uuid.uuid4().hex, limits)
         self._request_ids = itertools.count()
-        self._keep_prefixes = False  # whether all live generate workers do
-        self._read_at = -math.inf
-        self._read_lock = asyncio.Lock()
 
     def open(self, name: str, *, group: str | None = None) -> "Session":
         """Start a session, which needs no closing. Those of one `group` begin on the same worker."""
@@ -57,25 +50,6 @@ class Sessions:
         if isinstance(outcome, Failure):
             raise outcome.error
         return outcome
-
-    async def ask_turn(self, job: Group, affinity: str) -> Group | None:
-        """Run a job that has a `turn`. Returns None if a worker of an earlier release may not read it."""
-        if not await self._all_workers_keep_prefixes():
-            return None
-        try:
-            return await self.ask(job, affinity)
-        except InvalidRequest as error:
-            if type(error) is not InvalidRequest:
-                raise
-            return None  # if the fault is the job's, it fails again without its `turn`
-
-    async def _all_workers_keep_prefixes(self) -> bool:
-        async with self._read_lock:
-            if time.monotonic() - self._read_at > _WORKERS_MAX_AGE:
-                workers = (await read_snapshot(self.connection, ["generate"])).stages["generate"].live
-                self._keep_prefixes = all(worker.info.keeps_prefixes for worker in workers)
-                self._read_at = time.monotonic()
-            return self._keep_prefixes
 
 
 class Session:
@@ -99,21 +73,22 @@ class Session:
         if self._start_version is None:
             self._start_version = await paced_version(self._sessions.connection)
         sampling = sampling.model_copy(update={"n": 1})
-        job = make_job(prompt_ids, sampling, id="turn", min_version=max(min_version, self._start_version))
+        ids = array("i", prompt_ids)
+        turn = self._history.turn_for(ids)
+        job = make_job(
+            prompt_ids[turn.prefix_tokens :],
+            sampling,
+            id="turn",
+            min_version=max(min_version, self._start_version),
+        )
         job.seed_is_random |= seed_is_random
+        job.turn = turn
 
-        result = await self._ask(job, self._history.turn_for(job.prompt_ids))
+        result = await self._sessions.ask(job, self._affinity)
         if result.turn and result.turn.missed:
-            job.samples = result.samples
-            result = await self._ask(job, Turn(session=self._id))
+            job.prompt_ids, job.turn, job.samples = prompt_ids, Turn(session=self._id), result.samples
+            result = await self._sessions.ask(job, self._affinity)
         sample = result.samples[0]
-        if result.turn:
-            self._history.add(job.prompt_ids + sample.token_ids)
+        self._history.add(ids + array("i", sample.token_ids))
         self.tokenizer = result.tokenizer
         return sample
-
-    async def _ask(self, job: Group, turn: Turn) -> Group:
-        """Run the job without the prefix that `turn` names or, for earlier workers, as a plain job."""
-        short = job.model_copy(update={"turn": turn, "prompt_ids": job.prompt_ids[turn.prefix_tokens :]})
-        result = await self._sessions.ask_turn(short, self._affinity)
-        return result or await self._sessions.ask(job, self._affinity)

@@ -37,13 +37,13 @@ class SessionHistory:
     def num_tokens(self) -> int:
         return sum(map(len, self._sequences))
 
-    def add(self, ids: list[int]) -> None:
+    def add(self, ids: Sequence[int]) -> None:
         """Keep a sequence, in place of those that it extends."""
         new = array("i", ids)
         others = [old for old in self._sequences if old != new[: len(old)]]
         self._sequences = [*others, new][-_MAX_SEQUENCES:]
 
-    def turn_for(self, prompt_ids: list[int]) -> Turn:
+    def turn_for(self, prompt_ids: Sequence[int]) -> Turn:
         """Name the longest kept prefix of a prompt that leaves at least one token to send."""
         ids = array("i", prompt_ids[:-1])
         length = max((common_length(ids, kept) for kept in self._sequences), default=0)
@@ -51,12 +51,12 @@ class SessionHistory:
             return Turn(session=self._session)
         return Turn(session=self._session, prefix_tokens=length, prefix_hash=_hash(ids[:length]))
 
-    def prefix_of(self, turn: Turn) -> list[int] | None:
+    def prefix_of(self, turn: Turn) -> "array[int] | None":
         """Return the ids that a turn left out, or None if they are not kept."""
         if not turn.prefix_tokens:
-            return []
+            return array("i")
         prefixes = (kept[: turn.prefix_tokens] for kept in reversed(self._sequences))
-        return next((prefix.tolist() for prefix in prefixes if _hash(prefix) == turn.prefix_hash), None)
+        return next((prefix for prefix in prefixes if _hash(prefix) == turn.prefix_hash), None)
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:

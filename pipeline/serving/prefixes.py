@@ -1,7 +1,8 @@
 """The token ids that a generate worker keeps of its sessions, so that a turn need bring only its new ones."""
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from pipeline.protocol.base import Message
 from pipeline.protocol.messages import Group
@@ -25,12 +26,13 @@ class PrefixStore:
         if prefix is None:
             turn.missed = True
         else:
-            job.prompt_ids = prefix + job.prompt_ids
+            ids = prefix + array("i", job.prompt_ids)
+            job.prompt_ids = ids.tolist()
             job = await generate(job)
-            self._add(turn.session, job.prompt_ids + job.samples[0].token_ids)
+            self._add(turn.session, ids + array("i", job.samples[0].token_ids))
         return job.model_copy(update={"prompt_ids": []})
 
-    def _add(self, session: str, ids: list[int]) -> None:
+    def _add(self, session: str, ids: Sequence[int]) -> None:
         history = self._remove(session) if session in self._histories else SessionHistory(session)
         history.add(ids)
         self._histories[session] = history

@@ -5,6 +5,7 @@ the reply, or None if the chat template did not keep the reply.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from workers.episodes.history import reasoning_of, text_of
@@ -25,20 +26,21 @@ def after_respaced(rendered: str, drawn: str) -> str | None:
 
 
 def after_tool_calls(
-    rendered: str, reply: dict[str, Any], *, stop_token: str, turn_length: int
+    rendered: str, reply: dict[str, Any], *, stop_token: str, turn_length: Callable[[], int]
 ) -> str | None:
     """Find a reply whose tool calls are rendered in another form, by the token on which it stopped.
 
-    The turn must still show the reply's reasoning, content and calls. `turn_length` is its length,
+    The turn must still show the reply's reasoning, content and calls. `turn_length` finds its length,
     so that a stop token which closes some later turn is not taken for this one's.
     """
     turn, found, rest = rendered.partition(stop_token)
-    if not found or len(turn) > turn_length:
+    if not found:
         return None
     names = [call["function"]["name"] for call in reply["tool_calls"]]
     shown = _without_whitespace(turn)
     parts = (reasoning_of(reply), text_of(reply), *names)
-    return rest if all(_without_whitespace(part) in shown for part in parts) else None
+    is_shown = all(_without_whitespace(part) in shown for part in parts)
+    return rest if is_shown and len(turn) <= turn_length() else None
 
 
 def _without_whitespace(text: str) -> str:

@@ -1,7 +1,6 @@
 """The OpenAI-style server that agents call. A worker has one, and each episode has its own path and key."""
 
 import asyncio
-import json
 import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic_core import from_json
 
 from pipeline.files.vocabulary import Vocabulary
 from pipeline.gateway.error_replies import error_body, error_message
@@ -129,9 +129,8 @@ class Endpoint:
 
 def _parse_body(raw: bytes) -> dict[str, object]:
     try:
-        body = json.loads(raw)
-        json.dumps(body, ensure_ascii=False).encode()  # half of a surrogate pair is JSON, but is no text
-    except (ValueError, RecursionError) as error:
+        body = from_json(raw)  # unlike `json.loads`, it refuses half of a surrogate pair, which is no text
+    except ValueError as error:
         raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")

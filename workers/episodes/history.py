@@ -1,16 +1,51 @@
 """Recognises a recorded conversation in a request, although agents change messages as they pass them back."""
 
+import copy
 import hashlib
 import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
 
 from pipeline.protocol.samples import Chat
+from pipeline.protocol.turns import common_length
+
+T = TypeVar("T")
+
+
+class RunningValues(Generic[T]):
+    """Computes a value for each start of a chat. It reuses the last chat's, which a request repeats."""
+
+    def __init__(self, initial: T, step: Callable[[T, dict[str, Any], int], T]) -> None:
+        """`step` takes the value so far, the next message and its index."""
+        self._step = step
+        self._messages: Chat = []
+        self._values = [initial]
+
+    def of(self, messages: Chat) -> list[T]:
+        """Return the values of the first message, of the first two, and so on."""
+        shared = common_length(self._messages, messages)
+        del self._messages[shared:], self._values[shared + 1 :]
+        for index, message in enumerate(messages[shared:], shared):
+            self._values.append(self._step(self._values[-1], message, index))
+            self._messages.append(copy.deepcopy(message))
+        return self._values[1:]
 
 
 def digest(text: str) -> bytes:
     """Return a short hash of `text`."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
+
+
+def prefix_digests(text: str, lengths: Iterable[int]) -> dict[int, bytes]:
+    """Return the `digest` of each of these starts of a text, in one pass over it."""
+    hashed = hashlib.sha256()
+    digests = {}
+    for start, end in pairwise([0, *sorted(lengths)]):
+        hashed.update(text[start:end].encode(errors="surrogatepass"))
+        digests[end] = hashed.digest()[:16]
+    return digests
 
 
 def history_keys(messages: Chat, before: bytes = b"") -> list[bytes]:
@@ -28,8 +63,11 @@ def history_keys(messages: Chat, before: bytes = b"") -> list[bytes]:
 
 def has_other_reasoning(sent: Chat, recorded: Chat) -> bool:
     """True if the agent changed the reasoning of a recorded message. To leave it out is no change."""
-    pairs = zip(map(reasoning_of, sent), map(reasoning_of, recorded), strict=False)
-    return any(theirs and theirs != ours for theirs, ours in pairs)
+    return any(
+        reasoning_of(theirs) not in ("", reasoning_of(ours))
+        for theirs, ours in zip(sent, recorded, strict=False)
+        if "reasoning_content" in theirs
+    )
 
 
 def reasoning_of(message: dict[str, Any]) -> str:

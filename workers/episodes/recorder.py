@@ -20,9 +20,17 @@ from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.samples import Chat, EpisodeError, Sample
 from pipeline.protocol.turns import common_length
 from workers.episodes import bridge
-from workers.episodes.history import digest, has_other_reasoning, history_keys, text_of
+from workers.episodes.history import (
+    RunningValues,
+    digest,
+    has_other_reasoning,
+    history_keys,
+    prefix_digests,
+    text_of,
+)
 from workers.episodes.sequences import build_sequence
-from workers.text.protocol import TokenizerLike
+from workers.rewards.results import total
+from workers.text.protocol import TokenizerLike, check_text_size
 
 Outcome = float | dict[str, float] | EpisodeError | None  # what an agent returned, or why its episode failed
 
@@ -62,7 +70,7 @@ class _Sequence:
     turns: list["_RecordedTurn"] = field(default_factory=list)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _RecordedTurn:
     """A turn, with its references resolved."""
 
@@ -71,6 +79,7 @@ class _RecordedTurn:
     start: int  # the position of its first drawn token
     messages: Chat  # up to and with its reply
     keys: list[bytes]  # the `history_keys` of those
+    drawn_text: str | None = None  # with its special tokens, once a prompt has needed it
 
     @property
     def ids(self) -> list[int]:
@@ -89,10 +98,11 @@ class Recorder:
         self._tokenizer = tokenizer
         self._turns: list[_RecordedTurn] = []
         self._sequences: list[_Sequence] = []
+        self._keys = RunningValues(b"", lambda key, message, _: history_keys([message], before=key)[0])
 
     def prompt(self, messages: Chat, options: ChatOptions) -> TurnPrompt:
         """Return the prompt for a request, or raise `InvalidRequest` if it cannot be rendered."""
-        keys = history_keys(messages)
+        keys = self._keys.of(messages)
         parent = self._find_parent(messages, keys[:-1] if options.continue_final_message else keys)
         if parent:
             messages = parent.messages + messages[len(parent.messages) :]
@@ -101,14 +111,18 @@ class Recorder:
         def preference(turn: _RecordedTurn) -> tuple[int, bool, int]:
             return turn.stored.prompt_chars, turn is parent, turn.stored.drawn.num_tokens
 
-        for turn in sorted(self._turns, key=preference, reverse=True):
+        digests = prefix_digests(text, (turn.stored.prompt_chars for turn in self._turns))
+        earlier = [
+            turn for turn in self._turns if digests[turn.stored.prompt_chars] == turn.stored.prompt_digest
+        ]
+        for turn in sorted(earlier, key=preference, reverse=True):
             new_text = self._text_after(turn, text, options, passed_back=turn.is_in(keys))
             if new_text is not None:
                 ids = turn.ids
                 ids += self._encode_after(ids[-1], new_text)
                 break
         else:
-            ids = self._tokenizer.encode(text)
+            ids = self._encode(text)
         return TurnPrompt(ids=ids, text=text, messages=messages, is_prefill=options.continue_final_message)
 
     def record(self, prompt: TurnPrompt, drawn: Sample, reply: dict[str, Any]) -> Turn:
@@ -121,13 +135,12 @@ class Recorder:
             prefill = prompt.messages[-1]
             messages[-2:] = [prefill | reply | {"content": text_of(prefill) + text_of(reply)}]
         sequence, shared_tokens = self._closest_sequence(prompt.ids)
-        overlaps = [common_length(turn.messages, messages[:-1]) for turn in self._turns] or [0]
-        shared_messages = max(overlaps)
+        parent, shared_messages = self._closest_turn(messages[:-1])
         turn = Turn(
             sequence=sequence,
             shared_tokens=shared_tokens,
             new_ids=prompt.ids[shared_tokens:],
-            parent=overlaps.index(shared_messages),
+            parent=parent,
             shared_messages=shared_messages,
             new_messages=messages[shared_messages:],
             prompt_chars=len(prompt.text),
@@ -188,33 +201,34 @@ class Recorder:
             sample.branches = [_as_sample(one) for one in self._sequences if one is not last.sequence] or None
         if isinstance(outcome, dict):
             sample.rewards = outcome or None
-            sample.reward = sum(outcome.values()) if outcome else None
+            sample.reward = total(outcome)
         else:
             sample.reward = outcome
         return sample
 
     def _find_parent(self, messages: Chat, keys: list[bytes]) -> _RecordedTurn | None:
         """Return the latest turn that these messages go on from. Of equals, one that is not continued."""
-        turns = [
-            turn
-            for turn in self._turns
-            if turn.is_in(keys) and not has_other_reasoning(messages, turn.messages)
-        ]
-        return max(turns, key=lambda turn: (len(turn.keys), turn is turn.sequence.turns[-1]), default=None)
+        turns = sorted(
+            self._turns, key=lambda turn: (len(turn.keys), turn is turn.sequence.turns[-1]), reverse=True
+        )
+        fitting = (
+            one for one in turns if one.is_in(keys) and not has_other_reasoning(messages, one.messages)
+        )
+        return next(fitting, None)
 
     def _text_after(
         self, turn: _RecordedTurn, text: str, options: ChatOptions, *, passed_back: bool
     ) -> str | None:
-        """Return what follows a turn in a prompt's text, or None if the text does not start with that turn.
+        """Return what follows a turn in a text that starts with its prompt, or None if its reply is absent.
 
         Only a reply that the agent `passed_back` unchanged may be rendered otherwise than it was drawn.
         """
         stored = turn.stored
-        if digest(text[: stored.prompt_chars]) != stored.prompt_digest:
-            return None
         rendered = text[stored.prompt_chars :]
-        ids = turn.ids
-        drawn = self._tokenizer.decode(ids[turn.start :], after=ids[: turn.start], special=True) or ""
+        ids = turn.sequence.ids[turn.start : turn.start + stored.drawn.num_tokens]
+        if turn.drawn_text is None:
+            turn.drawn_text = self._tokenizer.decode(ids, turn.sequence.ids[: turn.start], special=True) or ""
+        drawn = turn.drawn_text
         rest = bridge.after_exact(rendered, drawn)
         if rest is not None or not passed_back:
             return rest
@@ -222,24 +236,38 @@ class Recorder:
             return rest
 
         reply = turn.messages[-1]
-        if ids[-1] not in self._tokenizer.stop_ids:
+        if not ids or ids[-1] not in self._tokenizer.stop_ids:
             # The agent's own stop is among the drawn ids, but not in the reply.
             is_stopped = stored.drawn.finish_reason == "stop" and not reply.get("tool_calls")
             return bridge.after_respaced(rendered, stored.drawn.text or "") if is_stopped else None
         stop_token = self._tokenizer.token_texts[ids[-1]]
         if not reply.get("tool_calls") or not stop_token or drawn.count(stop_token) != 1:
             return None
-        closed = self._tokenizer.render_chat(turn.messages, options, add_generation_prompt=False)
-        turn_length = len(closed) - stored.prompt_chars
+
+        def turn_length() -> int:
+            closed = self._tokenizer.render_chat(turn.messages, options, add_generation_prompt=False)
+            return len(closed) - stored.prompt_chars
+
         return bridge.after_tool_calls(rendered, reply, stop_token=stop_token, turn_length=turn_length)
 
     def _encode_after(self, token: int, text: str) -> list[int]:
         """Encode the text that follows a token. Encoded alone, it could gain a leading space."""
         if token in self._tokenizer.stop_ids:
-            ids = self._tokenizer.encode(self._tokenizer.token_texts[token] + text)
+            ids = self._encode(self._tokenizer.token_texts[token] + text)
             if ids[:1] == [token]:
                 return ids[1:]
+        return self._encode(text)
+
+    def _encode(self, text: str) -> list[int]:
+        check_text_size(self._tokenizer.encode, text, self._tokenizer.max_model_len)
         return self._tokenizer.encode(text)
+
+    def _closest_turn(self, messages: Chat) -> tuple[int, int]:
+        """Return the last turn if `messages` extend it, or else the closest, and how many they share."""
+        if self._turns and (last := self._turns[-1].messages) == messages[: len(last)]:
+            return len(self._turns) - 1, len(last)
+        shared = [common_length(turn.messages, messages) for turn in self._turns] or [0]
+        return shared.index(max(shared)), max(shared)
 
     def _closest_sequence(self, ids: list[int]) -> tuple[int, int]:
         """Return the sequence that `ids` extend or else share the most with, and how many ids they share."""

@@ -12,16 +12,18 @@ from typing import Any
 
 from pipeline.client.sessions import Session
 from pipeline.gateway.openai_chat import ChatRequest
+from pipeline.protocol import limits
 from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import InvalidRequest, PipelineError, TooLarge, WorkerError
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, Sample, Sampling
+from workers.episodes.history import RunningValues
 from workers.episodes.progress import SavedEpisode, SavedTurn
 from workers.episodes.recorder import Outcome, Recorder, TurnPrompt
 from workers.text.messages import normalize
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import check_tools, parse_reply
-from workers.validation import check_length, check_text_size
+from workers.validation import check_length
 
 _GENERATE_ATTEMPTS = 3
 _FIXED_BY_THE_JOB = ("ignore_eos", "skip_special_tokens")
@@ -87,8 +89,23 @@ class Turns:
         self._recorder = Recorder(tokenizer)
         self._recorder_lock = asyncio.Lock()  # a prompt is built on a thread
         self._numbers = {turn.key: number for number, turn in enumerate(saved.turns)}
+        self._min_version = job.min_version
+        self._hashes = RunningValues(hashlib.sha256(b"[["), _check_and_hash)
         for turn in saved.turns:
             self._recorder.restore(turn.turn)
+            self._note_versions(turn.turn.drawn)
+
+    def read(self, request: ChatRequest) -> tuple[TurnRequest, str]:
+        """Check a request. Returns it with a hash of what the agent chose, by which saved turns are named.
+
+        That is the hash of `[messages, options, limits]` as JSON. Only new messages are checked and hashed.
+        """
+        hashed = self._hashes.of(request.messages)[-1].copy()
+        turn = TurnRequest.of(request, self._job)
+        options = turn.options.tools, turn.options.chat_template_kwargs, turn.options.continue_final_message
+        ends = turn.sampling.max_tokens, turn.sampling.stop, turn.sampling.stop_token_ids
+        hashed.update(f"], {_as_json(options)}, {_as_json(ends)}]".encode())
+        return turn, hashed.hexdigest()[:32]
 
     def is_saved(self, key: str) -> bool:
         return key in self._numbers
@@ -106,6 +123,7 @@ class Turns:
         reply = await asyncio.to_thread(parse_reply, self._tokenizer, prompt.ids, drawn, request.options)
         async with self._recorder_lock:
             turn = self._recorder.record(prompt, drawn, reply)
+        self._note_versions(drawn)
         number = self._numbers[key] = len(self._saved.turns)
         await self._saved.add(turn=SavedTurn(key=key, turn=turn, reply=reply if prompt.is_prefill else None))
         return number
@@ -123,8 +141,11 @@ class Turns:
         recorder = self._recorder if len(numbers) == len(self._numbers) else self._recorder.only(numbers)
         return recorder.sample(outcome)
 
+    def _note_versions(self, drawn: Sample) -> None:
+        """Keep later turns from being sampled with older weights than this one."""
+        self._min_version = max([self._min_version, *(span.version for span in drawn.versions)])
+
     def _prompt(self, request: TurnRequest) -> TurnPrompt:
-        check_text_size(self._tokenizer, len(str(request.messages)) + len(str(request.options.tools)))
         prompt = self._recorder.prompt(request.messages, request.options)
         check_tools(self._tokenizer, request.options)
         check_length(self._tokenizer.max_model_len, len(prompt.ids), 1)
@@ -147,13 +168,22 @@ class Turns:
         raise GenerationFailed(f"a turn failed {_GENERATE_ATTEMPTS} times, last with {problem}")
 
     async def _generate_once(self, prompt_ids: list[int], sampling: Sampling) -> Sample:
-        versions = [span.version for saved in self._saved.turns for span in saved.turn.drawn.versions]
         drawn = await self._session.generate(
-            prompt_ids,
-            sampling,
-            min_version=max([self._job.min_version, *versions]),
-            seed_is_random=self._job.seed_is_random,
+            prompt_ids, sampling, min_version=self._min_version, seed_is_random=self._job.seed_is_random
         )
         if self._session.tokenizer != self._tokenizer.fingerprint:
             raise WorkerError("the generate workers have another tokenizer than the episode worker")
         return drawn
+
+
+def _check_and_hash(before: "hashlib._Hash", message: dict[str, Any], index: int) -> "hashlib._Hash":
+    """Refuse a malformed message. Returns the hash of a request's JSON up to that message's end."""
+    limits.check_plain({"messages": [message]}, limits.MESSAGE_BYTES)
+    normalize([message], index)
+    hashed = before.copy()
+    hashed.update((", " * bool(index) + _as_json(message)).encode())
+    return hashed
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=repr)

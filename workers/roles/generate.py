@@ -17,7 +17,7 @@ from workers.engine.stop import StopChecker
 from workers.engine.text_stream import TextStream
 from workers.text.replies import Reply, ReplyStream, check_tools, parse_reply
 from workers.text.thinking import opens_thinking
-from workers.validation import encode_prompt, prepare
+from workers.validation import encode_prompt, prepare, text_settings
 from workers.weights.watcher import WeightWatcher
 
 _TAG_TOKENS = 32  # the end of a prompt, in which an opening tag is looked for
@@ -33,6 +33,8 @@ class Generate(Role[Group]):
         self._engine = engine
         self._prefixes = PrefixStore()
         self._decoding: dict[int, Group] = {}  # the jobs that have had a token from this worker
+        self._num_preparing = 0  # jobs whose prompts are being encoded, which the engine does not count yet
+        self._text_settings = text_settings(engine.tokenizer)
         self._weights = WeightWatcher(connection, engine.skeleton, engine.swap) if connection else None
 
     @property
@@ -46,10 +48,13 @@ class Generate(Role[Group]):
 
     async def _complete(self, job: Group) -> Group:
         tokenizer = self._engine.tokenizer
+        self._num_preparing += 1
+        try:
+            await (encode_prompt if job.encode_only else prepare)(tokenizer, job)
+        finally:
+            self._num_preparing -= 1
         if job.encode_only:
-            await encode_prompt(tokenizer, job)
             return job
-        await prepare(tokenizer, job)
         if job.parse_replies:
             check_tools(tokenizer, job.chat_options)
         job.tokenizer = tokenizer.fingerprint
@@ -99,7 +104,7 @@ class Generate(Role[Group]):
         return sum(not sample.finish_reason for job in self._decoding.values() for sample in job.samples)
 
     def free_slots(self, held: int) -> int:
-        return self._engine.free_slots() if self._caught_up() else 0
+        return max(self._engine.free_slots() - self._num_preparing, 0) if self._caught_up() else 0
 
     def session_slots(self) -> int:
         return self._engine.free_slots(cached=True) if self._caught_up() else 0
@@ -114,6 +119,7 @@ class Generate(Role[Group]):
         info = self._engine.report() | WorkerInfo(
             context=self._engine.tokenizer.max_model_len, parses_replies=True, keeps_prefixes=True
         )
+        info |= self._text_settings
         return info | self._weights.report() if self._weights else info
 
     def _caught_up(self) -> bool:

@@ -10,7 +10,7 @@ from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.role import Role
 from workers.engine.protocol import Scorer
-from workers.validation import check_ids, check_length, drop_if_uniform, encode_prompt
+from workers.validation import check_ids, check_length, drop_if_uniform, encode_completion, encode_prompt
 
 
 class Reference(Role[Group]):
@@ -44,7 +44,7 @@ class Reference(Role[Group]):
             await encode_prompt(tokenizer, job)
         for sequence in sequences:
             if not sequence.num_tokens and sequence.text:
-                sequence.token_ids = tokenizer.encode(sequence.text)
+                sequence.token_ids = await encode_completion(tokenizer, sequence.text)
             check_length(tokenizer.max_model_len, len(job.prompt_ids), sequence.num_tokens)
         # The job keeps its ids packed, so that they need not be packed again.
         completions = [as_list(sequence.peek("token_ids")) for sequence in sequences]
@@ -89,7 +89,7 @@ class Reference(Role[Group]):
         await self._engine.run()
 
     def report(self) -> WorkerInfo:
-        return self._engine.report()
+        return self._engine.report() | WorkerInfo(chat_template=self._engine.tokenizer.template_fingerprint)
 
 
 def _as_scores(scored: Sample) -> Scores:

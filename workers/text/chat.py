@@ -15,9 +15,10 @@ from typing import Any
 import jinja2
 
 from pipeline.protocol.chat import ChatOptions
-from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.samples import Chat
 from workers.text.messages import function_of, normalize, with_function
+from workers.text.template_process import TemplateFailed, TemplateOverLimit, run_template
 
 _MARKER = "rollstream{}marker"
 _ANY_MARKER = re.compile(_MARKER.format(r"\d+"))
@@ -82,9 +83,9 @@ class ChatRenderer:
             text = self._apply(messages, options, conventions, add_generation_prompt)
             text.encode()  # JSON text can spell half of a surrogate pair, which no tokenizer takes
             return text
-        except InvalidRequest:
+        except PipelineError:
             raise
-        except Exception as error:  # a template can raise anything
+        except Exception as error:  # the template's, or from a value that it cannot take
             reason = _ANY_MARKER.sub("...", str(error).partition("\n")[0])[:300]
             raise InvalidRequest(f"{subject} failed: {reason}") from None
 
@@ -100,7 +101,7 @@ class ChatRenderer:
     def _check_variables(self, options: ChatOptions, conventions: _Conventions, subject: str) -> None:
         for name in options.chat_template_kwargs or {}:
             own_arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
-            if name == "messages" or (name in own_arguments and name != "documents"):
+            if name in ("messages", "conversations") or (name in own_arguments and name != "documents"):
                 raise InvalidRequest(f"chat_template_kwargs cannot set {name!r}")
             if name not in conventions.variables:
                 raise InvalidRequest(f"chat_template_kwargs: {subject} never reads {name!r:.80}")
@@ -108,16 +109,15 @@ class ChatRenderer:
     def _apply(
         self, messages: Chat, options: ChatOptions, conventions: _Conventions, add_generation_prompt: bool
     ) -> str:
-        text: str = self._tokenizer.apply_chat_template(
+        assert options.chat_template is not None
+        return run_template(
+            options.chat_template,
             [conventions.adapt(message) for message in messages],
             tools=options.tools or None,  # given an empty list, Llama's template announces tools
-            chat_template=options.chat_template,
             add_generation_prompt=add_generation_prompt and not options.continue_final_message,
             continue_final_message=options.continue_final_message,
-            tokenize=False,
-            **(options.chat_template_kwargs or {}),
+            **self._tokenizer.special_tokens_map | (options.chat_template_kwargs or {}),
         )
-        return text
 
     def _find_conventions(self, template: str) -> _Conventions:
         """Try small chats on a template, in the usual form first."""
@@ -133,7 +133,9 @@ class ChatRenderer:
         def shows(messages: Chat, conventions: _Conventions) -> bool:
             try:
                 text = self._apply(messages, ChatOptions(chat_template=template), conventions, False)
-            except Exception:
+            except TemplateOverLimit:
+                raise
+            except TemplateFailed:
                 return False
             return marker in text and f": {marker!r}}}" not in text  # the latter ends the repr of a dict
 

@@ -6,11 +6,14 @@ from typing import Any
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import Chat
 
+_MEDIA = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")
+_MEDIA_FIELDS = frozenset([*_MEDIA, "images", "audios", "videos"])
 
-def normalize(messages: Chat) -> Chat:
-    """Return a copy of a chat in the one form, without null fields. An error names the message."""
+
+def normalize(messages: Chat, start: int = 0) -> Chat:
+    """Return a copy of a chat in the one form, without null fields. Errors count messages from `start`."""
     normalized = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(messages, start):
         try:
             normalized.append(_message(message))
         except InvalidRequest as error:
@@ -39,6 +42,7 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
         raise InvalidRequest("every chat message needs a role")
     if "function_call" in message:
         raise InvalidRequest("function_call is not supported; send tool_calls")
+    _refuse_media(message)
     message["content"] = _text(message.get("content", ""))
     # Templates test whether the key is there, so an empty list must go.
     if calls := message.pop("tool_calls", None):
@@ -48,11 +52,19 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
+def _refuse_media(item: dict[str, Any]) -> None:
+    """Refuse media in a field of a message or of a text part, where a template would pass over it."""
+    if not _MEDIA_FIELDS.isdisjoint(item) and (given := [name for name in _MEDIA_FIELDS if item.get(name)]):
+        raise InvalidRequest(f"the field {min(given)!r} is not supported, only text")
+
+
 def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list):
         return "\n".join(map(_part_text, content))
+    if isinstance(content, dict) and content.get("type") in _MEDIA:  # a part without its list
+        return _part_text(content)
     if isinstance(content, dict | int | float):  # such as a tool's result
         return json.dumps(content, ensure_ascii=False, default=str)
     raise InvalidRequest(f"content: expected text, not {type(content).__name__}")
@@ -61,6 +73,7 @@ def _text(content: Any) -> str:
 def _part_text(part: Any) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "text" and isinstance(text := part.get("text"), str):
+        _refuse_media(part)
         return text
     if kind in (None, "text"):
         raise InvalidRequest('each part of content must be {"type": "text", "text": TEXT}')

@@ -1,11 +1,15 @@
 """What engines and roles need of a tokenizer. Imports no transformers."""
 
+from collections.abc import Callable, Sized
 from typing import Protocol
 
 from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions
+from pipeline.protocol.errors import PromptTooLong
 from pipeline.protocol.samples import Chat
 from workers.text.response_templates import ResponseTemplate
 from workers.text.token_texts import TokenTexts
+
+_PIECE_CHARS = 1 << 14
 
 
 class TokenizerLike(Protocol):
@@ -15,6 +19,7 @@ class TokenizerLike(Protocol):
     max_model_len: int
     stop_ids: set[int]
     fingerprint: str | None  # equal for tokenizers with the same vocabulary
+    template_fingerprint: str | None  # equal for those that also give each prompt the same ids
     token_texts: TokenTexts
 
     def encode_prompt(self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS) -> list[int]:
@@ -40,7 +45,25 @@ class TokenizerLike(Protocol):
         """Return how replies are marked up, or None if they are plain text.
 
         The user's template comes first, then one that fits the job's `chat_template`, then the model's.
+        Raises `InvalidRequest` if the model's own is needed and is not usable.
         """
 
     def use_response_template(self, template: ResponseTemplate) -> None:
         """Set the user's response template, before the first job."""
+
+
+def check_text_size(encode: Callable[[str], Sized], text: str, context: int) -> None:
+    """Refuse text of over twice the context, at a cost that follows the context and not the text.
+
+    Encoding takes hundreds of bytes for each character, so the tokens are counted piece by piece. The margin
+    is for the few tokens that each cut adds: only the whole text's ids say whether a shorter one fits.
+    """
+    if len(text) <= max(context, _PIECE_CHARS):
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        count += len(encode(text[start : start + _PIECE_CHARS]))
+        if count > 2 * context:
+            raise PromptTooLong(
+                f"{len(text):,} characters, far more than the model's context of {context} tokens"
+            )

@@ -1,7 +1,7 @@
 """Converts between text and ids with a model's own tokenizer."""
 
+import hashlib
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,6 @@ from workers.model.architecture import one_line
 from workers.text.chat import ChatRenderer
 from workers.text.response_templates import ResponseTemplate, infer_response_template, markup_tokens
 from workers.text.token_texts import UNKNOWN, TokenTexts
-
-log = logging.getLogger(__name__)
 
 _DECODE_CONTEXT = 4  # tokens before the new ones that are decoded with them
 _PROBE = "Unsplittable words, aren't they?\n\n  x = [12.5] </end>"
@@ -48,10 +46,17 @@ class Tokenizer:
         if self._loaded and self._loaded.eos_token_id is not None:
             self.stop_ids.add(self._loaded.eos_token_id)
         self.fingerprint = None
+        self.template_fingerprint = None
+        self._users_template: ResponseTemplate | None = None
+        self._own_template: ResponseTemplate | None = None
+        self._own_template_problem: str | None = None
         if self._loaded:
             self.fingerprint = fingerprint(self._loaded.get_vocab(), self._loaded.added_tokens_decoder)
-        self._users_template: ResponseTemplate | None = None
-        self._own_template = _own_response_template(self._loaded) if self._loaded else None
+            self.template_fingerprint = _template_fingerprint(self._loaded)
+            try:
+                self._own_template = _own_response_template(self._loaded)
+            except ValueError as error:
+                self._own_template_problem = one_line(error)
         self._skipped_ids = self._find_skipped_ids() if self._loaded else None
         self.token_texts = TokenTexts(self._decode_token if self._texts_add_up() else lambda _: UNKNOWN)
 
@@ -71,7 +76,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encode text without adding special tokens."""
-        return list(self._require_loaded().encode(text, add_special_tokens=False))
+        return list(self._require_loaded().encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: list[int], after: list[int], special: bool = False) -> str | None:
         """Return the text that `ids` add to `after`. Decoded alone, they could lose a leading space."""
@@ -89,6 +94,11 @@ class Tokenizer:
 
     def response_template(self, chat_template: str | None = None) -> ResponseTemplate | None:
         """Return how replies are marked up. See `TokenizerLike`."""
+        if self._own_template_problem and not self._users_template:
+            raise InvalidRequest(
+                f"the replies of {self._name} cannot be parsed, as its response template is not usable "
+                f"({self._own_template_problem}); start the workers with --response-template"
+            )
         if chat_template and self._loaded and not self._users_template:
             return _inferred_response_template(self._loaded, chat_template) or self._own_template
         return self._users_template or self._own_template
@@ -104,7 +114,8 @@ class Tokenizer:
             token.content: id for id, token in self._loaded.added_tokens_decoder.items() if token.special
         }
         special |= zip(self._loaded.all_special_tokens, self._loaded.all_special_ids, strict=False)
-        kept = {special[token] for token in markup_tokens(special, self.response_template())} - self.stop_ids
+        template = self._users_template or self._own_template
+        kept = {special[token] for token in markup_tokens(special, template)} - self.stop_ids
         return set(special.values()) - kept if kept else None
 
     def _decode_token(self, token: int) -> str:
@@ -139,17 +150,31 @@ def has_vocabulary(tokenizer: Any) -> bool:
     return len(tokenizer) > len(tokenizer.all_special_tokens) + 2
 
 
+def _template_fingerprint(tokenizer: Any) -> str:
+    """Hash what decides a prompt's ids beside the vocabulary: the chat template, and special tokens."""
+    added = tokenizer.get_added_vocab()
+    parts = [tokenizer.chat_template, added, tokenizer.special_tokens_map, tokenizer.encode(_PROBE)]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
 def _own_response_template(tokenizer: Any) -> ResponseTemplate | None:
-    """Return the checkpoint's response template, or else one that fits its chat template."""
-    if spec := getattr(tokenizer, "response_template", None):
-        try:
-            return ResponseTemplate(spec)
-        except ValueError as error:
-            log.warning("the checkpoint's response template is not used: %s", error)
+    """Return the checkpoint's response template, unless one that fits its chat template replaces it.
+
+    Raises `ValueError` if the checkpoint's is not usable, and we do not know the model's format either.
+    """
     chat_template = tokenizer.chat_template or ""
     if isinstance(chat_template, dict):  # one by each name, such as `default` and `tool_use`
         chat_template = "".join(chat_template.values())
-    return _inferred_response_template(tokenizer, chat_template)
+    inferred = _inferred_response_template(tokenizer, chat_template)
+    if not (spec := getattr(tokenizer, "response_template", None)):
+        return inferred
+    try:
+        own = ResponseTemplate(spec)
+    except ValueError:
+        if inferred and inferred.has_calls:
+            return inferred
+        raise
+    return inferred if inferred and inferred.replaces(own) else own
 
 
 def _inferred_response_template(tokenizer: Any, chat_template: str) -> ResponseTemplate | None:

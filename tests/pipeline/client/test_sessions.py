@@ -35,19 +35,6 @@ class Noting(Generate):
         return await super().handle(job)
 
 
-class ReleasedGroup(Group):
-    turn: None = None
-
-
-class Released(Noting):
-    """A worker from before jobs had a `turn`."""
-
-    job_type = ReleasedGroup
-
-    def report(self):
-        return self.engine.report()
-
-
 @asynccontextmanager
 async def session_on(url, run, **options):
     async with Connection(url, run) as connection:
@@ -158,26 +145,6 @@ async def test_a_miss_is_no_evidence_of_any_workers_health(url, run):
     assert (first._health._failures, first._queue.refuted, second._health.proven) == (1, 0, False)
 
 
-async def test_turns_are_plain_jobs_beside_a_released_worker(url, run):
-    roles = Released(), Noting()
-    async with serving(url, run, *roles), session_on(url, run) as session:
-        await joined(url, run, 2)
-        await turn(session, [*await turn(session, [1] * 100), 2])
-        assert "retried" not in (await state(url, run))["counts"]
-    assert sorted(roles[0].received + roles[1].received) == [100, 106]
-
-
-async def test_a_turn_ends_well_when_only_a_released_worker_is_left(any_url, run):
-    released = Released()
-    async with session_on(any_url, run) as session:
-        async with serving(any_url, run, Noting()):
-            await joined(any_url, run, 1)
-            history = await turn(session, [1] * 100)
-        async with serving(any_url, run, released, lease=0.4):
-            await turn(session, [*history, 2])
-    assert released.received == [106]
-
-
 async def test_a_bad_turn_raises_its_own_error_and_the_session_goes_on(fake_url, run):
     role = Noting()
     role.engine.tokenizer.max_model_len, role.engine.tokenizer.vocab_size = 110, 256
@@ -219,7 +186,7 @@ def test_a_prefix_is_the_longest_and_is_restored_exactly_or_not_at_all(sent, els
     named = client.turn_for(prompt)
     shared = [size for size in range(len(prompt)) if any(ids[:size] == prompt[:size] for ids in sent)]
     assert named.prefix_tokens == max(shared, default=0)
-    assert client.prefix_of(named) == prompt[: named.prefix_tokens]
+    assert client.prefix_of(named).tolist() == prompt[: named.prefix_tokens]
     assert other.prefix_of(named) in (None, prompt[: named.prefix_tokens])
 
 

@@ -1,15 +1,22 @@
 """Chats through the real templates of the installed `trl`. The oracle is plain transformers."""
 
+import asyncio
 import copy
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from pipeline import InvalidRequest
+from pipeline import InvalidRequest, Pipeline, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.chat import ChatOptions
+from tests.support.serving import serving
+from workers.engine.stub import StubEngine
+from workers.roles.generate import Generate
+from workers.roles.reference import Reference
+from workers.text import template_process
 from workers.text.tokenizer import Tokenizer
 from workers.validation import encode_prompt
 
@@ -118,6 +125,9 @@ def test_past_thinking_may_be_dropped(render):
     [
         ("qwen3", [*QUESTION, turn("human", "river")], {}, r"messages\[1\], whose role is 'human'"),
         ("qwen3", [turn("user", [{"type": "image_url"}])], {}, r"messages\[0\]: .* 'image_url'"),
+        ("qwen3", [turn("user", {"type": "image", "url": "a.png"})], {}, "the type 'image'"),
+        ("qwen3", [turn("user", [{"type": "text", "text": "See", "image": "a.png"}])], {}, "field 'image'"),
+        ("qwen3", [{**QUESTION[0], "images": ["a.png"]}], {}, r"messages\[0\]: the field 'images'"),
         ("qwen3", [turn("user", [{"type": "text"}])], {}, "each part of content"),
         ("qwen3", calling('{"a": '), {}, r"messages\[1\]: the arguments of 'half' are not valid JSON"),
         ("qwen3", calling("[1]"), {}, "not a JSON object"),
@@ -159,3 +169,79 @@ async def test_a_jobs_options_reach_the_template_or_are_refused(tokenizer, oracl
     assert job.prompt_ids == tokenizer.encode(oracle("qwen3", QUESTION, tools=TOOLS))
     with pytest.raises(InvalidRequest, match="tools needs chat messages"):
         await encode_prompt(tokenizer, make_job("Name a river.", tools=TOOLS))
+
+
+@pytest.mark.slow
+def test_every_real_template_gives_what_it_gives_in_transformers(tokenizer, oracle, tiny):
+    variables = AutoTokenizer.from_pretrained(tiny()).special_tokens_map
+    thought = {**turn("assistant", "Nile."), "reasoning_content": "Hmm."}
+    chats = [([*QUESTION, thought, *QUESTION], None), (calling({"a": 10**30}, "Wait."), TOOLS)]
+    compared = 0
+    for path in (Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"):
+        for messages, tools in chats:
+            try:
+                expected = oracle(path.stem, messages, tools=tools)
+            except Exception:
+                continue
+            keywords = {"tools": tools, "add_generation_prompt": True, **variables}
+            assert template_process.run_template(path.read_text(), messages, **keywords) == expected
+            compared += 1
+    assert compared > 100
+
+
+@pytest.mark.parametrize("code", ["messages.append(1)", "messages[0].pop('role')", "messages[0].__class__()"])
+def test_a_template_stays_in_the_sandbox(tokenizer, code):
+    with pytest.raises(InvalidRequest, match="unsafe"):
+        tokenizer.render_chat(QUESTION, ChatOptions(chat_template="{{ " + code + " }}"))
+
+
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        (ENDLESS, "did not end within"),
+        ("{{ 9 ** (9 ** 9) > 1 }}", "did not end within"),
+        ("{% if messages[0].content == 'Name a river.' %}" + ENDLESS + "{% endif %}", "did not end within"),
+        ("{{ messages[0].role * 10 ** 10 }}", "more than 2 GiB"),
+        ("{{ messages[0].role * 10 ** 7 }}", "far more than the chat has"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_a_template_that_passes_a_limit_is_the_jobs_fault(tokenizer, render, monkeypatch, text, error):
+    monkeypatch.setattr(template_process, "_CPU_SECONDS", 1.0)
+    with pytest.raises(InvalidRequest, match=error):
+        tokenizer.render_chat(QUESTION, ChatOptions(chat_template="{{ messages[0].content }}" + text))
+    assert "Name a river." in render("qwen3", QUESTION)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", [Generate, Reference])
+async def test_a_worker_fails_the_jobs_of_an_endless_template_and_goes_on(
+    tokenizer, url, run, monkeypatch, role
+):
+    monkeypatch.setattr(template_process, "_CPU_SECONDS", 2.0)
+    engine = StubEngine()
+    engine.tokenizer = tokenizer
+    given = {"completions": ["Nile."]} if role is Reference else {"sampling": Sampling(max_tokens=2)}
+    async with serving(url, run, role(engine), lease=1.0), Pipeline(url, run) as pipe:
+        templates = [ENDLESS + role.__name__] * 100 + [template("qwen3")]
+        jobs = [pipe.generate(QUESTION, chat_template=text, timeout=100, **given) for text in templates]
+        *failures, good = await asyncio.gather(*jobs, return_exceptions=True)
+    assert {type(failure) for failure in failures} == {InvalidRequest}
+    assert "did not end" in str(failures[0])
+    assert good.samples[0].token_ids
+
+
+@pytest.mark.slow
+def test_a_template_process_that_was_killed_is_replaced(render):
+    text = render("qwen3", QUESTION)
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    victims = [child for child in children if template_process.__name__ in child.cmdline()]
+    assert victims
+    for victim in victims:
+        victim.kill()
+        victim.wait()
+    assert render("qwen3", QUESTION) == text
