@@ -322,8 +322,10 @@ def _turn_so_far(tokenizer: TokenizerLike, template: ResponseTemplate, prompt_id
 
 
 def _with_ids(functions: list[Function], prompt_ids: list[int], token_ids: list[int]) -> list[Reply]:
-    draw = hashlib.sha256(json.dumps([prompt_ids, token_ids]).encode()).hexdigest()[:20]
+    # The prompt's length and its end tell turns apart. All of it would make an episode's cost quadratic.
+    turn = [len(prompt_ids), prompt_ids[-256:], token_ids]
+    digest = hashlib.sha256(json.dumps(turn).encode()).hexdigest()[:20]
     return [
-        {"id": f"call_{draw}{index}", "type": "function", "function": function}
+        {"id": f"call_{digest}{index}", "type": "function", "function": function}
         for index, function in enumerate(functions)
     ]

@@ -19,6 +19,7 @@ MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, Rec
 
 _TYPED_FORMATS = ("json", "python-call-list")  # their syntax tells a string from a number
 _FIRST_CHARACTER = re.compile(r"\s*(.?)")
+_IN_CODE = re.compile(r"(?<=`)(?<![^\s(]`)")  # behind a backtick that opens inline code
 _JSON_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"?')
 _SEMICOLON = re.compile(r";\s*")  # between JSON calls that have no closing delimiter
 _JSON_TYPES = {
@@ -32,7 +33,9 @@ _JSON_TYPES = {
 
 
 def is_prose(field: Field, opener: Match, *, finished: bool) -> bool:
-    """Return whether an opening delimiter is only named in the text, with no call behind it."""
+    """Return whether an opening delimiter is only named: it is inline code, or no call follows it."""
+    if _IN_CODE.match(opener.string, opener.start()):
+        return True
     if field.content not in _TYPED_FORMATS or field.content_args or opener.groupdict():
         return False
     first = _FIRST_CHARACTER.findall(opener.string, opener.end(), opener.end() + 256)[0]

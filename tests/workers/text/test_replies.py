@@ -222,7 +222,7 @@ class TestTags:
         return reply.get("reasoning_content"), reply["content"], calls(reply)
 
     def test_prose_may_name_the_tags_of_a_call(self, tokenizers, family, call):
-        prose = "I put it in <tool_call></tool_call>, so after `<tool_call>`:"
+        prose = "I put it in <tool_call></tool_call>, as in `<tool_call>{...}` or `<tool_call><function=f>`:"
         parsed = self.parse(tokenizers, family, f"{prose}</think>{prose}\n{call}\nSee </tool_call>.")
         assert parsed == (prose, f"{prose}\n\nSee </tool_call>.", [("forecast", {"days": 3})])
 
@@ -373,7 +373,7 @@ def test_call_ids_are_a_function_of_the_draw(tokenizers):
 def test_any_text_streams_to_its_whole_reply(tokenizers, family):
     pieces = [*FAMILIES[family]["special"], CALL, XML_CALL, " ", "\n", "a", "é", "<", "{", "}", "analysis"]
     pieces += ["final", " to=functions.f", "<|start|>assistant", '{"name": "f", "parameters": {}}']
-    pieces += [";", '"', "<function=f>", "</function>", "<|channel|>analysis<|message|>", " " * 300]
+    pieces += ["`", ";", '"', "<function=f>", "</function>", "<|channel|>analysis<|message|>", " " * 300]
     rng = random.Random(0)
     for _ in range(40):
         text = "".join(rng.choices(pieces, k=rng.randrange(9)))
@@ -441,6 +441,16 @@ def test_a_checkpoints_own_template(tmp_path):
     assert reply == {"role": "assistant", "reasoning_content": "3", "content": "7"}
 
 
+def test_a_known_format_is_read_the_same_in_a_checkpoint_that_has_a_template_for_it(tmp_path):
+    folder = save_scripted(tmp_path, [], real_template("qwen3_coder"))
+    file = tmp_path / "tokenizer_config.json"
+    fields = {"tool_calls": {"open": "<tool_call>", "close": "</tool_call>"}, "content": {}}
+    template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"response_template": template}))
+    reply = parse(Tokenizer(folder), xml_call(code="  </tool_call>"))
+    assert calls(reply) == [("forecast", {"code": "  </tool_call>"})]
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
@@ -449,6 +459,7 @@ def test_a_checkpoints_own_template(tmp_path):
         ('{"fields": {"content": {}}}', "start_anchor"),
         ('{"start_anchor": "a", "fields": {"content": {"close_pattern": 3}}}', "pattern"),
         ('{"start_anchor": "a", "fields": {"answer": {}}}', "'answer'"),
+        ('{"start_anchor": "a", "fields": {"tool_calls": {"content": "json"}}}', "needs 'open'"),
     ],
 )
 def test_a_bad_response_template_is_refused(tmp_path, text, problem):
