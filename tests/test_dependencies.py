@@ -16,7 +16,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 REQUIRED = PROJECT["dependencies"]
 OPTIONAL = [requirement for extra in EXTRAS.keys() - {"dev"} for requirement in EXTRAS[extra]]
-CUDA = ROOT / "workers/model/backends/cuda"  # imported only for a model on a GPU
+# These are imported only for a model on a GPU, and only once `require` has found their extra.
+EXTRA_OF = {ROOT / "workers/model/backends/cuda": "triton", ROOT / "workers/rewards/formulas.py": "math"}
 
 OWN_PACKAGES = {"pipeline", "workers", "tests", "benchmarks", "examples"}
 # vLLM, Atropos and the Agents SDK are imported by scripts that run in environments of their own.
@@ -57,7 +58,9 @@ def undeclared(source, requirements):
 @pytest.mark.parametrize("folder", ["pipeline", "workers"])
 def test_the_source_imports_only_declared_distributions(folder):
     found = {
-        path: undeclared(path.read_text(), REQUIRED + (EXTRAS["triton"] if path.parent == CUDA else []))
+        path: undeclared(
+            path.read_text(), REQUIRED + EXTRAS.get(EXTRA_OF.get(path) or EXTRA_OF.get(path.parent), [])
+        )
         for path in (ROOT / folder).rglob("*.py")
     }
     assert found

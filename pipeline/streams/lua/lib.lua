@@ -36,7 +36,8 @@
 --   pacing_lease   string  present while a trainer that bounds staleness is alive
 --   had_workers    string  present once a paced stage has had a worker, so only a data loss removes it
 --   recovering     string  present for two heartbeats after a worker finds that Redis has lost its data
---   publishers     zset    publisher -> when its report, in the hash info:publishers, expires
+--   publishers     zset    the one publisher -> when its report, in the hash info:publishers, expires
+--   experiment     string  the name by which a publisher on a new Redis finds its old versions in the store
 --   first_version  string  the first version of the latest publisher
 --   commits:TRAINER    zset    the ids that a trainer with checkpoints committed most recently
 --   keeper:CHECKPOINT  string  the rank whose states list the ids of the checkpoint that all resumed from
