@@ -10,6 +10,7 @@ from pipeline.client.jobs import make_job, route_for
 from pipeline.protocol.errors import UniformRewards
 from pipeline.protocol.summary import Summary
 from pipeline.runtime.tasks import first_of
+from workers.episodes.recorder import Recorder
 from workers.rewards import verl
 from workers.rewards.columns import columns
 from workers.rewards.results import CallLog, read_grades
@@ -104,6 +105,12 @@ async def test_verls_metrics_are_not_summed(tmp_path):
     without, scored = await rewarded(f"{tmp_path}/mine.py:grade", job)
     assert "needs the key 'score'" in without.reward_error
     assert scored.reward == 1
+
+
+@pytest.mark.parametrize(("parts", "reward"), [({"score": 1, "length": 812}, 1), ({"a": 1, "b": 2}, 3)])
+def test_an_agents_dict_is_read_as_a_functions(parts, reward):
+    sample = Recorder(tokenizer=None).sample(parts)
+    assert (sample.reward, sample.rewards) == (reward, parts)
 
 
 def test_one_score_for_a_whole_group_is_refused():
