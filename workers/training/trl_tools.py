@@ -11,12 +11,12 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from pipeline import Group, Sample
+from pipeline import Group, PromptTooLong, Sample
 from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.samples import Chat
 from pipeline.runtime.extras import require
 from workers.episodes.environment import as_text, error_result, is_parts
-from workers.text.protocol import TokenizerLike
+from workers.text.protocol import TokenizerLike, check_text_size
 from workers.training import trl_internals
 
 Steps = Generator[Future[Any], None, None]
@@ -58,7 +58,12 @@ class ToolRollout:
 
             results: Chat = []
             yield from self._call_tools(reply["tool_calls"], results)
-            ids = trl_internals.tool_result_ids(self._trainer, with_text_content(results))
+            shown = with_text_content(results)
+            try:
+                check_text_size(self._tokenizer.encode, "".join(one["content"] for one in shown), context)
+            except PromptTooLong:
+                return
+            ids = trl_internals.tool_result_ids(self._trainer, shown)
             length = len(self.completion_ids) + len(ids)
             if length > max_tokens or len(self.prompt_ids) + length >= context:
                 return

@@ -205,6 +205,16 @@ async def test_the_importance_correction_weighs_the_gradient(train_on_workers, t
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+async def test_a_huge_result_ends_its_rollout_unencoded(train_on_workers, tmp_path, monkeypatch):
+    model = save_scripted(tmp_path / "model", CALL, real_template("qwen2_5"))
+    monkeypatch.setattr(Door, "error", ValueError("dark " * 800_000))
+    monkeypatch.delattr("trl.GRPOTrainer._get_tool_suffix_ids")
+    seen = await train_on_workers(model, 400, environment_factory=Door)
+    assert list(map(len, seen["ids"])) == [len(CALL) + 1] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 async def test_an_outage_in_a_tool_is_not_trained_on(train_on_workers, tmp_path, monkeypatch):
     model = save_scripted(tmp_path / "model", CALL, real_template("qwen2_5"))
     monkeypatch.setattr(Door, "error", ConnectionError("away"))
