@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS
@@ -17,6 +18,7 @@ from workers.model.gpu_memory import loading_within_share
 from workers.rewards.source import NO_TEXT, Grade
 from workers.text.chat import ChatRenderer
 from workers.text.messages import normalize
+from workers.text.protocol import check_text_size
 from workers.text.tokenizer import has_vocabulary, load_tokenizer
 
 _DEFAULT_STEP_TOKENS = 8192
@@ -127,7 +129,9 @@ class _Encoder:
             text, add_special_tokens = self._chat.render(whole, DEFAULT_CHAT_OPTIONS, False), False
         else:
             raise InvalidRequest(f"the reward model {self._name} has no chat template, so it reads only text")
-        ids = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        encode = partial(self._tokenizer.encode, verbose=False)
+        check_text_size(partial(encode, add_special_tokens=False), text, self._max_length)
+        ids = list(encode(text, add_special_tokens=add_special_tokens))
         if not 0 < len(ids) <= self._max_length:
             raise InvalidRequest(
                 f"the prompt and the sample have {len(ids)} tokens, "

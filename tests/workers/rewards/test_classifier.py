@@ -3,6 +3,7 @@
 import asyncio
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -161,3 +162,14 @@ def test_run_weighs_a_classifier_beside_a_function(model, tmp_path):
     samples = json.loads(rollstream("run", tmp_path / "in.jsonl", "-o", "-", *flags).stdout)["samples"]
     assert [sample["rewards"]["helpful"] for sample in samples] == plain_scores(model, CHAT, TEXTS)
     assert samples[0]["reward"] == 1 + 0.5 * samples[0]["rewards"]["helpful"]
+
+
+async def test_a_huge_sample_is_refused_without_encoding_all_of_it(model):
+    source = ClassifierSource(model, device="cpu")
+    tokenizer = source._encoder._tokenizer
+    job = make_job("River: ", completions=["Nile " * 800_000])
+    with patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+        async with running(source):
+            [grade] = await source.grade(job, job.samples)
+    assert grade.error
+    assert 0 < sum(len(call.args[0]) for call in encode.call_args_list) < 400_000
