@@ -23,6 +23,7 @@ from workers.episodes.recorder import Outcome, Recorder, TurnPrompt
 from workers.text.messages import normalize
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import check_tools, parse_reply
+from workers.text.template_process import TemplateOverLimit
 from workers.validation import check_length
 
 _GENERATE_ATTEMPTS = 3
@@ -146,7 +147,10 @@ class Turns:
         self._min_version = max([self._min_version, *(span.version for span in drawn.versions)])
 
     def _prompt(self, request: TurnRequest) -> TurnPrompt:
-        prompt = self._recorder.prompt(request.messages, request.options)
+        try:
+            prompt = self._recorder.prompt(request.messages, request.options)
+        except TemplateOverLimit as error:  # the job chose the template, so the agent cannot mend it
+            raise GenerationFailed(str(error)) from None
         check_tools(self._tokenizer, request.options)
         check_length(self._tokenizer.max_model_len, len(prompt.ids), 1)
         return prompt

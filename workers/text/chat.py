@@ -83,6 +83,8 @@ class ChatRenderer:
             text = self._apply(messages, options, conventions, add_generation_prompt)
             text.encode()  # JSON text can spell half of a surrogate pair, which no tokenizer takes
             return text
+        except TemplateOverLimit as error:
+            raise TemplateOverLimit(f"{subject} failed: {error}") from None
         except PipelineError:
             raise
         except Exception as error:  # the template's, or from a value that it cannot take
@@ -133,8 +135,6 @@ class ChatRenderer:
         def shows(messages: Chat, conventions: _Conventions) -> bool:
             try:
                 text = self._apply(messages, ChatOptions(chat_template=template), conventions, False)
-            except TemplateOverLimit:
-                raise
             except TemplateFailed:
                 return False
             return marker in text and f": {marker!r}}}" not in text  # the latter ends the repr of a dict

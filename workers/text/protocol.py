@@ -10,6 +10,7 @@ from workers.text.response_templates import ResponseTemplate
 from workers.text.token_texts import TokenTexts
 
 _PIECE_CHARS = 1 << 14
+_OVERLAP_CHARS = 1 << 10  # more than any token has
 
 
 class TokenizerLike(Protocol):
@@ -55,15 +56,16 @@ class TokenizerLike(Protocol):
 def check_text_size(encode: Callable[[str], Sized], text: str, context: int) -> None:
     """Refuse text of over twice the context, at a cost that follows the context and not the text.
 
-    Encoding takes hundreds of bytes for each character, so the tokens are counted piece by piece. The margin
-    is for the few tokens that each cut adds: only the whole text's ids say whether a shorter one fits.
+    Encoding takes hundreds of bytes for each character, so the tokens are counted piece by piece. That count is
+    not exact, hence the margin: only the whole text's ids say whether a shorter one fits.
     """
     if len(text) <= max(context, _PIECE_CHARS):
         return
     count = 0
     for start in range(0, len(text), _PIECE_CHARS):
-        count += len(encode(text[start : start + _PIECE_CHARS]))
-        if count > 2 * context:
+        overlap = text[max(start - _OVERLAP_CHARS, 0) : start]  # so that a token on a cut counts once
+        count += len(encode(overlap + text[start : start + _PIECE_CHARS])) - len(encode(overlap))
+        if count > 2 * context + _OVERLAP_CHARS:
             raise PromptTooLong(
                 f"{len(text):,} characters, far more than the model's context of {context} tokens"
             )

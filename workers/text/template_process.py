@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pipeline.protocol.errors import WorkerError
+from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.runtime.child import python
 
 _CPU_SECONDS = 10.0  # of processor time, so that a busy host fails no job
@@ -29,10 +29,10 @@ _PROCESSES = 2  # the second starts only when the first is busy
 
 
 class TemplateFailed(Exception):
-    """The template raised an error, or passed a limit."""
+    """The template raised an error."""
 
 
-class TemplateOverLimit(TemplateFailed):
+class TemplateOverLimit(InvalidRequest):
     """The template passed a limit."""
 
 
