@@ -10,6 +10,7 @@ from pipeline.protocol.samples import Chat
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.samples import new_sample
 from workers.text.protocol import TokenizerLike, check_text_size
+from workers.text.response_templates import ResponseTemplate
 
 _MAX_TOKEN_CHARS = 256  # text that is only encoded need not fit the context, but for one of such tokens
 _INLINE_CHARS = 20_000  # longer text, and any chat, is encoded on a thread, so that the event loop stays free
@@ -71,11 +72,14 @@ def text_settings(tokenizer: TokenizerLike) -> WorkerInfo:
         template = None
     return WorkerInfo(
         chat_template=tokenizer.template_fingerprint,
-        response_template=hashlib.sha256(template.delimiters.encode()).hexdigest()[:12]
-        if template
-        else "none",
+        response_template=template_digest(template),
         stop_tokens=",".join(map(str, sorted(tokenizer.stop_ids))),
     )
+
+
+def template_digest(template: ResponseTemplate | None) -> str:
+    """Return a name for a response template, or for having none, by which workers are compared."""
+    return hashlib.sha256(template.delimiters.encode()).hexdigest()[:12] if template else "none"
 
 
 def check_ids(vocab_size: int, ids: list[int]) -> None:

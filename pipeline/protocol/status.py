@@ -36,6 +36,9 @@ class WorkerInfo(ConsumerInfo):
     model: str | None = None
     fingerprint: str | None = None  # of the model's weights as it loaded them
     tokenizer: str | None = None  # the fingerprint of the vocabulary
+    chat_template: str | None = None  # a hash of it, and of the special tokens
+    response_template: str | None = None  # a hash of its fields
+    stop_tokens: str | None = None
     device: str | None = None
     dtype: str | None = None
     backend: str | None = None  # the code that runs the model

@@ -40,6 +40,9 @@ _MUST_MATCH = {
     "reward_digest": "reward, as its code differs",
     "agent_digest": "agent, agent's code or --max-turns",
     "hidden_dtype": "dtype",
+    "chat_template": "chat template",
+    "response_template": "response template",
+    "stop_tokens": "set of stop tokens",
 }
 
 

@@ -89,10 +89,7 @@ class _AgentClock:
 class Attempt:
     """Serves one run of the agent, from the start of its process to its end."""
 
-    def __init__(
-        self, job: Group, turns: Turns, saved: SavedEpisode, *, max_turns: int, timeout: float
-    ) -> None:
-        self._job = job
+    def __init__(self, turns: Turns, saved: SavedEpisode, *, max_turns: int, timeout: float) -> None:
         self._turns = turns
         self._saved = saved
         self._max_turns = max_turns
@@ -123,8 +120,7 @@ class Attempt:
 
     async def chat(self, request: ChatRequest, headers: RetryHeaders) -> Group:
         """Answer a request of the agent's. An SDK's retry gets the answer to the request that it repeats."""
-        turn = TurnRequest.of(request, self._job)
-        digest = turn.digest()
+        turn, digest = self._turns.read(request)
         answer = _find_retried(self._answers[digest], headers) or self._start_answer(turn, digest, headers)
         answer.waiters += 1
         try:

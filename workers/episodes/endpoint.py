@@ -13,7 +13,8 @@ from aiohttp.typedefs import Handler
 from pydantic_core import from_json
 
 from pipeline.files.vocabulary import Vocabulary
-from pipeline.gateway.error_replies import error_body, error_message
+from pipeline.gateway.bodies import BodyReader
+from pipeline.gateway.error_replies import error_body, error_message, error_status
 from pipeline.gateway.openai import finished_response, model_list
 from pipeline.gateway.openai_chat import ChatFormatter, ChatRequest
 from pipeline.gateway.token_names import TokenNamer
@@ -75,10 +76,11 @@ class Endpoint:
             raise InvalidRequest(f"--episode-host: cannot listen on {host}: {error.strerror}") from None
         self._url = url_of(self._socket, host)
         self._routes: dict[str, _Route] = {}
+        self._bodies = BodyReader(_MAX_BODY)
         self.closed = False  # true before any agent can notice
 
     async def run(self) -> None:
-        app = web.Application(client_max_size=_MAX_BODY, middlewares=[_errors_as_json])
+        app = web.Application(middlewares=[_errors_as_json])
         app.router.add_post("/{episode}/v1/chat/completions", self._chat)
         app.router.add_get("/{episode}/v1/models", self._models)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
@@ -113,7 +115,11 @@ class Endpoint:
 
     async def _chat(self, http: web.Request) -> web.Response:
         self._authorize(http)
-        request = ChatRequest.parse(_parse_body(await http.read()))
+        try:
+            raw = await self._bodies.read(http.content.iter_any(), http.content_length or 0)
+        except PipelineError as error:
+            return web.json_response(error_body(error.code, str(error)), status=error_status(error))
+        request = ChatRequest.parse(_parse_body(raw))
         route = self._authorize(http)  # the episode may have ended while the body came
         retries = http.headers.get("x-stainless-retry-count", "0")
         turn = await route.chat(request, RetryHeaders(retries != "0", http.headers.get("Idempotency-Key")))
@@ -134,7 +140,7 @@ def _parse_body(raw: bytes) -> dict[str, object]:
         raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")
-    limits.check_plain(body, limits.MESSAGE_BYTES)
+    limits.check_plain({**body, "messages": None}, limits.MESSAGE_BYTES)  # `Turns` checks the new messages
     return body
 
 

@@ -86,7 +86,7 @@ class EpisodeRunner:
         self, job: Group, index: int, saved: SavedEpisode, policy: Policy, turns: Turns
     ) -> End:
         options = self._options
-        attempt = Attempt(job, turns, saved, max_turns=options.max_turns, timeout=options.timeout)
+        attempt = Attempt(turns, saved, max_turns=options.max_turns, timeout=options.timeout)
         async with self._slots, AsyncExitStack() as stack:
             process = await stack.enter_async_context(self._processes.start())
             access = stack.enter_context(self._endpoint.open(policy, attempt.chat))

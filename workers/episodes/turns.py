@@ -47,7 +47,6 @@ class TurnRequest:
     @staticmethod
     def of(request: ChatRequest, job: Group) -> "TurnRequest":
         """Combine an agent's request with its job. The agent may only lower `max_tokens`, and add stops."""
-        normalize(request.messages)  # refuses a malformed message
         asked = request.sampling()
         given = job.sampling
         if asked.n != 1:
@@ -67,13 +66,6 @@ class TurnRequest:
         kwargs = (job.chat_template_kwargs or {}) | (options.chat_template_kwargs or {})
         options = replace(options, chat_template=job.chat_template, chat_template_kwargs=kwargs or None)
         return TurnRequest(request.messages, options, Sampling(**dict(given) | changes))
-
-    def digest(self) -> str:
-        """Return a hash of what the agent chose."""
-        limits = self.sampling.max_tokens, self.sampling.stop, self.sampling.stop_token_ids
-        options = self.options.tools, self.options.chat_template_kwargs, self.options.continue_final_message
-        text = json.dumps([self.messages, options, limits], sort_keys=True, default=repr)
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 class Turns:

@@ -25,7 +25,7 @@ from workers.episodes.runner import EpisodeOptions, EpisodeRunner
 from workers.episodes.sequences import share_prompt
 from workers.text.protocol import TokenizerLike
 from workers.text.response_templates import ResponseTemplate
-from workers.validation import check_uniform_part, drop_if_uniform
+from workers.validation import check_uniform_part, drop_if_uniform, template_digest, text_settings
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,11 @@ class Episodes(Role[Group]):
             await self._sessions.close()
 
     def report(self) -> WorkerInfo:
-        info = WorkerInfo(model=self._agent, agent_digest=self._runner.digest)
+        info = WorkerInfo(
+            model=self._agent,
+            agent_digest=self._runner.digest,
+            response_template=template_digest(self._response_template),
+        )
         if not self._policy:
             return info | WorkerInfo(problem="it waits for a generate worker's tokenizer")
         return info | WorkerInfo(tokenizer=self._policy.tokenizer.fingerprint)
@@ -148,6 +152,13 @@ class Episodes(Role[Group]):
             raise ModelRefused(f"{self._model} has another tokenizer than {name}, which this run serves")
         if self._response_template:
             tokenizer.use_response_template(self._response_template)
+        ours = text_settings(tokenizer)
+        for field in ("chat_template", "stop_tokens"):
+            if getattr(served, field) not in (None, getattr(ours, field)):
+                raise ModelRefused(
+                    f"{self._model or name} here differs from {name}, which this run serves, in its "
+                    f"{field.replace('_', ' ')}; give a chat template of your own with --chat-template"
+                )
         vocabulary = (
             await asyncio.to_thread(load_vocabulary, self._model or name) if served.tokenizer else None
         )

@@ -56,7 +56,7 @@ class TokenizerLike(Protocol):
 def check_text_size(encode: Callable[[str], Sized], text: str, context: int) -> None:
     """Refuse text of over twice the context, at a cost that follows the context and not the text.
 
-    Encoding takes hundreds of bytes for each character, so the tokens are counted piece by piece. That count is
+    Encoding takes hundreds of bytes for each character, so the tokens are counted piece by piece. That is
     not exact, hence the margin: only the whole text's ids say whether a shorter one fits.
     """
     if len(text) <= max(context, _PIECE_CHARS):

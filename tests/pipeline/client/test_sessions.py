@@ -187,7 +187,7 @@ def test_a_prefix_is_the_longest_and_is_restored_exactly_or_not_at_all(sent, els
     shared = [size for size in range(len(prompt)) if any(ids[:size] == prompt[:size] for ids in sent)]
     assert named.prefix_tokens == max(shared, default=0)
     assert client.prefix_of(named).tolist() == prompt[: named.prefix_tokens]
-    assert other.prefix_of(named) in (None, prompt[: named.prefix_tokens])
+    assert other.prefix_of(named) in (None, client.prefix_of(named))
 
 
 async def test_a_worker_forgets_its_least_recent_session_when_it_has_too_many_ids():

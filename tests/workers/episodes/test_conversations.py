@@ -61,7 +61,7 @@ class Conversation:
         self.journal = InMemory(bytes(self.journal.records), 1)
         [saved] = self.journal.episodes()
         self.turns = Turns(JOB, 0, saved, tokenizer=self.episode.tokenizer, session=self.model)
-        self.attempt = Attempt(JOB, self.turns, saved, max_turns=100, timeout=60)
+        self.attempt = Attempt(self.turns, saved, max_turns=100, timeout=60)
 
     async def replay(self):
         self.start_attempt()

@@ -63,7 +63,7 @@ def test_the_recorder_hashes_and_encodes_each_message_a_fixed_number_of_times(mo
     recorder, messages = Recorder(tokenizer), []
     for _ in range(100):
         messages.append(user("more"))
-        prompt = recorder.prompt(messages, ChatOptions())
+        prompt = recorder.prompt(list(messages), ChatOptions())
         messages.append({"role": "assistant", "content": "x"})
         recorder.record(prompt, Sample(token_ids=list(b"x"), text="x"), messages[-1])
     assert len(hashed) <= 2 * len(messages)
