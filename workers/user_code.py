@@ -57,7 +57,8 @@ def describe(error: BaseException) -> str:
 def _import_file(path: Path) -> ModuleType:
     """Import a file, which may import the files beside it. It never hides an installed module of its name."""
     folder = str(path.parent)
-    if path.stem.isidentifier() and path.stem not in sys.modules and not util.find_spec(path.stem):
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules
+    if is_free and (not (found := util.find_spec(path.stem)) or found.origin == str(path)):
         name = path.stem
         sys.path.insert(0, folder)
     else:

@@ -1,5 +1,7 @@
 """Every error that Rollstream raises. A class's `code` is its name on the wire and in output rows."""
 
+import errno
+import traceback
 from typing import ClassVar, Literal
 
 from pydantic import ValidationError
@@ -24,6 +26,7 @@ _CONNECTION_ERRORS = {
     "WriteTimeout",
     "gaierror",
 }
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
 class PipelineError(Exception):
@@ -200,8 +203,15 @@ def is_outage(error: BaseException) -> bool:
     """Return whether an exception from a user's code, or one that caused it, says that a service is away."""
     if isinstance(error, BaseExceptionGroup):
         return any(is_outage(member) for member in error.exceptions)
-    if isinstance(error, Unavailable) or any(
-        cls.__name__ in _CONNECTION_ERRORS for cls in type(error).__mro__
+    if isinstance(error, BrokenPipeError | TimeoutError) and _came_through_http(error):
+        return True
+    if isinstance(error, BrokenPipeError):  # a sample's own program, which has closed its input
+        return False
+    names = {cls.__name__ for cls in type(error).__mro__}
+    if (
+        isinstance(error, Unavailable)
+        or names & _CONNECTION_ERRORS
+        or getattr(error, "errno", 0) in _NO_ROUTE
     ):
         return True
     for holder in error, getattr(error, "response", None):
@@ -210,6 +220,11 @@ def is_outage(error: BaseException) -> bool:
             return status == 429 or 500 <= status < 600
     cause = error.__cause__ or getattr(error, "reason", None)  # urllib's URLError has a `reason`
     return isinstance(cause, BaseException) and cause is not error and is_outage(cause)
+
+
+def _came_through_http(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(("http.", "urllib", "aiohttp")) for module in modules)
 
 
 def explain(error: ValidationError) -> str:

@@ -48,9 +48,9 @@ class Health:
         self._refuted_before = self._refuted
         self.outage.record_success()
 
-    def record_failure(self, error: str) -> None:
+    def record_failure(self, error: str, *, stays_proven: bool) -> None:
         """Count a job that failed, maybe by this worker's fault."""
-        self.proven = False
+        self.proven &= stays_proven
         self._failures += 1
         self._last_error = error
         if self.set_aside and time.monotonic() >= self._probe_at:
@@ -92,10 +92,10 @@ class Outage:
 
     @property
     def patience(self) -> float:
-        """How many more seconds a job may wait for the service."""
-        if self._stalled_at is None or self._quiet_seconds > _OUTAGE_GAP_SECONDS:
-            return self._timeout
-        return max(0.0, self._timeout - (time.monotonic() - self._stalled_at))
+        """How many seconds a job may wait for the service: none, once it has been away for that long."""
+        is_stalled = self._stalled_at is not None and self._quiet_seconds <= _OUTAGE_GAP_SECONDS
+        away = time.monotonic() - (self._stalled_at or 0) if is_stalled else 0
+        return self._timeout if away < self._timeout else 0
 
     @property
     def max_jobs(self) -> float:

@@ -210,24 +210,31 @@ class RunningJobs(Generic[M]):
         """Queue a job's failure, unless this worker is at fault and another may yet do the job."""
         # A split session cannot go on elsewhere. Its client opens a new one.
         may_move = error.fault == "worker" and is_group_stage(self._role.stage) and not running.last_error
-        if may_move and await self._reject(running, error, self._queue.max_attempts, progressed=False):
+        if may_move and await self._reject(running, error):
             return
         outcome = replace(running.delivery, code=error.code, message=_message(error))
         self._history.add(outcome, running.job)
         self._outcomes.put_nowait(outcome)
 
     async def _try_elsewhere(self, running: RunningJob, error: PipelineError, progressed: bool) -> None:
-        if await self._reject(running, error, _USER_CODE_TRIES, progressed=progressed):
+        if await self._reject(running, error, in_user_code=True, progressed=progressed):
             raise _Rejected
         running.last_error = _message(error)
 
     async def _reject(
-        self, running: RunningJob, error: PipelineError, max_proven: int, *, progressed: bool
+        self,
+        running: RunningJob,
+        error: PipelineError,
+        *,
+        in_user_code: bool = False,
+        progressed: bool = False,
     ) -> bool:
         """Give a job that failed here back to the queue. Returns False if it has no try left."""
         health = self._health
         proven = health.proven
-        health.record_failure(_message(error, 300))
+        # Where bad samples are common, no worker would stay proven, and each sample would visit them all.
+        is_bad_sample = in_user_code and (progressed or running.delivery.pinned)
+        health.record_failure(_message(error, 300), stays_proven=is_bad_sample)
         patience = None
         if isinstance(error, Unavailable):
             health.outage.record_error(_message(error, 300), held=len(self), progressed=progressed)
@@ -235,7 +242,7 @@ class RunningJobs(Generic[M]):
         try:
             return await self._queue.reject(
                 running.delivery,
-                max_proven=max_proven,
+                max_proven=_USER_CODE_TRIES if in_user_code else self._queue.max_attempts,
                 proven=proven,
                 set_aside=health.set_aside,
                 progressed=progressed,

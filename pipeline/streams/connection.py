@@ -163,8 +163,9 @@ class Connection:
 
     async def _check_eviction(self) -> None:
         """Refuse a server that evicts keys. A `volatile` policy does too, as many of ours have an expiry."""
-        policy = (await self._info("memory")).get("maxmemory_policy", "noeviction")
-        if policy != "noeviction":
+        memory = await self._info("memory")
+        policy = memory.get("maxmemory_policy", "noeviction")
+        if policy != "noeviction" and memory.get("maxmemory") != 0:
             raise RedisUnavailable(
                 f"Redis at {self.address} evicts keys when it is full ({policy}), which loses jobs; "
                 "set its maxmemory-policy to noeviction"

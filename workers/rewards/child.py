@@ -10,6 +10,7 @@ import inspect
 import socket
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -122,4 +123,6 @@ def _main(name: str, timeout: float, sock: socket.socket, activity: Activity) ->
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], float(sys.argv[2]), socket.socket(fileno=int(sys.argv[3])), Activity(int(sys.argv[4])))
+    name, timeout, socket_fd, activity_fd = sys.argv[1:]
+    with suppress(ConnectionError):  # the worker was killed
+        _main(name, float(timeout), socket.socket(fileno=int(socket_fd)), Activity(int(activity_fd)))

@@ -4,7 +4,7 @@ A function may compare the samples of a call, and nothing shows whether it does.
 only finds out whether that sample makes the function fail. The rewards come from one call on all the others.
 
 A sample is blamed only if it fails twice while a control, a call that has succeeded before, still does.
-If the control fails too, something that the function needs is away.
+If the control fails alike, something that the function needs is away.
 """
 
 import asyncio
@@ -80,11 +80,12 @@ class FunctionSource:
         return results
 
     async def _try_once(self, job: Group, calls: list[list[Sample]], *, isolate: bool) -> list[_Result]:
-        """Make the calls. If some fail and so does the control, those count as an outage."""
+        """Make the calls. Those that fail count as an outage if the control fails in the same way."""
         results = await all_of(*(self._call(job, samples, isolate=isolate) for samples in calls))
-        has_error = any(isinstance(one, CallError) and not one.is_outage for one in results)
-        if has_error and self._control and isinstance(await self._call(*self._control), CallError):
-            return [replace(one, is_outage=True) if isinstance(one, CallError) else one for one in results]
+        if self._control and any(isinstance(one, CallError) and not one.is_outage for one in results):
+            control = await self._call(*self._control)
+            if isinstance(control, CallError):
+                return [_as_outage(one, control) for one in results]
         return results
 
     async def _call(self, job: Group, samples: list[Sample], *, isolate: bool = False) -> _Result:
@@ -92,6 +93,14 @@ class FunctionSource:
         if not isinstance(result, CallError):
             self._control = job, samples
         return result
+
+
+def _as_outage(result: _Result, control: CallError) -> _Result:
+    """Mark an error that the control had too. With another, the function may just not repeat a call."""
+    if not isinstance(result, CallError):
+        return result
+    is_alike = result.message.partition(":")[0] == control.message.partition(":")[0]
+    return replace(result, is_outage=True) if is_alike or control.is_outage else result
 
 
 def _grades(result: _Result, count: int) -> list[Grade]:

@@ -12,9 +12,12 @@ local function charge(job, location)
   redis.call('HINCRBY', run .. 'load:' .. job.reply, 'bytes', location.cost)
 end
 
--- Tells each other worker that failed this job that the job was not at fault.
+-- Tells each other worker that failed this job that the job was not at fault. An outage that this worker met
+-- too says nothing of the others.
 local function refute_failures(entry)
-  for worker in pairs(failed_by(stream, entry)) do
+  local failed = failed_by(stream, entry)
+  if failed[consumer] and redis.call('HEXISTS', run .. 'moved:' .. stream, entry .. ':delay') == 1 then return end
+  for worker in pairs(failed) do
     if worker ~= consumer and redis.call('HEXISTS', run .. 'info:' .. stream, worker) == 1 then
       redis.call('HINCRBY', run .. 'refuted:' .. stream, worker, 1)
     end

@@ -209,6 +209,8 @@ async def test_a_full_redis_takes_only_a_few_megabytes_of_awaited_jobs(server, r
 @pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru"])
 async def test_a_server_that_evicts_is_refused_even_if_it_forbids_config(server, run, policy):
     server.client.config_set("maxmemory-policy", policy)
+    async with Pipeline(server.url, run):  # with no `maxmemory` it is never full
+        server.client.config_set("maxmemory", "1gb")
     server.client.execute_command("ACL", "SETUSER", "default", "-config")
     with pytest.raises(RedisUnavailable, match=f"{policy}.*noeviction"):
         async with Pipeline(server.url, run):

@@ -1,6 +1,10 @@
 """An outage of a service, or a sick host, costs a reward or an agent time and no sample."""
 
 import asyncio
+import errno
+import http.client
+import socket
+import time
 import urllib.error
 
 import aiohttp
@@ -74,7 +78,34 @@ def test_outages_are_told_from_bugs():
         *(caused_by(ConnectionError()), ExceptionGroup("", [KeyError(), ConnectionError()])),
     ]
     bugs = [KeyError("KEY"), FileNotFoundError(), TimeoutError(), status_error(401), caused_by(KeyError())]
+    bugs.append(BrokenPipeError())
+    outages.append(urllib.error.URLError(OSError(errno.EHOSTUNREACH, "")))
     assert [error for error in outages + bugs if is_outage(error)] == outages
+
+
+def test_a_service_that_stays_silent_is_away():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        connection = http.client.HTTPConnection(*silent.getsockname(), timeout=0.05)
+        connection.request("GET", "/")
+        with pytest.raises(TimeoutError) as raised:
+            connection.getresponse()
+        connection.close()
+    assert is_outage(raised.value)
+
+
+@pytest.mark.slow
+async def test_a_lone_job_waits_for_the_whole_deadline(any_url, run):
+    role = Reward(f"{MODULE}:judge", processes=1)
+    async with (
+        Service() as judge,
+        Pipeline(any_url, run) as pipe,
+        serving(any_url, run, role, lease=0.2, outage_timeout=3),
+    ):
+        judge.is_down = True
+        began = time.monotonic()
+        with pytest.raises(Unavailable):
+            await grade(pipe, 1, url=judge.url)
+    assert time.monotonic() - began >= 3
 
 
 @pytest.mark.parametrize("groups", [20, pytest.param(300, marks=pytest.mark.slow)])
