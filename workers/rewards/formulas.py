@@ -40,12 +40,16 @@ _FORMULA_IN_PROSE = re.compile(
 )
 _UNIT = re.compile(
     r"""
-    (?:(?<=[\d})])|(?<=\\circ))(?:\s|~|\\[ ,;])*+
+    (?:
+        (?<=[\d})%π]) | (?<=\\circ) | (?<=\\pi)
+        | (?<=[a-zA-Z])(?<![\\a-zA-Z][a-zA-Z]{2})(?=(?:\s|~|\\[ ,;])*+\\[tm])  # variables, then text
+    )
+    (?:\s|~|\\[ ,;])*+
     (?!(?:\\\w+\{\s*)?(?:[ie]|pi|or|squared|cubed|sin|cos|tan|log|exp)\b)
     (?P<unit>
         (?:/?\\(?:text\w*|mathrm|mbox)\s*\{[^\d{}]+\})+
-        | [ckm]m | kg | ft | mph | lbs? | oz | [ap]\.m\.?
-        | (?<=\s)(?:
+        | [ckm]m | kg | ft | [km]ph | rpm | mpg | kWh | lbs? | hrs | yds | pts | oz | [ap]\.m\.?
+        | (?<=\s)(?!(?:abcd?|def|ijk|uvw|w?xyz|[b-df-hj-np-tv-xz]{3})\b)(?:  # but not a product
             (?P<letters>[mgshL] | m[glL] | [ap]m | [a-zA-Z]{3})
             | [a-zA-Z]{3,}(?:[ /][a-zA-Z]+)* | \([a-zA-Z ]{3,}\)
         )
@@ -54,6 +58,7 @@ _UNIT = re.compile(
     """,
     re.VERBOSE,
 )
+_DIRECTION = re.compile(r"north|south|east|west|left|right|even|odd|profit|loss|increase|decrease")
 _EXPONENT = re.compile(r"(?<=\d)e(?=[-+]?\d)")
 _FACTOR = re.compile(r"(?<![\w^.])(\d+)\s*(?=\(|\\[dt]?binom)")
 _SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
@@ -93,7 +98,8 @@ def is_equivalent(response: str, answer: str) -> bool:
             raise Unreadable
         formula = _response_formula(response)
         # The m of a response's "5m" or "5 m" is a unit or a variable, whichever the answer has.
-        readings = _statement(re.sub(r"(?<=\d)(?=[mgshL]\Z)", " ", formula)), _Statement(formula)
+        spaced = re.sub(rf"(?<=\d)(?=(?:[mgshL]|{re.escape(expected.unit or 'm')})\Z)", " ", formula)
+        readings = _statement(spaced), _Statement(formula)
         return any(_meets(found, expected) for found in dict.fromkeys(readings))
     except math_verify.errors.TimeoutException:
         raise ValueError("math-verify ran out of time") from None
@@ -208,17 +214,24 @@ def _meets(found: _Statement, expected: _Statement) -> bool:
 
 
 def _is_written_otherwise(found: _Statement, expected: _Statement) -> bool:
-    """Return whether the two differ in what parsing drops: spelling, primes, a base, a time or a unit."""
+    """Return whether the two differ in what parsing drops, such as spelling, primes, a base or a unit."""
     sides = found, expected
     words, expected_words = ({*_WORD.findall(side.plain)} for side in sides)
     if any(sorted(one) == sorted(other) for one in expected_words - words for other in words):
         return True
-    if len({len(re.findall(r"(?<=[a-zA-Z'])'(?![a-zA-Z])", side.latex)) for side in sides}) > 1:
+    items, expected_items = (side.plain.split(",") for side in sides)
+    if {*items} == {*expected_items} and sorted(items) != sorted(expected_items):
+        return True
+    formulas = [side.latex for side in sides]
+    if not all("=" in formula for formula in formulas):  # the y' of "y' = 2x" only names the result
+        formulas = [formula.rpartition("=")[2] for formula in formulas]
+    if len({len(re.findall(r"(?<=[a-zA-Z'])'(?![a-zA-Z])", formula)) for formula in formulas}) > 1:
         return True
     features = (
         [set(_BASE.findall(side.latex)) for side in sides],
         [[time.lstrip("0") for time in _TIME.findall(side.latex)] for side in sides],
         [re.findall(r"^(?:[ckm]?m|[km]?g|m?l|ft|[ap]m)$", side.unit.lower()) for side in sides],
+        [_DIRECTION.findall(side.unit.lower()) for side in sides],
         [side.power for side in sides],
     )
     return any(one and other and one != other for one, other in features)

@@ -34,6 +34,7 @@ _DECORATION = re.compile(
     | \^\s?\{?\\circ\}? | °
     | (?:(?<=[a-zA-Z])|(?<=[a-zA-Z]\}))(?:\^(?:-?\d|\{-?\d\})|[²³])   # a unit's power, as in cm^2
     | (?<=[a-zA-Z])_(?:\d+|\{\d+\})                                   # an index, as in x_1
+    | \b(?i:option|choice|answer|part|case|plan)\ [a-z]\ -(?=\ )      # a label, as in Option b - 18
     """,
     re.VERBOSE,
 )
@@ -73,7 +74,12 @@ _OPERATOR_BEFORE = re.compile(
     re.VERBOSE,
 )
 _OPERATOR_AFTER = re.compile(
-    r"\s?(?:\\?(?:pi|sin|cos|tan|log|ln|squared|cubed)\b|π|\\?sqrt|√|\^|[²³]|[-+]\s?[a-z]\b)|i\b"
+    r"""\ ?(?:
+        \\?(?:pi|squared|cubed)\b | π | \\?sqrt | √ | \^ | [²³]
+        | (?![a-z]+\ (?!alpha|beta|theta)[a-z]{3})\\?(?:sin|cos|tan|log|ln)\b  # but not "3 log cabins"
+        | [-+](?!\ [ai]\ (?!(?:is|and|or)\b)[a-z]{2})\ ?[a-z]\b                # nor "72 - a big number"
+    ) | i\b""",
+    re.VERBOSE,
 )
 _IN_LIST = re.compile(r"\d(?:\\?[^\w\s,;])*\s?(?:[,;]|,? and|,? or)\s*(?:\\[()]|[a-z]\s?=\s?)*\Z")
 _CLOSING_BRACKET = re.compile(r"\s*(?:\\right)?(?:[)\]]|\\\})")
