@@ -44,11 +44,18 @@ _JSON_CALLS = {
 # Qwen3.5 and Qwen3-Coder, which at times leave out the outer tags. Values are not escaped, so a closing tag
 # counts only where the next thing is what the format puts there.
 _XML_CALLS = {
-    "open_pattern": r"(?:<tool_call>\s*|(?m:^))<function=(?P<name>[^<>\s]+)>",
+    "open_pattern": (
+        r"(?:<tool_call>\s*|(?m:^)(?="  # without the outer tag, calls that run into prose are an example
+        r"(?:<function=[^<>\s]+>\s*+(?:</function>|<parameter="
+        r"(?:(?!<function=|</parameter>\s*</function>).)*+(?:</parameter>\s*</function>)?)\s*+){1,8}+"
+        r"(?:</?tool_call>|<function=|\Z)"
+        r"))<function=(?P<name>[^<>\s]+)>"
+    ),
     "close_pattern": (
         r"</function>(?<=(?:</parameter>|<function=[^<>\s]+>)\s*</function>)"
         r"\s*+(?:</tool_call>|(?=<function=|<tool_call>)|\Z)"
-        r"(?!(?:(?!<function=).)*?</parameter>\s*</function>)"  # or else this call is quoted in a value
+        # If the end of a call follows, laid out as one, this call is quoted in a value.
+        r"(?!(?:(?!<function=).)*?</parameter>\s*+(?:(?<=\n)</function>|</function>\s*</tool_call>))"
     ),
     "content": "xml-inline",
     "content_args": {

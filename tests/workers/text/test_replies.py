@@ -147,6 +147,21 @@ def xml_call(**arguments):
     return f"<tool_call>\n<function=forecast>\n{parameters}</function>\n</tool_call>"
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("So:\n```\n<function=f>\n<parameter=days>\n4\n</parameter>\n</function>\n```\nOK\n", ""),
+        ("```xml\n<function=f>\n</function>\n<function=g>\n</function>\n```\n", ""),
+        ("Format:\n<function=name> opens a call.\n", ""),
+        ("", "\nI closed it with </parameter></function>"),
+    ],
+)
+@pytest.mark.parametrize("call", [XML_CALL, XML_CALL.removeprefix("<tool_call>\n")])
+def test_prose_about_xml_calls_leaves_the_real_one_whole(tokenizers, before, call, after):
+    reply = parse(tokenizers["qwen3_5_think"], f"</think>\n{before}{call}{after}")
+    assert (reply["content"], calls(reply)) == ((before + after).strip(), [("forecast", {"days": 3})])
+
+
 def json_call(family, arguments):
     call = json.dumps({"name": "forecast", "arguments": arguments})
     header = "<|channel|>commentary to=functions.forecast<|message|>"
