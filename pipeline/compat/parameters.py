@@ -18,8 +18,9 @@ _MAX_FIELDS = 1024  # of one object
 
 # What a route declares never reaches these tables, so they also hold the fields of the other routes.
 _OFF_IF_FALSE = """
-    presence_penalty frequency_penalty min_p top_a logit_bias min_tokens min_new_tokens min_length max_length
-    max_time use_beam_search allowed_token_ids bad_words bad_words_ids suppress_tokens begin_suppress_tokens
+    presence_penalty frequency_penalty min_p top_a top_h logit_bias min_tokens min_new_tokens min_length
+    max_length max_time use_beam_search allowed_token_ids bad_words bad_words_ids
+    suppress_tokens begin_suppress_tokens
     sequence_bias force_words_ids stop_strings eos_token_id penalty_alpha epsilon_cutoff eta_cutoff mirostat
     no_repeat_ngram_size repetition_detection trace_decode_token_ids watermark
     max_output_tokens stop_sequences stop_strs stop_regex_strs
@@ -55,7 +56,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "reasoning": ({}, {"enabled": True}),  # Atropos sends it for every model that thinks
 }
-_UNSUPPORTED_FAMILIES = re.compile(r"^(return|guided)_|_(penalty|budget|embeds)$")
+_UNSUPPORTED_FAMILIES = re.compile(r"^return_|^guided_(?!decoding_backend$)|_(penalty|budget|embeds)$")
 
 
 def refuse_unsupported(fields: Mapping[str, Any]) -> None:

@@ -84,10 +84,15 @@ def _records(batches: Iterable[list[Fields]]) -> Iterator[Record]:
 
 
 def _plain(value: Any) -> Any:
-    """Return a value as data that a job can carry. Dates and decimals become text."""
+    """Return a value as data that a job can carry. Dates, decimals and UTF-8 bytes become text."""
     match value:
-        case None | str() | bytes() | int() | float() | list([int() | float(), *_]):
+        case None | str() | int() | float() | list([int() | float(), *_]):
             return value
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return value
         case dict():
             return {key: _plain(item) for key, item in value.items()}
         case list() | tuple():

@@ -49,16 +49,20 @@ class ChatColumns:
                 raise InvalidRequest(
                     f"{name}: only text is supported; if the model need not see this column, rename it"
                 )
-        if isinstance(prompt, list) and not is_chat(prompt):  # token ids
-            return {"prompt": prompt}
-        options = self._options(filled).given()
         system_columns = self.system_columns(fields)
-        if isinstance(prompt, str) and not self._format.wraps_text:
-            if unused := [*system_columns, *options]:
+        if not (self._format.wraps_text if isinstance(prompt, str) else is_chat(prompt)):
+            if unused := [*system_columns, *self._options(filled, DEFAULT_CHAT_OPTIONS).given()]:
+                needed = "--chat" if isinstance(prompt, str) else "a chat, not token ids"
                 raise InvalidRequest(
-                    f"{unused[0]}: it needs --chat; if the model need not see this column, rename it"
+                    f"{unused[0]}: it needs {needed}; if the model need not see this column, rename it"
                 )
             return {"prompt": prompt}
+        if system_columns and self._format.system and not self._format.system_column:
+            raise InvalidRequest(
+                f"{system_columns[0]}: --system is given too; name this column with --system-column, "
+                "or rename it"
+            )
+        options = self._options(filled, self._format.options).given()
         return {"prompt": self._with_system(prompt, system_columns, filled), **options}
 
     def system_columns(self, fields: Fields) -> list[str]:
@@ -80,9 +84,8 @@ class ChatColumns:
                 raise InvalidRequest(f"the chat has a system message, and the column {column!r} has another")
         return in_chat(prompt, self._format.system)
 
-    def _options(self, filled: Fields) -> ChatOptions:
-        """Return the row's options, with the command's as defaults."""
-        defaults = self._format.options
+    def _options(self, filled: Fields, defaults: ChatOptions) -> ChatOptions:
+        """Return the row's options over `defaults`."""
         variables = json_cell(
             self.as_written(filled.get("chat_template_kwargs")), "chat_template_kwargs", dict
         )

@@ -20,7 +20,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 class TextFile:
     """Opens a file, gzipped or not, as text, any number of times. `head` is the start of its text.
 
-    Error messages call it `name`. Without an `encoding` it is UTF-8, or what its byte-order mark says.
+    Error messages call it `name`. Without an `encoding` it is UTF-8, or what its first four bytes show.
     """
 
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
@@ -31,7 +31,7 @@ class TextFile:
             start = file.read(4)
         if start in _WORKBOOK_MAGIC:
             raise InvalidRequest(f"{name} is a workbook or an archive; save it as CSV")
-        self._encoding = encoding or json.detect_encoding(start[:3])  # from four bytes it would also guess
+        self._encoding = encoding or json.detect_encoding(start)
         with self.open() as text:
             self.head = text.read(_HEAD_CHARACTERS)
         if self.head.count("\0") > _MAX_NULS:

@@ -172,7 +172,8 @@ class Rows:
         if not isinstance(prompt, str | list):
             raise InvalidRequest("the output's row has no prompt")
         meta = meta_of(fields)
-        job = self._chats.job(prompt, meta)
+        is_token_ids = isinstance(prompt, list) and not is_chat(prompt)  # they hold what `meta` gave a chat
+        job = self._chats.job(prompt, {} if is_token_ids else meta)
         if is_chat(job["prompt"]):
             job.update({name: fields[name] for name in CHAT_OPTION_COLUMNS if name in fields})
             if template := self._chat_options.chat_template:

@@ -115,8 +115,20 @@ def test_the_system_column(read):
     first, second, clash = read(records, system_column="system", system="Default.")
     assert [first["prompt"][0]["content"], second["prompt"][0]["content"]] == ["Row.", "Default."]
     assert "has a system message" in clash
+    assert "system: --system is given too" in read(records, system="Default.")[0]
     with pytest.raises(InvalidRequest, match="no column is 'rules'"):
         read(records, system_column="rules")
+
+
+def test_an_outputs_token_ids_keep_their_meta(read):
+    meta = {"system": "Be brief.", "tools": [tool("add")]}
+    [job] = read([{"id": "a", "prompt_ids": [1], "samples": [], "meta": meta}])
+    assert (job["prompt"], job["meta"]) == ([1], meta)
+
+
+def test_binary_cells_are_text_if_they_are_utf8(read):
+    [job] = read([{"id": b"k", "prompt": "é?".encode(), "answer": [b"7"], "blob": b"\xff"}], "in.parquet")
+    assert (job["id"], job["prompt"], job["meta"]) == ("k", "é?", {"answer": ["7"], "blob": b"\xff"})
 
 
 @pytest.mark.parametrize("column", ["system", "System Prompt"])
@@ -131,6 +143,8 @@ def test_a_system_column_is_used_without_a_flag(read, column):
         ({"prompt": QUESTION, "images": [{"bytes": "", "path": "a.png"}]}, "images: only text"),
         ({"prompt": "What is this?", "Image": "a.png"}, "image: only text"),
         ({"prompt_ids": [1], "videos": ["a.mp4"]}, "videos: only text"),
+        ({"prompt_ids": [1], "system": "Be brief."}, "system: it needs a chat"),
+        ({"prompt_ids": [1], "tools": [tool("add")]}, "tools: it needs a chat"),
         ({"prompt": "3 + 4?", "system": "Be brief."}, "system: it needs --chat"),
         ({"prompt": "3 + 4?", "tools": [tool("add")]}, "tools: it needs --chat"),
         ({"prompt": "3 + 4?", "continue_final_message": True}, "continue_final_message: it needs --chat"),

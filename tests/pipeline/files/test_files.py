@@ -66,7 +66,7 @@ def test_every_form_reads_as_the_clean_file(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
         for newline in ("\n", "\r\n", "\r"):
             body = FORMS[name].replace("\n", newline).encode(encoding)
-            named = None if encoding in ("utf-8", "utf-8-sig", "utf-16") else encoding
+            named = None if encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32") else encoding
             assert (
                 read(name, body, encoding=named)
                 == read(f"{name}.gz", gzip.compress(body), encoding=named)
@@ -106,10 +106,9 @@ def test_a_byte_order_mark_is_no_part_of_a_prompt(read):
         ("hi、", "shift_jis"),
         ("こんにちは、 world " * 200, "shift_jis"),
         ("こんにちは、世界 " * 200, "utf-16-le"),
-        ("hi", "utf-32"),
         ("café, 5 €", "cp1252"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_another_encoding_is_refused_until_it_is_named(read, prompt, encoding):
     content = f"{prompt}\n".encode(encoding)

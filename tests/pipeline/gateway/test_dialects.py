@@ -60,6 +60,7 @@ async def test_a_field_that_would_change_the_result_is_refused_by_name_wherever_
         "return_hidden_states": True,
         "session_params": {"id": "earlier"},
         "guided_whitespace_pattern": " ",
+        "top_h": 0.4,
         "temprature": 0.5,
     }
     for place in PLACES:
@@ -97,6 +98,7 @@ async def test_labels_hints_and_neutral_values_pass_and_parameters_are_used(post
     fields = {"user": "me", "split": "train", "metadata": {"a": 1}, "cache_salt": "1", "priority": 3}
     fields |= {"routed_experts_prompt_start": 3, "return_routed_experts": False, "thinking_token_budget": -1}
     fields |= {"reasoning": {"enabled": True}, "documents": None, "min_p": 0.0, "logit_bias": {}}
+    fields |= {"guided_decoding_backend": "xgrammar"}
     for top_k, place in enumerate(PARAMETERS, start=1):
         assert (await post(place, top_k=top_k, **fields)).status_code == 200
         assert client.sampling.top_k == top_k
