@@ -140,6 +140,9 @@ class Fleet:
     @asynccontextmanager
     async def one_rank(self):
         """Resume the trainer with one rank for the block and a while after it, and then with all again."""
+        if self._all_ranks == 1:
+            yield
+            return
         if self.lasts("one rank"):
             self._lasting["one rank"].cancel()
         else:
