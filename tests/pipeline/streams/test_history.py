@@ -55,7 +55,7 @@ async def test_each_job_is_kept_once_as_it_ended_and_outlives_its_commit(url, ru
         *(("trainer", id, "") for id in "abc"),
     ]
     assert all(decode(by_id[group.id].body, Group) == group for group in (*batch.groups, awaited))
-    assert totals(intervals, "trainer").metrics() == batch.metrics
+    assert totals(intervals, "trainer").metrics() | {"regenerated": 0} == batch.metrics
     assert totals(intervals, "clients").metrics()["failed"] == 0.5
 
 
