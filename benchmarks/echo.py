@@ -21,7 +21,7 @@ class Echo(Role):
     def free_slots(self, held):
         return 256 - held
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         return job
 
 

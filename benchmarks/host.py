@@ -14,6 +14,7 @@ from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from workers.engine.model_runner import ModelRunner, StepOutput
 from workers.engine.model_thread import ModelThread
 from workers.engine.native import NativeEngine
@@ -65,7 +66,7 @@ async def step_seconds(engine, runner, num_sequences):
     role = Generate(engine)
     sampling = Sampling(n=GROUP_SIZE, max_tokens=4000, stop=["</answer>"], ignore_eos=True, seed=0)
     jobs = [make_job(ids(PROMPT_TOKENS, group), sampling) for group in range(num_sequences // GROUP_SIZE)]
-    tasks = [asyncio.create_task(role.handle(job)) for job in jobs]
+    tasks = [asyncio.create_task(role.handle(job, JobContext())) for job in jobs]
     while len(runner.clock) <= WARM_UP_STEPS + STEPS:
         done, _ = await asyncio.wait(tasks, timeout=0.05, return_when=asyncio.FIRST_COMPLETED)
         if done:

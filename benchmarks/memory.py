@@ -12,6 +12,7 @@ from benchmarks.harness import MODEL
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.model.loading import quiet
@@ -60,7 +61,7 @@ def scoring(who):
     else:
         engine = NativeEngine(ModelRunner(MODEL, "cpu"))
         job, module = make_job(jobs[0][0], completion_ids=jobs[0][1]), engine.model.module
-        asyncio.run(first_of(Reference(engine).handle(job), engine.run()))
+        asyncio.run(first_of(Reference(engine).handle(job, JobContext()), engine.run()))
     return resident("VmHWM") - before - sum(weight.nbytes for weight in module.parameters())
 
 

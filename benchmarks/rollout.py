@@ -13,6 +13,7 @@ from benchmarks.harness import MODEL, Line, fleet, gap_line, rates, speedup
 from pipeline.client.jobs import make_job
 from pipeline.launch.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.roles.generate import Generate
@@ -80,7 +81,10 @@ async def direct(options):
     role = Generate(NativeEngine(ModelRunner(MODEL, "cpu")))
     engine = asyncio.create_task(role.run())
     async with fleet(GENERATOR) as pipe:
-        contenders = {"ours": Ours(pipe.generate), "direct": Ours(lambda *job: role.handle(make_job(*job)))}
+        contenders = {
+            "ours": Ours(pipe.generate),
+            "direct": Ours(lambda *job: role.handle(make_job(*job), JobContext())),
+        }
         found = await rates(contenders, workloads.short, 8 * options.rounds, workloads.ROLLOUT_WARM_UP)
     await cancel(engine)
     yield speedup("Pipeline against the engine called directly", found["ours"], found["direct"])

@@ -60,7 +60,7 @@ class Filler(Role):
     def free_slots(self, held):
         return _MAX_JOBS - held
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         return fill(self.stage, job)
 
 

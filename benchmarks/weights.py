@@ -21,6 +21,7 @@ from pipeline.client.jobs import make_job
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.runtime.child import scratch_folder
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from pipeline.streams.connection import Connection
 from workers import Publisher
 from workers.engine.model_runner import ModelRunner
@@ -79,7 +80,7 @@ async def weights(options):
             for round, kind in enumerate(["full", "delta"]):
                 train_step(model, optimizer, round)
                 job = make_job(workloads.ids(128, round), Sampling(n=8, max_tokens=2000, ignore_eos=True))
-                decoding = asyncio.create_task(role.handle(job))
+                decoding = asyncio.create_task(role.handle(job, JobContext()))
                 await asyncio.sleep(1.5)
                 held, arrived, gap = await update(publisher, model, engine)
                 await cancel(decoding)
@@ -133,7 +134,7 @@ async def long_decode(folder, model=None, keep_kv=False):
     async with redis_or_private(None) as url, Connection(url, RUN) as connection:
         role = Generate(engine, connection)
         background = [asyncio.create_task(role.run())]
-        decoding = asyncio.gather(*map(role.handle, jobs))
+        decoding = asyncio.gather(*(role.handle(one, JobContext()) for one in jobs))
         while not decoding.done() and not all(job.samples and job.samples[0].token_ids for job in jobs):
             await asyncio.sleep(0.01)
         with scratch_folder() as store, Publisher(store, url, RUN) as publisher:

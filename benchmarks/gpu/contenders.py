@@ -41,9 +41,12 @@ class Ours:
     async def _generate(self, prompts, new_tokens):
         from pipeline import Sampling
         from pipeline.client.jobs import make_job
+        from pipeline.serving.context import JobContext
 
         sampling = Sampling(max_tokens=new_tokens, ignore_eos=True, seed=0)
-        groups = asyncio.gather(*(self._role.handle(make_job(prompt, sampling)) for prompt in prompts))
+        groups = asyncio.gather(
+            *(self._role.handle(make_job(prompt, sampling), JobContext()) for prompt in prompts)
+        )
         await asyncio.wait([groups, self._running], return_when=asyncio.FIRST_COMPLETED)
         if self._running.done():
             self._running.result()  # raises what stopped the engine

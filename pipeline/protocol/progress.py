@@ -59,23 +59,21 @@ def read_records(log: bytes) -> Iterator[Progress]:
     return decode_log(log, Progress)
 
 
-class ProgressLog:
-    """Records what a worker adds to a group. `records` is the whole log, with what earlier workers saved."""
+class ProgressWriter:
+    """Turns what a worker adds to a group into records."""
 
     def __init__(
         self,
         group: Group,
         saved: bytes,
-        new_text: Callable[[Sample, int], str],
-        new_reply: Callable[[Sample, str], dict[str, Any] | None] | None = None,
+        new_text: Callable[[int, Sample, int], str],
+        new_reply: Callable[[int, Sample, str], dict[str, Any] | None] | None = None,
     ) -> None:
         """Extend `group` by the `saved` records.
 
         `new_text` gives the text of a sample that a client may be sent, after so many characters.
-        `new_reply` gives what that text adds to the sample's parsed reply.
+        `new_reply` gives what that text adds to the sample's parsed reply. Both get its index first.
         """
-        self.records = bytearray(saved)
-        self.channel = group.watcher
         self._group = group
         self._new_text = new_text
         self._new_reply = new_reply
@@ -92,11 +90,11 @@ class ProgressLog:
         """How many tokens the log and the job's own samples hold."""
         return sum(self._tokens)
 
-    def update(self) -> None:
-        """Append a record, if the group has new tokens."""
+    def next_record(self) -> bytes:
+        """Return a record of the group's new tokens, which is empty if there are none."""
         samples = self._group.samples
         if sum(len(sample.token_ids) for sample in samples) == self.num_tokens:
-            return
+            return b""
         indices = [
             index
             for index, sample in enumerate(samples)
@@ -110,7 +108,8 @@ class ProgressLog:
             record.prompt_scores = self._group.prompt_scores
             self._prompt_is_due = False
         with suppress(InvalidRequest):  # the job will fail when its result is encoded
-            self.records += encode(record)
+            return encode(record)
+        return b""
 
     def _take_tail(self, index: int) -> Tail:
         sample = self._group.samples[index]
@@ -122,10 +121,10 @@ class ProgressLog:
             setattr(tail, name, None if column is None else column[start:])
         for name in _FLAGS:
             setattr(tail, name, getattr(sample, name))
-        if self.channel:
-            tail.text = self._new_text(sample, self._characters[index])
+        if self._group.watcher:
+            tail.text = self._new_text(index, sample, self._characters[index])
             self._characters[index] += len(tail.text)
-            tail.reply = self._new_reply(sample, tail.text) if self._new_reply else None
+            tail.reply = self._new_reply(index, sample, tail.text) if self._new_reply else None
         return Tail(index=index, start=start, sample=tail)
 
 

@@ -4,6 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
+RELEASE = 3  # counts the releases; the workers of a run are all of one
+
 
 class ConsumerInfo(BaseModel):
     """What a consumer of a stream reports with each heartbeat.
@@ -28,6 +30,7 @@ class WorkerInfo(ConsumerInfo):
     """What a worker reports. Its engine, its role and the worker loop each set their own fields."""
 
     # The process
+    release: int | None = None
     host: str | None = None
     pid: int | None = None
 

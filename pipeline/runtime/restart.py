@@ -8,29 +8,11 @@ from typing import NoReturn
 
 from pipeline.protocol.errors import WorkerError
 from pipeline.runtime.child import Child
+from pipeline.runtime.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
-_HEALTHY_SECONDS = 60.0
-_FIRST_DELAY = 0.5
-_MAX_DELAY = 30.0
-
-
-class Backoff:
-    """Counts a process's crashes in a row, and says how long to wait before each restart."""
-
-    def __init__(self) -> None:
-        self.crashes = 0
-        self.delay = _FIRST_DELAY
-
-    def record_crash(self, uptime: float) -> None:
-        """Count a crash after `uptime` seconds. A process that ran for a minute starts a new count."""
-        if self.crashes and uptime < _HEALTHY_SECONDS:
-            self.crashes += 1
-            self.delay = min(2 * self.delay, _MAX_DELAY)
-        else:
-            self.crashes = 1
-            self.delay = _FIRST_DELAY
+_HEALTHY_SECONDS = 60.0  # a process that ran so long starts a new count of crashes
 
 
 class RestartingChild:
@@ -50,17 +32,17 @@ class RestartingChild:
 
         Cancelling this leaves the child running, so that the caller can choose how to stop it.
         """
-        backoff = Backoff()
+        backoff = Backoff(0.5, 30.0)
         while True:
             started_at = time.monotonic()
             self.child = self._start()
             status = await self.child.wait()
             self.child.kill()  # what it left in its process group
-            backoff.record_crash(uptime=time.monotonic() - started_at)
-            too_many = self._max_crashes is not None and backoff.crashes > self._max_crashes
+            if time.monotonic() - started_at >= _HEALTHY_SECONDS:
+                backoff.reset()
+            delay = backoff.next_delay()
+            too_many = self._max_crashes is not None and backoff.failures > self._max_crashes
             if is_fatal(status) or too_many:
                 raise WorkerError(f"the {self._name} cannot stay up (exit status {status})")
-            log.warning(
-                "the %s ended with status %d; starting another in %g s", self._name, status, backoff.delay
-            )
-            await asyncio.sleep(backoff.delay)
+            log.warning("the %s ended with status %d; starting another in %g s", self._name, status, delay)
+            await asyncio.sleep(delay)

@@ -1,10 +1,27 @@
-"""Runs several awaitables together, and leaves no task behind."""
+"""Runs several awaitables together, and leaves no task behind. Spaces out retries."""
 
 import asyncio
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class Backoff:
+    """Delays that double from `first` to `longest` seconds, over the `failures` since the last reset."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self.failures = 0
+        self._first = first
+        self._longest = longest
+
+    def next_delay(self) -> float:
+        """Count a failure, and return how long to wait after it."""
+        self.failures += 1
+        return min(self._first * 2 ** min(self.failures - 1, 32), self._longest)
+
+    def reset(self) -> None:
+        self.failures = 0
 
 
 async def first_of(*work: Awaitable[Any]) -> Any:

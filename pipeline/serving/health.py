@@ -9,6 +9,7 @@ import math
 import time
 
 from pipeline.protocol.status import WorkerInfo
+from pipeline.runtime.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Health:
         self._last_error = ""
         self._refuted = 0
         self._refuted_before = 0  # at the last success
-        self._probe_interval = _FIRST_PROBE_SECONDS
+        self._probes = Backoff(_FIRST_PROBE_SECONDS, _MAX_PROBE_SECONDS)
         self._probe_at = 0.0
 
     def limit_slots(self, free_slots: int, held: int) -> int:
@@ -54,7 +55,7 @@ class Health:
         self._failures += 1
         self._last_error = error
         if self.set_aside and time.monotonic() >= self._probe_at:
-            self._schedule_probe(min(2 * self._probe_interval, _MAX_PROBE_SECONDS))
+            self._probe_at = time.monotonic() + self._probes.next_delay()
 
     def record_refuted(self, total: int) -> None:
         """Note how many of the jobs that this worker ever failed were completed by others."""
@@ -62,7 +63,8 @@ class Health:
         self._refuted_before = min(self._refuted_before, total)  # Redis may have lost the count
         if not self.set_aside and min(self._failures, total - self._refuted_before) >= _EVIDENCE:
             self.set_aside = True
-            self._schedule_probe(_FIRST_PROBE_SECONDS)
+            self._probes.reset()
+            self._probe_at = time.monotonic() + self._probes.next_delay()
             log.warning("this worker is %s", self.report().problem)
 
     def report(self) -> WorkerInfo:
@@ -70,10 +72,6 @@ class Health:
             return self.outage.report()
         problem = f"set aside, as it fails jobs that other workers complete: {self._last_error}"
         return WorkerInfo(refusing=True, problem=problem)
-
-    def _schedule_probe(self, seconds: float) -> None:
-        self._probe_interval = seconds
-        self._probe_at = time.monotonic() + seconds
 
 
 class Outage:

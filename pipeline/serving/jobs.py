@@ -22,13 +22,11 @@ from pipeline.protocol.errors import (
     Unavailable,
     WorkerError,
 )
-from pipeline.protocol.progress import ProgressLog
 from pipeline.protocol.stages import is_group_stage
-from pipeline.runtime.tasks import cancel, first_of
+from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from pipeline.serving.health import Health
 from pipeline.serving.history import HistoryWriter
-from pipeline.serving.journal import Journal
-from pipeline.serving.prefixes import is_miss
 from pipeline.serving.role import Role
 from pipeline.streams.queue_consumer import Checkpoint, Delivery, QueueConsumer
 
@@ -40,22 +38,20 @@ _REFUSED = -2  # from save.lua, if Redis takes no value of that size
 
 @dataclass(eq=False)
 class RunningJob:
-    """One attempt at a job: its task, and how much of its progress is saved."""
+    """One attempt at a job: its task, and its role's context."""
 
     delivery: Delivery
+    context: JobContext
     task: asyncio.Task[None] = field(init=False)
     decoded: asyncio.Event = field(default_factory=asyncio.Event)  # also set if the task ends first
     job: Message | None = None  # once it is decoded
-    progress: ProgressLog | Journal | None = None
-    saved_bytes: int = 0
     is_too_large: bool = False  # to save any more
-    last_error: str = ""  # set once no other worker will try what failed here
     started_at: float = field(default_factory=time.monotonic)
     saved_at: float = field(default_factory=time.monotonic)
 
 
 class _Unreadable(InvalidRequest):
-    """A message does not validate here. Its producer checked it, so it may come from a newer release."""
+    """A message does not validate here. Its producer checked it, so that may be of a newer release."""
 
     fault = "worker"
 
@@ -85,7 +81,11 @@ class RunningJobs(Generic[M]):
 
     def start(self, delivery: Delivery) -> RunningJob:
         self.abort(delivery)  # an earlier attempt, if this worker lost the job and now has it again
-        running = RunningJob(delivery, saved_bytes=len(delivery.progress))
+        context = JobContext(bytearray(delivery.progress), saved_bytes=len(delivery.progress))
+        running = RunningJob(delivery, context)
+        context.save = partial(self._save_now, running)
+        context.reject = partial(self._try_elsewhere, running)
+        context.is_held = partial(self._queue.surely_holds, delivery)
         running.task = asyncio.create_task(self._run(running))
         running.task.add_done_callback(lambda _: running.decoded.set())
         self._running[delivery.entry] = running
@@ -101,21 +101,20 @@ class RunningJobs(Generic[M]):
         checkpoints: dict[RunningJob, Checkpoint] = {}
         for running in jobs:
             running.saved_at = time.monotonic()
-            if progress := running.progress:
-                channel = None
-                if isinstance(progress, ProgressLog):
-                    progress.update()
-                    channel = progress.channel
-                running.is_too_large |= len(progress.records) > limits.PROGRESS_BYTES
-                if not running.is_too_large and (records := bytes(progress.records[running.saved_bytes :])):
-                    offset = running.saved_bytes
-                    checkpoints[running] = Checkpoint(running.delivery, offset, records, channel)
-                    await asyncio.sleep(0)  # many jobs together take long enough to delay a heartbeat
+            context = running.context
+            if context.collect:
+                context.journal += context.collect()
+            running.is_too_large |= len(context.journal) > limits.PROGRESS_BYTES
+            if not running.is_too_large and (records := bytes(context.journal[context.saved_bytes :])):
+                checkpoints[running] = Checkpoint(
+                    running.delivery, context.saved_bytes, records, context.stream
+                )
+                await asyncio.sleep(0)  # many jobs together take long enough to delay a heartbeat
         lengths = await self._queue.save(list(checkpoints.values()))
         for running, length in zip(checkpoints, lengths, strict=True):
             running.is_too_large |= length == _REFUSED
             if length >= 0:
-                running.saved_bytes = length
+                running.context.saved_bytes = length
 
     async def hand_over(self, jobs: Sequence[RunningJob]) -> None:
         """Stop these jobs, and leave them to the other workers with all their tokens."""
@@ -138,14 +137,11 @@ class RunningJobs(Generic[M]):
         """Run one job. Queue its outcome, or give it up if the role asks for that or is at fault."""
         delivery = running.delivery
         try:
-            result = await self._handle(running)
-            outcome = replace(delivery, body=await encode_async(result), message=running.last_error)
-            if is_miss(result):
-                outcome = replace(outcome, message="the worker lacks the turn's prefix")
-            else:
-                if not running.last_error:
-                    self._health.record_success()
-                self._history.add(outcome, result)
+            result = await self._role.handle(await self._decode(running), running.context)
+            outcome = replace(delivery, body=await encode_async(result), message=running.context.undone)
+            if not running.context.undone:
+                self._health.record_success()
+            self._history.add(outcome, result)
             self._outcomes.put_nowait(outcome)
         except _Rejected:
             pass
@@ -158,58 +154,39 @@ class RunningJobs(Generic[M]):
             if running.task.cancelling():
                 raise
             await self._fail(running, _as_pipeline_error(error, delivery))
+        finally:
+            running.context.save = running.context.reject = None  # a cycle would keep the job in memory
         if self._running.get(delivery.entry) is running:
             del self._running[delivery.entry]
         self.job_ended.set()
 
-    async def _handle(self, running: RunningJob) -> Message:
-        """Return the message with which the job goes on."""
-        delivery = running.delivery
+    async def _decode(self, running: RunningJob) -> M:
         try:
-            job = running.job = await decode_async(delivery.body, self._role.job_type)
-            if delivery.progress:
-                running.progress = await asyncio.to_thread(self._role.resume, job, delivery.progress)
-            else:
-                running.progress = self._role.resume(job, b"")
+            job = running.job = await decode_async(running.delivery.body, self._role.job_type)
         except InvalidRequest as error:
             raise (_Unreadable(error) if type(error) is InvalidRequest else error) from None
         running.decoded.set()
-        result: Message
-        if isinstance(running.progress, Journal):
-            running.progress.is_held = lambda: self._queue.surely_holds(delivery)
-            running.progress.reject = partial(self._try_elsewhere, running)
-            result = await first_of(self._role.handle(job), self._save_journal(running, running.progress))
-        elif running.progress and running.progress.channel:
-            result = await first_of(self._role.handle(job), self._stream(running, running.progress))
-        else:
-            result = await self._role.handle(job)
-        return result
+        return job
 
-    async def _stream(self, running: RunningJob, progress: ProgressLog) -> None:
-        """Save a job often, which sends its tokens to its client. Decoding costs more as the text grows."""
-        while True:
-            await asyncio.sleep(0.05 + progress.num_tokens / 10_000)
-            await self.save([running])
-
-    async def _save_journal(self, running: RunningJob, journal: Journal) -> None:
-        """Save each record at once, as the role waits for that. Records that come meanwhile go together."""
-        while True:
-            await journal.wait_for_unsaved()
-            before = running.saved_bytes
-            await self.save([running])
-            if running.is_too_large:
-                raise TooLarge(
-                    f"the job's saved progress has {len(journal.records):,} bytes, "
-                    f"and Redis takes at most {limits.PROGRESS_BYTES:,}, or its proto-max-bulk-len"
-                )
-            await journal.confirm(running.saved_bytes)
-            if running.saved_bytes == before:  # Redis is full, or the next heartbeat finds the job lost
-                await asyncio.sleep(self._queue.heartbeat_interval)
+    async def _save_now(self, running: RunningJob) -> None:
+        """Save a job whose role waits for that. If it is too large, fail it, whatever the role would do."""
+        context = running.context
+        before = context.saved_bytes
+        await self.save([running])
+        if running.is_too_large:
+            size = f"{len(context.journal):,} bytes; Redis takes at most {limits.PROGRESS_BYTES:,}"
+            await self._fail(
+                running, TooLarge(f"the job's saved progress has {size}, or its proto-max-bulk-len")
+            )
+            self.abort(running.delivery)
+            await asyncio.Future()  # until the cancellation arrives
+        if context.saved_bytes == before:  # the next heartbeat finds the job lost
+            await asyncio.sleep(self._queue.heartbeat_interval)
 
     async def _fail(self, running: RunningJob, error: PipelineError) -> None:
         """Queue a job's failure, unless this worker is at fault and another may yet do the job."""
         # A split session cannot go on elsewhere. Its client opens a new one.
-        may_move = error.fault == "worker" and is_group_stage(self._role.stage) and not running.last_error
+        may_move = error.fault == "worker" and is_group_stage(self._role.stage) and not running.context.undone
         if may_move and await self._reject(running, error):
             return
         outcome = replace(running.delivery, code=error.code, message=_message(error))
@@ -219,7 +196,7 @@ class RunningJobs(Generic[M]):
     async def _try_elsewhere(self, running: RunningJob, error: PipelineError, progressed: bool) -> None:
         if await self._reject(running, error, in_user_code=True, progressed=progressed):
             raise _Rejected
-        running.last_error = _message(error)
+        running.context.undone = _message(error)
 
     async def _reject(
         self,

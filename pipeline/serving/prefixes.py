@@ -4,7 +4,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 
-from pipeline.protocol.base import Message
 from pipeline.protocol.messages import Group
 from pipeline.protocol.turns import SessionHistory, Turn
 
@@ -44,8 +43,3 @@ class PrefixStore:
         history = self._histories.pop(session)
         self._free_tokens += history.num_tokens + _SESSION_TOKENS
         return history
-
-
-def is_miss(result: Message) -> bool:
-    """True if a turn was sent back undone. That says nothing of the health of this worker or any other."""
-    return isinstance(result, Group) and result.turn is not None and result.turn.missed

@@ -6,9 +6,8 @@ from typing import Generic
 
 from pipeline.protocol.base import Message
 from pipeline.protocol.codec import M
-from pipeline.protocol.progress import ProgressLog
 from pipeline.protocol.status import WorkerInfo
-from pipeline.serving.journal import Journal
+from pipeline.serving.context import JobContext
 
 
 class Role(ABC, Generic[M]):
@@ -31,20 +30,12 @@ class Role(ABC, Generic[M]):
         return 0
 
     @abstractmethod
-    async def handle(self, job: M) -> Message:
+    async def handle(self, job: M, context: JobContext) -> Message:
         """Do one job. Cancellation must free all that it used.
 
         A `PipelineError` fails the job, unless it is the worker's fault. That, or any other error, sends
         the job to another worker.
         """
-
-    def resume(self, job: M, saved: bytes) -> ProgressLog | Journal | None:
-        """Extend the job by its `saved` progress, and return the log of what `handle` adds.
-
-        A `ProgressLog` is saved now and then, and a `Journal` at each record. It is None for a role that
-        saves no progress. For a long log it is called on a thread.
-        """
-        return None
 
     def batch_size(self, held: int) -> int:
         """Return how many sequences advance together now, or 0 if the speed should not be measured now."""

@@ -98,7 +98,8 @@ class StragglerWatch:
         if self.yields:
             await self._jobs.hand_over(movable)
         elif peers.any_unmeasured and self._meter.windows and now - self._trial_at > _RETRY_SECONDS:
-            old = [one for one in movable if one.progress and now - one.started_at > _TRIAL_AGE_SECONDS]
+            resumable = [one for one in movable if one.context.collect]
+            old = [one for one in resumable if now - one.started_at > _TRIAL_AGE_SECONDS]
             if old:
                 self._trial_at = now
                 await self._jobs.hand_over(old[-1:])

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Generic
 
@@ -13,14 +14,13 @@ from pipeline.protocol import limits
 from pipeline.protocol.codec import M
 from pipeline.protocol.errors import ModelRefused, RedisUnavailable
 from pipeline.protocol.stages import Stage
-from pipeline.protocol.status import WorkerInfo
+from pipeline.protocol.status import RELEASE, WorkerInfo
 from pipeline.runtime.tasks import cancel, first_of
 from pipeline.serving.health import Health
 from pipeline.serving.history import HistoryWriter
 from pipeline.serving.jobs import RunningJobs
 from pipeline.serving.role import Role
 from pipeline.serving.stragglers import StragglerWatch
-from pipeline.serving.throughput import ThroughputMeter
 from pipeline.streams.connection import Connection
 from pipeline.streams.pacing import take_paced
 from pipeline.streams.queue_consumer import Delivery, QueueConsumer
@@ -32,6 +32,7 @@ _MIN_POLL_SECONDS = 0.01
 _MAX_POLL_SECONDS = 0.25
 _MAX_TAKE = 512  # jobs in one call
 _SHUTDOWN_TIMEOUT = 3.0
+_RATE_HEARTBEATS = 30  # over which the reported rates are averaged
 # The fields of `WorkerInfo` on which all workers of a stage must agree, and what an error calls each.
 _MUST_MATCH = {
     "tokenizer": "tokenizer",
@@ -72,7 +73,7 @@ class Worker(Generic[M]):
         self._stragglers = StragglerWatch(self._queue, role, self._jobs, self._takes_jobs)
         self._draining = asyncio.Event()
         self._stopped = asyncio.Event()
-        self._throughput = ThroughputMeter()
+        self._totals: deque[tuple[float, int, int]] = deque(maxlen=_RATE_HEARTBEATS)  # time, jobs and tokens
 
     def drain(self) -> None:
         """Take no more jobs. Return from `run` when those held are done, or stop when the grace is over."""
@@ -111,7 +112,13 @@ class Worker(Generic[M]):
             self.drain()
 
     async def _serve(self) -> None:
-        if conflict := await self._queue.register(self._report(), _MUST_MATCH):
+        conflict = await self._queue.register(self._report(), _MUST_MATCH)
+        if conflict and conflict.field == "release":
+            raise ModelRefused(
+                f"{conflict.peer} works for run {self._connection.run!r} with another release of Rollstream; "
+                "stop all workers of that release first, and wait one lease"
+            )
+        if conflict:
             raise ModelRefused(
                 f"{conflict.peer} serves {self._stage} in run {self._connection.run!r} with another "
                 f"{_MUST_MATCH[conflict.field]} ({conflict.info.model}); "
@@ -212,5 +219,15 @@ class Worker(Generic[M]):
             self._history.count_tokens(report.tokens)
         if not report.problem:
             report |= self._stragglers.report()
-        rates = self._throughput.update(jobs=self._jobs.finished, tokens=report.tokens)
-        return report | self._health.report() | rates | WorkerInfo(host=socket.gethostname(), pid=os.getpid())
+        process = WorkerInfo(release=RELEASE, host=socket.gethostname(), pid=os.getpid())
+        return report | self._health.report() | self._measure_rates(report.tokens) | process
+
+    def _measure_rates(self, tokens: int) -> WorkerInfo:
+        now = time.monotonic()
+        self._totals.append((now, self._jobs.finished, tokens))
+        then, jobs_then, tokens_then = self._totals[0]
+        seconds = (now - then) or 1
+        return WorkerInfo(
+            jobs_per_second=(self._jobs.finished - jobs_then) / seconds,
+            tokens_per_second=(tokens - tokens_then) / seconds,
+        )

@@ -15,6 +15,7 @@ from redis import exceptions
 
 from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.limits import check_run_name
+from pipeline.runtime.tasks import Backoff
 from pipeline.streams.address import DEFAULT_URL as DEFAULT_URL
 from pipeline.streams.address import SOCKET_TIMEOUT, Address
 from pipeline.streams.client import Client
@@ -40,8 +41,6 @@ _TRANSIENT_MESSAGES = re.compile(
     r"\b(UNBLOCKED|MISCONF|NOREPLICAS|BUSY|READONLY)\b|non local key|cluster is down"
 )
 _TOO_OLD_MESSAGES = re.compile(r"Invalid stream ID|unknown command")
-_MIN_BACKOFF = 0.02
-_MAX_BACKOFF = 0.5
 
 T = TypeVar("T")
 
@@ -103,7 +102,7 @@ class Connection:
         """Call `command` until Redis answers. Raises `RedisUnavailable` if it refuses, or stays down."""
         started = time.monotonic()
         down_since: float | None = None
-        backoff = _MIN_BACKOFF
+        backoff = Backoff(0.02, 0.5)
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
@@ -129,8 +128,7 @@ class Connection:
                 # Python 3.11's `wait_for`, used by redis-py to find the master, can swallow a cancellation.
                 if task.cancelling() > cancellations:
                     raise asyncio.CancelledError
-            await asyncio.sleep(backoff)
-            backoff = min(2 * backoff, _MAX_BACKOFF)
+            await asyncio.sleep(backoff.next_delay())
 
     async def max_memory(self) -> int:
         """Return the server's `maxmemory` in bytes, or 0 if it has none or does not tell."""

@@ -6,6 +6,7 @@ from collections import Counter
 
 from pipeline import Group, Sample
 from pipeline.client.jobs import make_job
+from pipeline.serving.context import JobContext
 from tests.chaos import actors
 from tests.chaos.agent import reward_of
 from tests.support.serving import running, stub_tokens
@@ -33,7 +34,7 @@ async def tokens_without_faults(workload, model):
 
     async with running(NativeEngine(ModelRunner(model, "cpu", cache_gib=0.1))) as engine:
         groups = await asyncio.gather(
-            *(Generate(engine).handle(make_job(*workload.job(n))) for n in range(workload.jobs))
+            *(Generate(engine).handle(make_job(*workload.job(n)), JobContext()) for n in range(workload.jobs))
         )
     return [[sample.token_ids for sample in group.samples] for group in groups]
 

@@ -97,7 +97,7 @@ class Scripted(Role):
     def __init__(self, slots=100):
         self.slots, self.begun, self.cancelled = slots, [], []
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         self.begun.append(job.id)
         try:
             await asyncio.sleep(job.meta.get("seconds", 0))

@@ -11,6 +11,7 @@ import torch
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import ModelRefused
+from pipeline.serving.context import JobContext
 from tests.support.models import ids, save
 from tests.support.serving import running
 from tests.sweep.checkpoints import build
@@ -104,8 +105,8 @@ async def _largest_error(engine, model):
     """Generate for all prompts at once and score the samples. Returns the largest error of any logprob."""
     async with asyncio.timeout(60), running(engine):
         jobs = [make_job(prompt, _SAMPLING) for prompt in _PROMPTS]
-        groups = await asyncio.gather(*map(Generate(engine).handle, jobs))
-        await asyncio.gather(*map(Reference(engine).handle, groups))
+        groups = await asyncio.gather(*(Generate(engine).handle(one, JobContext()) for one in jobs))
+        await asyncio.gather(*(Reference(engine).handle(one, JobContext()) for one in groups))
         # The prompt's own logprobs show a mistake at any position, and not only at the last few.
         scored = await engine.score_prompt(_PROMPTS[-1], top_logprobs=0)
 

@@ -8,6 +8,7 @@ import torch
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.serving.context import JobContext
 from tests.support.models import build, ids, oracle, save
 from tests.support.serving import running
 from tests.triton.replay import RecordedGraph, RecordingPool
@@ -123,7 +124,9 @@ async def test_the_engine_generates_through_graphs(load, pools, tmp_path):
     with mock.patch("workers.engine.model_runner.build_model", return_value=model):
         runner = ModelRunner(str(tmp_path))
     async with running(NativeEngine(runner)) as engine:
-        group = await Generate(engine).handle(make_job(ids(14), Sampling(n=3, max_tokens=5, ignore_eos=True)))
+        group = await Generate(engine).handle(
+            make_job(ids(14), Sampling(n=3, max_tokens=5, ignore_eos=True)), JobContext()
+        )
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.2
     for sample in group.samples:
         expected = oracle(reference, group.prompt_ids, sample.token_ids)

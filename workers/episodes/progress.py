@@ -8,7 +8,7 @@ from pydantic import Field
 from pipeline.protocol.base import Message
 from pipeline.protocol.codec import decode_log, encode
 from pipeline.protocol.samples import EpisodeError
-from pipeline.serving.journal import Journal
+from pipeline.serving.context import JobContext
 from workers.episodes.recorder import Turn
 
 
@@ -48,11 +48,11 @@ class Record(Message):
 class SavedEpisode:
     """All that one episode has saved. Each method that adds to it returns once Redis has the addition."""
 
-    def __init__(self, journal: Journal, index: int, records: list[Record]) -> None:
+    def __init__(self, context: JobContext, index: int, records: list[Record]) -> None:
         self.turns: list[SavedTurn] = []
         self.results: dict[str, bytes] = {}
         self.end: End | None = None
-        self._journal = journal
+        self._context = context
         self._index = index
         for record in records:
             self._apply(record)
@@ -62,16 +62,16 @@ class SavedEpisode:
         record = Record(index=self._index, **event)
         body = encode(record)
         self._apply(record)
-        await self._journal.append(body)
+        await self._context.append(body)
 
     async def recall(self, key: str) -> bytes | None:
         """Return a result of `once`. It waits while the lease is in doubt, as another worker may have one."""
-        await self._journal.wait_until_held()
+        await self._context.wait_until_held()
         return self.results.get(key)
 
     async def flush(self) -> None:
         """Return once Redis has all that was added, even by a caller that was cancelled."""
-        await self._journal.append(b"")
+        await self._context.append(b"")
 
     def _apply(self, record: Record) -> None:
         if record.restart:
@@ -84,16 +84,9 @@ class SavedEpisode:
         self.end = record.end
 
 
-class EpisodeJournal(Journal):
-    """The log of all the episodes of one job."""
-
-    def __init__(self, saved: bytes, num_episodes: int) -> None:
-        super().__init__(saved)
-        self._num_episodes = num_episodes
-        self._records: defaultdict[int, list[Record]] = defaultdict(list)
-        for record in decode_log(saved, Record):
-            self._records[record.index].append(record)
-
-    def episodes(self) -> list[SavedEpisode]:
-        """Return each episode as earlier workers left it."""
-        return [SavedEpisode(self, index, self._records[index]) for index in range(self._num_episodes)]
+def read_episodes(context: JobContext, count: int) -> list[SavedEpisode]:
+    """Return each of a job's episodes as earlier workers left it."""
+    records = defaultdict(list)
+    for record in decode_log(bytes(context.journal), Record):
+        records[record.index].append(record)
+    return [SavedEpisode(context, index, records[index]) for index in range(count)]

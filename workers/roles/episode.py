@@ -6,7 +6,6 @@ import math
 import resource
 import uuid
 from contextlib import suppress
-from weakref import WeakValueDictionary
 
 from pipeline.client.sessions import Sessions
 from pipeline.files.vocabulary import load_vocabulary
@@ -15,12 +14,13 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, first_of
+from pipeline.serving.context import JobContext
 from pipeline.serving.role import Role
 from pipeline.streams.connection import Connection
 from pipeline.streams.status import read_snapshot
 from workers.engine.stub import ByteTokenizer
 from workers.episodes.endpoint import Policy
-from workers.episodes.progress import EpisodeJournal, SavedEpisode
+from workers.episodes.progress import SavedEpisode, read_episodes
 from workers.episodes.runner import EpisodeOptions, EpisodeRunner
 from workers.episodes.sequences import share_prompt
 from workers.text.protocol import TokenizerLike
@@ -57,22 +57,16 @@ class Episodes(Role[Group]):
         self._runner = EpisodeRunner(agent, options)
         self._sessions = Sessions(connection)
         self._policy: Policy | None = None
-        self._journals: WeakValueDictionary[int, EpisodeJournal] = WeakValueDictionary()  # by `id(job)`
         self._max_episodes = options.max_episodes
         self._group_size = options.max_episodes  # of the latest job; until there is one, it takes one job
         self._num_jobs = 0
         self._num_episodes = 0  # the unfinished ones of those jobs
         self._num_errors = 0
 
-    def resume(self, job: Group, saved: bytes) -> EpisodeJournal:
-        journal = self._journals[id(job)] = EpisodeJournal(saved, job.sampling.n)
-        return journal
-
-    async def handle(self, job: Group) -> Group:
+    async def handle(self, job: Group, context: JobContext) -> Group:
         assert self._policy  # it takes no job before
         _check_job(job)
-        journal = self._journals.pop(id(job))
-        episodes = journal.episodes()
+        episodes = await asyncio.to_thread(read_episodes, context, job.sampling.n)
         progress = sum(map(self._runner.count_progress, episodes))
         self._group_size = len(episodes)
         name = uuid.uuid4().hex
@@ -87,7 +81,7 @@ class Episodes(Role[Group]):
         if errors := [error for error in unfinished if error]:
             outage = next((Unavailable(one.message) for one in errors if one.code == Unavailable.code), None)
             progressed = sum(map(self._runner.count_progress, episodes)) > progress
-            await journal.try_elsewhere(outage or WorkerError(errors[0].message), progressed=progressed)
+            await context.try_elsewhere(outage or WorkerError(errors[0].message), progressed=progressed)
             if outage:
                 raise outage
         self._log_errors(job)

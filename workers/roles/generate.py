@@ -1,13 +1,17 @@
 """The generate role: samples each group from the policy."""
 
-from contextlib import aclosing
+import asyncio
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
 
 from pipeline.protocol.errors import Requeue
 from pipeline.protocol.messages import Group
-from pipeline.protocol.progress import ProgressLog
+from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from pipeline.serving.prefixes import PrefixStore
 from pipeline.serving.role import Role
 from pipeline.streams.connection import Connection
@@ -32,8 +36,8 @@ class Generate(Role[Group]):
     def __init__(self, engine: Engine, connection: Connection | None = None) -> None:
         self._engine = engine
         self._prefixes = PrefixStore()
-        self._decoding: dict[int, Group] = {}  # the jobs that have had a token from this worker
-        self._num_preparing = 0  # jobs whose prompts are being encoded, which the engine does not count yet
+        self._decoding: dict[JobContext, Group] = {}  # the jobs that have had a token from this worker
+        self._num_preparing = 0  # jobs that are being resumed or encoded, which the engine does not count yet
         self._text_settings = text_settings(engine.tokenizer)
         self._weights = WeightWatcher(connection, engine.skeleton, engine.swap) if connection else None
 
@@ -41,18 +45,25 @@ class Generate(Role[Group]):
     def version(self) -> int:
         return self._engine.version
 
-    async def handle(self, job: Group) -> Group:
+    async def handle(self, job: Group, context: JobContext) -> Group:
+        with self._preparing():
+            saved = bytes(context.journal)
+            progress = await asyncio.to_thread(self.resume, job, saved) if saved else self.resume(job, saved)
+        context.collect = progress.next_record
+        context.stream = job.watcher
+        complete = partial(self._complete, context=context)
         if job.turn:
-            return await self._prefixes.run_turn(job, job.turn, self._complete)
-        return await self._complete(job)
+            result = await self._prefixes.run_turn(job, job.turn, complete)
+            context.undone = "the worker lacks the turn's prefix" if job.turn.missed else ""
+            return result
+        if job.watcher:
+            return await first_of(complete(job), _stream(progress, context))
+        return await complete(job)
 
-    async def _complete(self, job: Group) -> Group:
+    async def _complete(self, job: Group, context: JobContext) -> Group:
         tokenizer = self._engine.tokenizer
-        self._num_preparing += 1
-        try:
+        with self._preparing():
             await (encode_prompt if job.encode_only else prepare)(tokenizer, job)
-        finally:
-            self._num_preparing -= 1
         if job.encode_only:
             return job
         if job.parse_replies:
@@ -61,7 +72,7 @@ class Generate(Role[Group]):
         await self._wait_for_version(job)
         if job.score_prompt is not None:
             job.prompt_scores = await self._engine.score_prompt(job.prompt_ids, job.score_prompt)
-        await self._generate(job)
+        await self._generate(job, context)
         stop = StopChecker(tokenizer, job.prompt_ids, job.sampling)
         prompt_end = tokenizer.decode(job.prompt_ids[-_TAG_TOKENS:], after=[], special=True) or ""
         for sample in job.samples:
@@ -72,30 +83,26 @@ class Generate(Role[Group]):
                 sample.reply = parse_reply(tokenizer, job.prompt_ids, sample, job.chat_options)
         return job
 
-    def resume(self, job: Group, saved: bytes) -> ProgressLog:
-        streams: dict[int, TextStream] = {}
+    def resume(self, job: Group, saved: bytes) -> ProgressWriter:
+        """Extend a job by its `saved` records, and return the writer of its next ones."""
+        tokenizer = self._engine.tokenizer
+        texts: dict[int, TextStream] = {}
         replies: dict[int, ReplyStream] = {}
 
-        def new_text(sample: Sample, num_sent: int) -> str:
-            key = id(sample)
-            if key not in streams:
-                stop = StopChecker(self._engine.tokenizer, job.prompt_ids, job.sampling)
-                streams[key] = TextStream(stop, num_sent)
-            return streams[key].read(sample.token_ids, finished=bool(sample.finish_reason))
+        def new_text(index: int, sample: Sample, num_sent: int) -> str:
+            if index not in texts:
+                texts[index] = TextStream(StopChecker(tokenizer, job.prompt_ids, job.sampling), num_sent)
+            return texts[index].read(sample.token_ids, finished=bool(sample.finish_reason))
 
-        def new_reply(sample: Sample, text: str) -> Reply | None:
-            key = id(sample)
-            if key not in replies:
-                replies[key] = ReplyStream(self._engine.tokenizer, job.prompt_ids, job.chat_options, Sample())
-            return replies[key].read(sample, text)
+        def new_reply(index: int, sample: Sample, text: str) -> Reply | None:
+            if index not in replies:
+                replies[index] = ReplyStream(tokenizer, job.prompt_ids, job.chat_options, Sample())
+            return replies[index].read(sample, text)
 
-        log = ProgressLog(job, saved, new_text, new_reply if job.parse_replies else None)
-        if job.parse_replies:
-            for sample in job.samples:  # the saved ones
-                replies[id(sample)] = ReplyStream(
-                    self._engine.tokenizer, job.prompt_ids, job.chat_options, sample
-                )
-        return log
+        progress = ProgressWriter(job, saved, new_text, new_reply if job.parse_replies else None)
+        for index, sample in enumerate(job.samples if job.parse_replies else []):  # the saved ones
+            replies[index] = ReplyStream(tokenizer, job.prompt_ids, job.chat_options, sample)
+        return progress
 
     def batch_size(self, held: int) -> int:
         """Count the unfinished samples. While a job waits for its first token, steps are not typical."""
@@ -122,6 +129,14 @@ class Generate(Role[Group]):
         info |= self._text_settings
         return info | self._weights.report() if self._weights else info
 
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        self._num_preparing += 1
+        try:
+            yield
+        finally:
+            self._num_preparing -= 1
+
     def _caught_up(self) -> bool:
         return not self._weights or self._weights.caught_up
 
@@ -134,7 +149,7 @@ class Generate(Role[Group]):
         if waited and not self._engine.free_slots():
             raise Requeue  # waiting jobs take no slot, so more may have gathered here than can start
 
-    async def _generate(self, job: Group) -> None:
+    async def _generate(self, job: Group, context: JobContext) -> None:
         """Extend each unfinished sample in place, so that the worker can save the job at any time."""
         request = GenerateRequest(
             prompt_ids=job.prompt_ids,
@@ -151,10 +166,17 @@ class Generate(Role[Group]):
         try:
             async with aclosing(self._engine.generate(request)) as steps:
                 async for outputs in steps:
-                    self._decoding[id(job)] = job
+                    self._decoding[context] = job
                     _add_outputs(writers, outputs)
         finally:
-            self._decoding.pop(id(job), None)
+            self._decoding.pop(context, None)
+
+
+async def _stream(progress: ProgressWriter, context: JobContext) -> None:
+    """Save a job often, which sends its tokens to its client. Decoding costs more as the text grows."""
+    while True:
+        await asyncio.sleep(0.05 + progress.num_tokens / 10_000)
+        await context.append(progress.next_record())
 
 
 def _add_outputs(writers: dict[int, SampleWriter], outputs: list[TokenOutput]) -> None:

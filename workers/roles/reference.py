@@ -8,6 +8,7 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample, Sampling, Scores
 from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
+from pipeline.serving.context import JobContext
 from pipeline.serving.role import Role
 from workers.engine.protocol import Scorer
 from workers.validation import check_ids, check_length, drop_if_uniform, encode_completion, encode_prompt
@@ -23,7 +24,7 @@ class Reference(Role[Group]):
         self._name = name
         self._engine = engine
 
-    async def handle(self, job: Group) -> Group:
+    async def handle(self, job: Group, context: JobContext) -> Group:
         try:
             return await self._score(job)
         except InvalidRequest as error:

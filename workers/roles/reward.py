@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakValueDictionary
 
 from pipeline.launch.reward_specs import RewardSpec, parse_rewards, reward_identity
 from pipeline.protocol.arrays import as_list
@@ -15,7 +14,7 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, first_of
-from pipeline.serving.journal import Journal
+from pipeline.serving.context import JobContext
 from pipeline.serving.role import Role
 from workers.rewards.combine import set_reward
 from workers.rewards.function_source import FunctionSource
@@ -74,17 +73,11 @@ class Reward(Role[Group]):
         self._model = model
         self._tokenizer: asyncio.Future[TokenizerLike] | None = None
         self._error_count = 0
-        self._journals: WeakValueDictionary[int, Journal] = WeakValueDictionary()  # by `id(job)`
 
-    def resume(self, job: Group, saved: bytes) -> Journal:
-        journal = self._journals[id(job)] = Journal(saved)
-        return journal
-
-    async def handle(self, job: Group) -> Group:
-        journal = self._journals.pop(id(job), None)
+    async def handle(self, job: Group, context: JobContext) -> Group:
         if samples := [sample for sample in job.samples if sample.error is None]:
             await self._decode(job, samples)
-            await self._set_rewards(job, samples, journal)
+            await self._set_rewards(job, samples, context)
             self._check_errors(job, samples)
         check_uniform_part(job, known=self._names)
         drop_if_uniform(job)
@@ -116,23 +109,23 @@ class Reward(Role[Group]):
             self._tokenizer = asyncio.ensure_future(asyncio.to_thread(_load_tokenizer, model))
         return await asyncio.shield(self._tokenizer)
 
-    async def _set_rewards(self, job: Group, samples: list[Sample], journal: Journal | None) -> None:
+    async def _set_rewards(self, job: Group, samples: list[Sample], context: JobContext) -> None:
         """Grade what earlier attempts have not, and leave what fails to another worker if there is one."""
         keys = [f"{spec} {source.digest}" for spec, source in self._sources.items()]
-        saved = _read_grades(journal.records if journal else b"")
+        saved = _read_grades(context.journal)
         sources = zip(self._sources.values(), keys, strict=True)
         by_source = await all_of(*(_regrade(source, job, samples, saved.get(key)) for source, key in sources))
         errors = [grade for grades in by_source for grade in grades if grade.error]
         outage = next((Unavailable(grade.error) for grade in errors if grade.is_outage), None)
-        if errors and journal:
+        if errors:
             news = {
                 key: list(map(asdict, grades))
                 for key, grades in zip(keys, by_source, strict=True)
                 if _count_graded(grades) > _count_graded(saved.get(key, []))
             }
             if news:
-                await journal.append(pack(news))
-            await journal.try_elsewhere(outage or RewardFailed(errors[0].error), progressed=bool(news))
+                await context.append(pack(news))
+            await context.try_elsewhere(outage or RewardFailed(errors[0].error), progressed=bool(news))
         if outage:
             raise outage
         for sample, *grades in zip(samples, *by_source, strict=True):
@@ -180,7 +173,7 @@ def _count_graded(grades: list[Grade]) -> int:
     return sum(not grade.error for grade in grades)
 
 
-def _read_grades(records: bytes | bytearray) -> dict[str, list[Grade]]:
+def _read_grades(records: bytearray) -> dict[str, list[Grade]]:
     """Return the latest saved grades of each source."""
     if not records:
         return {}

@@ -2,6 +2,7 @@
 
 from pipeline.protocol.errors import InvalidRequest, Requeue
 from pipeline.protocol.status import WorkerInfo
+from pipeline.serving.context import JobContext
 from pipeline.serving.role import Role
 from pipeline.streams.connection import Connection
 from workers.engine.model_runner import ModelRunner
@@ -40,7 +41,7 @@ class Split(Role[Open]):
         """Return 1 at most, because the next session's length decides whether another fits."""
         return int(held < self._max_sessions and not self._cache_full)
 
-    async def handle(self, job: Open) -> Open:
+    async def handle(self, job: Open, context: JobContext) -> Open:
         """Reserve a session's KV cache and serve it to its end. Requeue it if the cache is too full now."""
         self._check_model(job)
         check_length(self._model.max_model_len, job.length, 0)

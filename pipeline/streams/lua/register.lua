@@ -1,5 +1,6 @@
 -- Registers a worker, unless it conflicts with a live peer. So of two that conflict, the earlier one stays.
--- Two workers conflict if both report one of the given fields, with different values.
+-- Two workers of a stage conflict if both report one of the given fields, with different values. Two of any
+-- stages conflict if their releases differ.
 -- Returns nil, or the peer's name, its info and the field.
 
 local stream = ARGV[1]
@@ -9,6 +10,11 @@ local info = ARGV[4]
 local FIRST_FIELD = 5
 
 local ours = cjson.decode(info)
+for _, served in ipairs(redis.call('SMEMBERS', run .. 'served')) do
+  local peer = redis.call('ZREVRANGEBYSCORE', run .. 'leases:' .. served, '+inf', now() + 1, 'LIMIT', 0, 1)[1]
+  local peer_info = peer and served ~= RESULTS_STREAM and redis.call('HGET', run .. 'info:' .. served, peer)
+  if peer_info and cjson.decode(peer_info).release ~= ours.release then return { peer, peer_info, 'release' } end
+end
 for _, peer in ipairs(redis.call('ZRANGEBYSCORE', run .. 'leases:' .. stream, now() + 1, '+inf')) do
   local peer_info = redis.call('HGET', run .. 'info:' .. stream, peer) or '{}'
   local theirs = cjson.decode(peer_info)

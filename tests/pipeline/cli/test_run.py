@@ -162,11 +162,11 @@ def test_mistakes_get_one_line(prompts, out, tmp_path):
 
 
 class FailsOnce(Scripted):
-    async def handle(self, job):
+    async def handle(self, job, context):
         if job.id in ("3", "7") and job.id not in self.begun:
             self.begun.append(job.id)
             raise InvalidRequest("not this time")
-        return await super().handle(job)
+        return await super().handle(job, context)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ class OneTurn(Scripted):
         super().__init__()
         self.sessions = Sessions(connection)
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         job.prompt_ids = [*job.prompt_ids, *job.prompt.encode()]
         job.samples = [await self.sessions.open(job.id).generate(job.prompt_ids, job.sampling)]
         return job

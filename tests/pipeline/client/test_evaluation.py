@@ -39,7 +39,7 @@ class FromMeta(Role):
 
     stage, job_type = "reward", Group
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         if "rewards" not in job.meta:
             raise InvalidRequest("no rewards")
         for sample, reward in zip(job.samples, job.meta["rewards"], strict=True):
@@ -58,8 +58,8 @@ def updated(url, run, times):
         def free_slots(self, held):
             return 0 if held else super().free_slots(held)
 
-        async def handle(self, job):
-            result = await super().handle(job)
+        async def handle(self, job, context):
+            result = await super().handle(job, context)
             if (version := self.version + 1) <= times:
                 await announce(url, run, version)
                 await until(lambda: self.version == version)

@@ -57,7 +57,7 @@ async def test_two_thousand_long_groups_are_submitted_without_waiting(any_url, r
 class Filling(Scripted):
     """Makes every sample as long as it may be, with all of its top logprobs."""
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         tokens, top = job.sampling.max_tokens, job.sampling.top_logprobs
         logprobs = numpy.full(tokens, -0.5, numpy.float32)
         sample = Sample(

@@ -30,9 +30,9 @@ class Noting(Generate):
         super().__init__(self.engine)
         self.received = []
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         self.received.append(len(job.prompt_ids))
-        return await super().handle(job)
+        return await super().handle(job, context)
 
 
 @asynccontextmanager
@@ -128,10 +128,10 @@ async def test_a_worker_that_is_busy_with_prefill_takes_its_own_turns_and_no_oth
 
 async def test_a_miss_is_no_evidence_of_any_workers_health(url, run):
     class Failing(Noting):
-        async def handle(self, job):
+        async def handle(self, job, context):
             if 666 in job.prompt_ids:
                 raise NonFinite("NaN")
-            return await super().handle(job)
+            return await super().handle(job, context)
 
     async with session_on(url, run) as session, serving(url, run, Failing()) as (first,):
         await joined(url, run, 1)
@@ -161,9 +161,9 @@ async def test_a_bad_turn_raises_its_own_error_and_the_session_goes_on(fake_url,
 
 async def test_the_turn_of_a_client_that_fell_silent_is_cancelled(any_url, run):
     class Endless(Scripted):
-        async def handle(self, job):
+        async def handle(self, job, context):
             job.meta = {"seconds": 60}
-            return await super().handle(job)
+            return await super().handle(job, context)
 
     role = Endless()
     async with serving(any_url, run, role, lease=0.4), session_on(any_url, run, reply_ttl=0.3) as session:

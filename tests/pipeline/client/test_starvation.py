@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -10,7 +10,6 @@ import pytest
 from pipeline import Pipeline, QueueFull, RedisUnavailable, Sampling
 from pipeline.client import consumer
 from pipeline.protocol.samples import Span
-from pipeline.serving.journal import Journal
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.versions import VersionRegistry
@@ -31,10 +30,10 @@ class Slow(Scripted):
 
     version = 2**30
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         versions = VersionRegistry(self.connection)
         start = now = await versions.current()
-        job = await super().handle(job)
+        job = await super().handle(job, context)
         while job.id == "slow" and now < start + self.steps:
             before = now
             await asyncio.sleep(0.2)
@@ -132,8 +131,8 @@ async def test_groups_that_ran_before_pacing_began_are_generated_again_once(url,
 
 async def test_a_group_that_can_never_be_fresh_ends_as_dropped(any_url, run, monkeypatch):
     class Outrun(Slow):
-        async def handle(self, job):
-            job = await super().handle(job)
+        async def handle(self, job, context):
+            job = await super().handle(job, context)
             await announce(any_url, run, len(self.begun))
             return job
 
@@ -151,17 +150,10 @@ async def test_a_group_that_can_never_be_fresh_ends_as_dropped(any_url, run, mon
 class TenTurns(OneTurn):
     """An episode worker whose agent takes ten turns, and saves each."""
 
-    def __init__(self, connection):
-        super().__init__(connection)
-        self.journals = defaultdict(Journal)
-
-    def resume(self, job, saved):
-        return self.journals[job.id]
-
-    async def handle(self, job):
+    async def handle(self, job, context):
         for _ in range(10):
-            job = await super().handle(job)
-            await self.journals[job.id].append(b"turn")
+            job = await super().handle(job, context)
+            await context.append(b"turn")
         return job
 
 

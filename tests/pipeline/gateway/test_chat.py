@@ -130,9 +130,9 @@ class Released(Generate):
     def report(self):
         return super().report() | WorkerInfo(parses_replies=False)
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         assert not job.parse_replies
-        return await super().handle(job)
+        return await super().handle(job, context)
 
 
 @pytest.mark.parametrize(("role", "problem"), [(Generate, "--response-template"), (Released, "too old")])

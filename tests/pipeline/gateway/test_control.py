@@ -90,8 +90,8 @@ async def test_a_pause_holds_new_jobs_and_can_wait_for_running_ones(any_url, run
     role = Scripted()
     released = asyncio.Event()
 
-    async def handle(job, original=role.handle):
-        job = await original(job)
+    async def handle(job, context, original=role.handle):
+        job = await original(job, context)
         await released.wait()
         return job
 

@@ -366,7 +366,9 @@ def test_metrics(gateway):
 
 async def test_keys_no_workers_a_full_queue_and_a_hang_up(any_url, run):
     role, body = Scripted(), {"prompt": [1]}
-    role.handle = lambda job, handle=role.handle: handle(job.model_copy(update={"meta": {"seconds": 60}}))
+    role.handle = lambda job, context, handle=role.handle: handle(
+        job.model_copy(update={"meta": {"seconds": 60}}), context
+    )
     with Gateway(any_url, run, "--max-jobs=1", "--api-key=sesame") as gateway:
         async with httpx.AsyncClient(base_url=gateway.url, trust_env=False, timeout=30) as http:
             assert (await http.post("/generate", json=body)).status_code == 401

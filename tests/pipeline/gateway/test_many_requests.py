@@ -23,8 +23,8 @@ class Held(Scripted):
     def report(self):
         return WorkerInfo(model="m", context=131_072)
 
-    async def handle(self, job):
-        job = await super().handle(job)
+    async def handle(self, job, context):
+        job = await super().handle(job, context)
         await self.released.wait()
         return job
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Group, Sampling
-from pipeline.protocol.progress import ProgressLog, read_records
+from pipeline.protocol.progress import ProgressWriter, read_records
 from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import SampledToken
 
@@ -13,7 +13,7 @@ SAMPLING = Sampling(n=3, top_p=0.5, top_logprobs=2)
 
 def start(saved=b"", **fields):
     group = Group(id="q", sampling=SAMPLING, **(fields or {"prompt": "hi"}))
-    log = ProgressLog(group, saved, lambda sample, sent: "x" * (len(sample.token_ids) - 1 - sent))
+    log = ProgressWriter(group, saved, lambda _, sample, sent: "x" * (len(sample.token_ids) - 1 - sent))
     group.prompt_ids = group.prompt_ids or [len(saved)]  # as a template may differ on another day
     group.samples = group.samples or [new_sample(SAMPLING) for _ in range(3)]
     return group, log
@@ -27,16 +27,16 @@ def draw(group, index, version=0):
 @given(st.lists(st.sampled_from([0, 1, 2, "version", "save", "move"]), max_size=40))
 def test_a_group_survives_any_number_of_moves(actions):
     group, log = start()
-    version = 0
+    version, saved = 0, b""
     for action in [0, *actions, "move"]:
         if action == "version":
             version += 1
         elif action in ("save", "move"):
-            log.update()
+            saved += log.next_record()
         else:
             draw(group, action, version)
         if action == "move":
-            resumed, log = start(bytes(log.records))
+            resumed, log = start(saved)
             assert resumed == group
             group = resumed
 
@@ -44,14 +44,13 @@ def test_a_group_survives_any_number_of_moves(actions):
 def test_ten_times_the_tokens_take_at_most_ten_times_the_bytes_and_the_prompt_travels_once():
     def log_bytes(tokens, prompt_len):
         group, log = start(prompt_ids=[7] * prompt_len, watcher="0" * 32)
+        saved = b""
         for position in range(tokens):
             draw(group, 0)
             if position % 20 == 19:
-                log.update()
-        assert "".join(record.tails[0].sample.text for record in read_records(bytes(log.records))) == "x" * (
-            tokens - 1
-        )
-        return len(log.records)
+                saved += log.next_record()
+        assert "".join(record.tails[0].sample.text for record in read_records(saved)) == "x" * (tokens - 1)
+        return len(saved)
 
     assert log_bytes(16_000, 1) <= 10 * log_bytes(1600, 1)
     assert log_bytes(1600, 100_000) - log_bytes(1600, 1) < 4 * 100_000 + 20

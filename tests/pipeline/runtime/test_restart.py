@@ -4,17 +4,15 @@ import pytest
 
 from pipeline import WorkerError
 from pipeline.runtime.child import Child
-from pipeline.runtime.restart import Backoff, RestartingChild
+from pipeline.runtime.restart import RestartingChild
+from pipeline.runtime.tasks import Backoff
 
 
-def test_the_delay_doubles_up_to_a_limit_and_a_long_run_resets_it():
-    backoff = Backoff()
-    delays = []
-    for uptime in [1] * 8 + [60, 1]:
-        backoff.record_crash(uptime)
-        delays.append(backoff.delay)
-    assert delays == [0.5, 1, 2, 4, 8, 16, 30, 30, 0.5, 1]
-    assert backoff.crashes == 2
+def test_the_delay_doubles_up_to_a_limit_until_it_is_reset():
+    backoff = Backoff(0.5, 30)
+    assert [backoff.next_delay() for _ in range(2000)][:8] == [0.5, 1, 2, 4, 8, 16, 30, 30]
+    backoff.reset()
+    assert (backoff.next_delay(), backoff.failures) == (0.5, 1)
 
 
 @pytest.mark.expect_log("the thing ended with status 3")

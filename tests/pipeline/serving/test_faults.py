@@ -12,9 +12,11 @@ import pytest
 
 from pipeline import DeadLettered, Pipeline, RedisUnavailable, Sampling, WorkerError
 from pipeline.protocol.errors import EngineDied, ModelRefused
+from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.sockets import free_port
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
+from pipeline.streams.queue_consumer import QueueConsumer
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.chaos.servers import Single
 from tests.support.models import build, ids, oracle, save
@@ -205,7 +207,7 @@ class Fragile(Scripted):
 
     death = None
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         self.death = death = self.death or asyncio.Event()
         await asyncio.sleep(0.05)
         if job.id == "poison":
@@ -268,3 +270,12 @@ def test_a_full_disk_leaves_a_file_that_resumes(any_url, run, tmp_path):
     assert rollstream(*command, cwd=tmp_path).returncode == 0
     rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert sorted(int(row["id"]) for row in rows) == list(range(20))
+
+
+@pytest.mark.parametrize("stage", ["generate", "reward"])
+async def test_a_worker_does_not_join_those_of_another_release(url, run, stage):
+    async with Connection(url, run) as connection:
+        old = QueueConsumer(connection, f"stage:{stage}", lease=30)
+        await old.renew(WorkerInfo())
+        with pytest.raises(ModelRefused, match="another release"):
+            await Worker(connection, Scripted()).run()

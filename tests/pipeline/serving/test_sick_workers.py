@@ -23,9 +23,9 @@ class Sick(Scripted):
         super().__init__()
         self.error = error
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         if not self.error:
-            return await super().handle(job)
+            return await super().handle(job, context)
         self.begun.append(job.id)
         raise self.error.with_traceback(None)
 
@@ -37,8 +37,10 @@ class NewerGroup(Group):
 class Newer(Scripted):
     job_type = NewerGroup
 
-    async def handle(self, job):
-        return Group(id=job.id, prompt_ids=job.prompt_ids, samples=(await super().handle(job)).samples)
+    async def handle(self, job, context):
+        return Group(
+            id=job.id, prompt_ids=job.prompt_ids, samples=(await super().handle(job, context)).samples
+        )
 
 
 async def set_aside(url, run):

@@ -71,10 +71,10 @@ async def test_equal_workers_with_unequal_loads_keep_their_jobs(real_url, run):
 
 
 class SmallCache(Generate):
-    async def handle(self, job):
+    async def handle(self, job, context):
         if len(job.prompt_ids) > 1:
             raise CacheTooSmall("tiny")
-        return await super().handle(job)
+        return await super().handle(job, context)
 
 
 @pytest.mark.slow

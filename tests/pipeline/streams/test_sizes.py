@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import Group, Sample, Sampling
 from pipeline.gateway.run_client import RunClient
-from pipeline.protocol.progress import ProgressLog
+from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.status import TrainerInfo, WorkerInfo
 from pipeline.runtime.tasks import cancel
 from pipeline.streams.connection import Connection
@@ -164,11 +164,12 @@ async def test_a_stream_never_joins_the_tokens_of_two_attempts(real_url, run):
     async def generate(*_, id, watcher):
         for token, length in ((5, 2), (7, 4)):
             group = Group(id=id, prompt_ids=[1], watcher=watcher)
-            log = ProgressLog(group, b"", lambda *_: "")
+            progress = ProgressWriter(group, b"", lambda *_: "")
+            records = b""
             for count in range(1, length + 1):
                 group.samples = [Sample(token_ids=[token] * count)]
-                log.update()
-            client._on_update(bytes(log.records))
+                records += progress.next_record()
+            client._on_update(records)
         return [final]
 
     client.generate = generate

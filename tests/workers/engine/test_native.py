@@ -11,6 +11,7 @@ from pipeline import InvalidRequest, NonFinite, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import CacheTooSmall, Requeue
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from tests.support.models import QUESTION, VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.processes import until
 from tests.support.serving import running
@@ -35,7 +36,7 @@ async def engine(tiny):
 
 
 async def generate(engine, prompt, **sampling):
-    return await Generate(engine).handle(make_job(prompt, Sampling(**{"seed": 1, **sampling})))
+    return await Generate(engine).handle(make_job(prompt, Sampling(**{"seed": 1, **sampling})), JobContext())
 
 
 def tokens(group):
@@ -120,15 +121,15 @@ async def test_bad_ids_and_lengths_are_refused(engine):
     with pytest.raises(InvalidRequest, match="vocabulary"):
         await generate(engine, [VOCAB_SIZE])
     with pytest.raises(InvalidRequest, match="vocabulary"):
-        await Reference(engine).handle(make_job([5], completion_ids=[[VOCAB_SIZE]]))
+        await Reference(engine).handle(make_job([5], completion_ids=[[VOCAB_SIZE]]), JobContext())
     with pytest.raises(PromptTooLong):
         await generate(engine, ids(512))
     with pytest.raises(PromptTooLong):
-        await Reference(engine).handle(make_job(ids(500), completion_ids=[ids(13)]))
+        await Reference(engine).handle(make_job(ids(500), completion_ids=[ids(13)]), JobContext())
 
 
 async def test_text_and_empty_completions_are_scored(tiny, engine):
-    group = await Reference(engine).handle(make_job("ab", completions=["cd", ""]))
+    group = await Reference(engine).handle(make_job("ab", completions=["cd", ""]), JobContext())
     first, empty = group.samples
     assert first.ref_logprobs == pytest.approx(oracle(tiny(), group.prompt_ids, first.token_ids), abs=1e-3)
     assert (len(first.token_ids), empty.ref_logprobs) == (2, [])
@@ -209,7 +210,7 @@ async def test_a_reference_with_another_tokenizer_refuses(engine):
     group = await generate(engine, [5], max_tokens=1)
     assert group.tokenizer
     with pytest.raises(InvalidRequest, match="another tokenizer"):
-        await Reference(engine).handle(group.model_copy(update={"tokenizer": "other"}))
+        await Reference(engine).handle(group.model_copy(update={"tokenizer": "other"}), JobContext())
 
 
 async def test_a_job_that_only_waits_for_cache_is_given_back(tiny):

@@ -17,6 +17,7 @@ from pipeline import InvalidRequest, JobTimeout, Pipeline, PromptTooLong, Sampli
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import EngineDied, ModelRefused
 from pipeline.runtime.sockets import free_port
+from pipeline.serving.context import JobContext
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids, oracle, oracle_rows, plain
 from tests.support.processes import rollstream, until
 from tests.support.serving import serving, state
@@ -252,6 +253,6 @@ async def test_weights_that_another_worker_changed_are_never_served(kit, process
         f"{address}/update_weight_version", json={"new_version": "rollstream-other-1"}, trust_env=False
     )
     with pytest.raises(EngineDied):
-        await Generate(engine).handle(make_job([5], Sampling(max_tokens=2)))
+        await Generate(engine).handle(make_job([5], Sampling(max_tokens=2)), JobContext())
     with pytest.raises(ModelRefused, match="one worker"):
         await serving

@@ -11,6 +11,7 @@ from pipeline import InvalidRequest, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.launch.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from tests.support.models import build, ids, oracle
 from tests.support.processes import until
 from tests.support.serving import running
@@ -27,7 +28,9 @@ def engine_for(name, **options):
 
 
 def generate(engine, prompt, **sampling):
-    return Generate(engine).handle(make_job(prompt, Sampling(seed=1, ignore_eos=True, **sampling)))
+    return Generate(engine).handle(
+        make_job(prompt, Sampling(seed=1, ignore_eos=True, **sampling)), JobContext()
+    )
 
 
 def updated():

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BloomForCausalLM
 from pipeline import NonFinite, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import CacheTooSmall, ModelRefused, WorkerError
+from pipeline.serving.context import JobContext
 from tests.support.models import VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
@@ -32,7 +33,7 @@ def served(name, **options):
 
 async def generate(engine, prompt, **sampling):
     sampling = Sampling(**{"seed": 1, "max_tokens": 6, "ignore_eos": True, **sampling})
-    return (await Generate(engine).handle(make_job(prompt, sampling))).samples
+    return (await Generate(engine).handle(make_job(prompt, sampling), JobContext())).samples
 
 
 async def assert_exact(engine, name, prompt):

@@ -13,20 +13,16 @@ import pytest
 from pipeline import Group, Sample, Sampling
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol.chat import ChatOptions
+from pipeline.serving.context import JobContext
 from tests.workers.episodes.test_templates import FAMILIES, Episode, tokenizer_of  # noqa: F401
 from workers.engine.stop import StopChecker
 from workers.episodes.attempt import Attempt
 from workers.episodes.endpoint import RetryHeaders
-from workers.episodes.progress import EpisodeJournal
+from workers.episodes.progress import read_episodes
 from workers.episodes.turns import Turns
 
 SEEDS = int(os.environ.get("TEST_SEEDS", "1"))
 JOB = Group(id="job", prompt="Hi", sampling=Sampling(max_tokens=1000, seed=1))
-
-
-class InMemory(EpisodeJournal):
-    async def append(self, record):
-        self.records += record
 
 
 class Model:
@@ -53,13 +49,13 @@ class Conversation:
     def __init__(self, episode):
         self.episode = episode
         self.model = Model(episode)
-        self.journal = InMemory(b"", 1)
+        self.context = JobContext()
         self.history = []  # each request, with its reply
         self.start_attempt()
 
     def start_attempt(self):
-        self.journal = InMemory(bytes(self.journal.records), 1)
-        [saved] = self.journal.episodes()
+        self.context = JobContext(bytearray(self.context.journal))
+        [saved] = read_episodes(self.context, 1)
         self.turns = Turns(JOB, 0, saved, tokenizer=self.episode.tokenizer, session=self.model)
         self.attempt = Attempt(self.turns, saved, max_turns=100, timeout=60)
 

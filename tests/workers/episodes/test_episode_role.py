@@ -11,6 +11,7 @@ import pytest
 from pipeline import InvalidRequest, Pipeline, Sampling, WorkerError
 from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import UniformRewards
+from pipeline.serving.context import JobContext
 from tests.support.agents import notes
 from tests.support.processes import rollstream, until
 from tests.support.serving import serving
@@ -32,12 +33,12 @@ class Counting(Generate):
         self.open = asyncio.Event()
         self.open.set()
 
-    async def handle(self, job):
+    async def handle(self, job, context):
         self.turns += 1
         await self.open.wait()
         if job.sampling.max_tokens == 1:
             raise WorkerError("the device is lost")
-        return await super().handle(job)
+        return await super().handle(job, context)
 
 
 def episodes(**options):
@@ -254,10 +255,8 @@ async def test_stored_progress_is_replayed(any_url, run, tmp_path):
     saved = (Path(__file__).parents[2] / "fixtures" / "episode-progress-1.msgpack").read_bytes()
 
     class Resuming(Episodes):
-        def resume(self, job, _):
-            journal = super().resume(job, saved)
-            journal.append = lambda _: asyncio.sleep(0)  # Redis lacks the log that it would extend
-            return journal
+        async def handle(self, job, context):
+            return await super().handle(job, JobContext(bytearray(saved)))
 
     generate = Counting()
     async with (

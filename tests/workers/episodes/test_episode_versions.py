@@ -49,8 +49,8 @@ async def test_each_turn_has_its_version_and_an_old_branch_makes_the_group_stale
     class Updated(Generate):
         """Gets a new version after each of its first two turns."""
 
-        async def handle(self, job):
-            result = await super().handle(job)
+        async def handle(self, job, context):
+            result = await super().handle(job, context)
             if (version := self.version + 1) <= 2:
                 await announce(any_url, run, version)
                 await until(lambda: self.version == version)

@@ -7,6 +7,7 @@ from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.samples import EpisodeError
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from workers import to_tensors
 from workers.engine.stub import ByteTokenizer, StubEngine, logprob_of
 from workers.episodes.recorder import Recorder, Turn
@@ -147,7 +148,7 @@ async def test_episodes_that_share_no_token_are_scored_and_trained_on():
     samples = [recorder.sample(outcome) for recorder, outcome in zip(recorders, outcomes, strict=True)]
     job = Group(id="a", prompt=[user("1")], prompt_ids=share_prompt(samples), samples=samples)
     role = Reference(StubEngine())
-    group = await first_of(role.handle(decode(encode(job), Group)), role.run())
+    group = await first_of(role.handle(decode(encode(job), Group), JobContext()), role.run())
     batch = to_tensors([group], packed=True, scale=False)
     assert group.prompt_ids == []
     assert batch.input_ids[0].tolist() == samples[0].token_ids + samples[1].token_ids

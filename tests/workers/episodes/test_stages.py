@@ -16,6 +16,7 @@ from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import UniformRewards
 from pipeline.protocol.samples import EpisodeError
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.models import build, oracle
@@ -51,7 +52,7 @@ def episodes():
 
 
 async def handled(role, job):
-    return await first_of(role.handle(job), role.run())
+    return await first_of(role.handle(job, JobContext()), role.run())
 
 
 async def test_each_sequence_is_scored_and_becomes_a_row():

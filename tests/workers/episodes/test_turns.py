@@ -8,7 +8,7 @@ import pytest
 from pipeline import Group, InvalidRequest, Sample
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol.chat import ChatOptions
-from pipeline.serving.journal import Journal
+from pipeline.serving.context import JobContext
 from workers.engine.stub import ByteTokenizer
 from workers.episodes import history
 from workers.episodes.progress import SavedEpisode
@@ -20,7 +20,7 @@ JOB = Group(id="a", prompt="Hi")
 
 
 def turns_with(tokenizer):
-    return Turns(JOB, 0, SavedEpisode(Journal(b""), 0, []), tokenizer=tokenizer, session=None)
+    return Turns(JOB, 0, SavedEpisode(JobContext(), 0, []), tokenizer=tokenizer, session=None)
 
 
 def user(content, **fields):

@@ -22,6 +22,7 @@ from pipeline import Pipeline, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.files.vocabulary import load_vocabulary
 from pipeline.protocol.errors import BadWeights, ModelRefused
+from pipeline.serving.context import JobContext
 from tests.support.models import QUESTION, build, ids, oracle, save
 from tests.support.processes import rollstream
 from tests.support.serving import running, serving
@@ -78,8 +79,8 @@ def native(name):
 async def assert_served(name, model, prompt=PROMPT, sampling=SAMPLING):
     """Generate and score with a checkpoint, and compare both with the model's own forward pass."""
     async with running(native(name)) as engine:
-        group = await Generate(engine).handle(make_job(prompt, sampling))
-        await Reference(engine).handle(group)
+        group = await Generate(engine).handle(make_job(prompt, sampling), JobContext())
+        await Reference(engine).handle(group, JobContext())
     for sample in group.samples:
         expected = near(oracle(model, group.prompt_ids, sample.token_ids))
         assert sample.logprobs == expected

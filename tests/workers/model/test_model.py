@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
+from pipeline.serving.context import JobContext
 from tests.support.models import HYBRIDS, REFUSED, SUPPORTED, build, ids, oracle, plain
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
@@ -28,8 +29,10 @@ async def test_generation_and_scoring_match_the_models_own_pass(tiny, kind, path
     prompts = [[5], shared, shared + ids(150, 1), ids(33, 2)]
     engine = NativeEngine(ModelRunner(name, "cpu", plain=path == "plain", cache_gib=0.01), step_tokens=140)
     async with running(engine):
-        groups = await asyncio.gather(*(Generate(engine).handle(make_job(p, sampling)) for p in prompts))
-        await asyncio.gather(*map(Reference(engine).handle, groups))
+        groups = await asyncio.gather(
+            *(Generate(engine).handle(make_job(p, sampling), JobContext()) for p in prompts)
+        )
+        await asyncio.gather(*(Reference(engine).handle(one, JobContext()) for one in groups))
     for group in groups:
         for sample in group.samples:
             expected = pytest.approx(oracle(name, group.prompt_ids, sample.token_ids, 0.8), abs=1e-3)

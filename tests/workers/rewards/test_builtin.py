@@ -11,6 +11,7 @@ import pytest
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.launch.config import WorkerConfig
+from pipeline.serving.context import JobContext
 from tests.support.processes import rollstream
 from tests.support.scripted_model import save_scripted
 from tests.support.serving import running
@@ -304,7 +305,7 @@ async def test_thinking_that_the_template_opened(tmp_path, parse_replies):
         for max_tokens in (1, 9):
             job = make_job([{"role": "user", "content": "?"}], Sampling(max_tokens=max_tokens))
             job.parse_replies = parse_replies
-            await role.handle(job)
+            await role.handle(job, JobContext())
             rewards += last_number(**columns(job, job.samples), answer=[12])
     assert rewards == [0, 1]
 

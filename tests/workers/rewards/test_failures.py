@@ -8,6 +8,7 @@ from pipeline.client.jobs import make_job
 from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import RewardFailed
 from pipeline.runtime.tasks import all_of, first_of
+from pipeline.serving.context import JobContext
 from tests.support.serving import serving
 from workers.roles.reward import Reward
 
@@ -17,7 +18,7 @@ fails = pytest.mark.expect_log("the reward .* failed on job")
 
 async def rewards_of(role, *jobs):
     """Handle the jobs at once, and return the rewards of each."""
-    groups = await first_of(all_of(*map(role.handle, jobs)), role.run())
+    groups = await first_of(all_of(*(role.handle(one, JobContext()) for one in jobs)), role.run())
     return [[sample.reward for sample in group.samples] for group in groups]
 
 
@@ -35,10 +36,12 @@ async def test_a_ranking_leaves_out_a_bad_sample_and_never_grades_one_alone(tmp_
     pair = make_job("q", completions=["raise", "a"], meta=meta)
 
     async def check():
-        group = await role.handle(make_job("q", completions=["a", "raise", "bb", "ccc"], meta=meta))
+        group = await role.handle(
+            make_job("q", completions=["a", "raise", "bb", "ccc"], meta=meta), JobContext()
+        )
         assert [sample.reward for sample in group.samples] == [0, None, 1, 2]
         with pytest.raises(RewardFailed):
-            await role.handle(pair)
+            await role.handle(pair, JobContext())
 
     await first_of(check(), role.run())
     assert [sample.reward for sample in pair.samples] == [None, None]

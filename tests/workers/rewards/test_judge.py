@@ -23,9 +23,9 @@ JUDGE = str(Path(__file__).parents[3] / "examples/judge.py")
 
 
 class Recording(Generate):
-    async def handle(self, job):
+    async def handle(self, job, context):
         self.question = job.prompt[-1]["content"]
-        return await super().handle(job)
+        return await super().handle(job, context)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pipeline.client.jobs import make_job, route_for
 from pipeline.protocol.errors import UniformRewards
 from pipeline.protocol.summary import Summary
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from workers.episodes.recorder import Recorder
 from workers.rewards import verl
 from workers.rewards.columns import columns
@@ -21,7 +22,7 @@ MODULE = "tests.support.rewards"
 
 async def rewarded(rewards, job):
     role = Reward(rewards, processes=1)
-    return (await first_of(role.handle(job), role.run())).samples
+    return (await first_of(role.handle(job, JobContext()), role.run())).samples
 
 
 def returning(*values, **options):
@@ -155,11 +156,11 @@ async def test_skip_uniform_compares_the_part_that_it_names():
 
     async def check():
         for kept in (True, "main", "main/tidy"):
-            assert len((await role.handle(returning(*values, skip_uniform=kept))).samples) == 2
+            assert len((await role.handle(returning(*values, skip_uniform=kept), JobContext())).samples) == 2
         with pytest.raises(UniformRewards, match="every 'main/acc' reward is 0"):
-            await role.handle(returning(*values, skip_uniform="main/acc"))
+            await role.handle(returning(*values, skip_uniform="main/acc"), JobContext())
         with pytest.raises(InvalidRequest, match="no part 'acc'; it has main, main/acc, main/tidy"):
-            await role.handle(returning(*values, skip_uniform="acc"))
+            await role.handle(returning(*values, skip_uniform="acc"), JobContext())
 
     await first_of(check(), role.run())
     with pytest.raises(InvalidRequest, match="part 'acc'"):

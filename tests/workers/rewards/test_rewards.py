@@ -8,6 +8,7 @@ import pytest
 from pipeline import InvalidRequest
 from pipeline.client.jobs import make_job
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from tests.support.processes import rollstream
 from workers.rewards.builtin import exact_match, last_number
 from workers.roles.reward import Reward
@@ -15,7 +16,7 @@ from workers.roles.reward import Reward
 
 async def rewarded(role, job):
     """Handle one job, stop the role's processes, and return the samples."""
-    return (await first_of(role.handle(job), role.run())).samples
+    return (await first_of(role.handle(job, JobContext()), role.run())).samples
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from pipeline import Pipeline, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
+from pipeline.serving.context import JobContext
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids
 from tests.support.serving import Sharing, running, serving, state
 from workers.engine.model_runner import ModelRunner
@@ -120,6 +121,8 @@ async def test_long_rows_never_make_all_their_logits_at_once(tiny):
     sizes = []
     device.model.module.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.nbytes))
     async with running(NativeEngine(device)) as engine:
-        await Reference(engine).handle(make_job([5], completion_ids=[ids(2047, seed) for seed in range(4)]))
+        await Reference(engine).handle(
+            make_job([5], completion_ids=[ids(2047, seed) for seed in range(4)]), JobContext()
+        )
     assert sum(sizes) == 4 * 2047 * 49152 * 4
     assert max(sizes) <= 16 << 20

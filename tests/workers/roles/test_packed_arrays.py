@@ -7,6 +7,7 @@ from pipeline.client.jobs import make_job
 from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.reference import Reference
 from workers.roles.reward import Reward
@@ -14,7 +15,7 @@ from workers.roles.reward import Reward
 
 async def handled(role):
     job = decode(encode(make_job([1], completion_ids=[[150, 7]], logprobs=[[-1, -2]])), Group)
-    [sample] = (await first_of(role.handle(job), role.run())).samples
+    [sample] = (await first_of(role.handle(job, JobContext()), role.run())).samples
     assert [type(sample.peek(name)) for name in ("token_ids", "logprobs")] == [PackedArray] * 2
     return sample
 

@@ -13,6 +13,7 @@ from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import TooLarge
 from pipeline.runtime.tasks import first_of
+from pipeline.serving.context import JobContext
 from tests.support.models import VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.serving import serving, state, stubs
 from workers import to_tensors
@@ -32,7 +33,7 @@ def native(name):
 async def scored(engine, job, name="big"):
     """Return the job as it leaves a named reference and arrives at the next stage."""
     role = Reference(engine, name)
-    return decode(encode(await first_of(role.handle(job), role.run())), Group)
+    return decode(encode(await first_of(role.handle(job, JobContext()), role.run())), Group)
 
 
 def assert_plain(scores, model, prompt, completion, *, k, temperature=1.0):

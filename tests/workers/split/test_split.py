@@ -15,6 +15,7 @@ from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import TooLarge, WorkerError
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.context import JobContext
 from pipeline.serving.worker import Worker
 from pipeline.streams.channel import Channel
 from pipeline.streams.connection import Connection
@@ -53,7 +54,7 @@ async def has_workers(url, run, count):
 
 async def unsplit(runner, jobs):
     async with running(NativeEngine(runner)) as engine:
-        return await asyncio.gather(*(Generate(engine).handle(make_job(*job)) for job in jobs))
+        return await asyncio.gather(*(Generate(engine).handle(make_job(*job), JobContext()) for job in jobs))
 
 
 def assert_same(found, expected):

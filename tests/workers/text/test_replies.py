@@ -409,8 +409,7 @@ def test_a_successor_streams_on_where_a_worker_stopped(tokenizers):
         job.samples = job.samples or [Sample()]
         job.samples[0].token_ids = ids[:length]
         job.samples[0].finish_reason = "stop" if length == len(ids) else None
-        log.update()
-        saved = bytes(log.records)
+        saved += log.next_record()
     streamed = Group(**fields)
     for record in read_records(saved):
         record.apply(streamed)

@@ -11,6 +11,7 @@ from pipeline.client.jobs import make_job
 from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import ModelRefused
 from pipeline.protocol.status import WorkerInfo
+from pipeline.serving.context import JobContext
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from tests.support.scripted_model import byte_tokenizer, real_template
@@ -57,7 +58,7 @@ async def test_a_huge_text_is_refused_at_a_cost_that_follows_the_context(entry, 
     chat = [{"role": "user", "content": "Show the log."}, {"role": "tool", "content": OUTPUT}]
     with pytest.raises(PromptTooLong, match=f"context of {CONTEXT}"):
         if entry == "completion":
-            await Reference(engine_with(tokenizer)).handle(make_job([1], completions=[OUTPUT]))
+            await Reference(engine_with(tokenizer)).handle(make_job([1], completions=[OUTPUT]), JobContext())
         elif entry == "episode":
             Recorder(tokenizer).prompt(chat, ChatOptions())
         else:
@@ -79,7 +80,7 @@ async def test_an_unusable_response_template_refuses_only_the_jobs_that_need_it(
     async with serving(fake_url, run, Generate(engine_with(tokenizer))), Pipeline(fake_url, run) as pipe:
         assert (await pipe.generate("Hi", Sampling(max_tokens=2))).samples[0].text
     with pytest.raises(InvalidRequest, match=r"'citations'.*--response-template"):
-        await Generate(engine_with(tokenizer)).handle(make_job("Hi", parse_replies=True))
+        await Generate(engine_with(tokenizer)).handle(make_job("Hi", parse_replies=True), JobContext())
     tokenizer.use_response_template(given := ResponseTemplate(THINKS))
     assert tokenizer.response_template() is given
     assert load("qwen3", response_template=unusable).response_template().has_calls

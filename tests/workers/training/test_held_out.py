@@ -59,10 +59,10 @@ async def test_a_resume_keeps_the_evaluations_that_its_checkpoint_holds(fake_url
 
 async def test_bytes_and_error_rows_are_written_as_in_any_output(fake_url, run, tmp_path):
     class FailsOne(Scripted):
-        async def handle(self, job):
+        async def handle(self, job, context):
             if job.id == "bad":
                 raise InvalidRequest("no")
-            return await super().handle(job)
+            return await super().handle(job, context)
 
     jobs = [{"id": id, "meta": {"bytes": b"\xff"}} for id in ("good", "bad")]
     async with serving(fake_url, run, FailsOne()), Pipeline(fake_url, run) as pipe:

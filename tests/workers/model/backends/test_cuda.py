@@ -7,6 +7,7 @@ import torch
 
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
+from pipeline.serving.context import JobContext
 from tests.support.models import SUPPORTED, build, ids, oracle
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
@@ -32,7 +33,7 @@ async def test_generation_and_a_weight_update(tiny, kind, dtype, mean_gap):
                 make_job(ids(size), Sampling(n=3, max_tokens=20, top_p=0.9, ignore_eos=True))
                 for size in (1, 37, 300)
             ]
-            for group in await asyncio.gather(*map(Generate(engine).handle, jobs)):
+            for group in await asyncio.gather(*(Generate(engine).handle(one, JobContext()) for one in jobs)):
                 sample = group.samples[-1]
                 gaps = torch.tensor(sample.logprobs) - torch.tensor(
                     oracle(model, group.prompt_ids, sample.token_ids)

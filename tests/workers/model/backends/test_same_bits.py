@@ -7,6 +7,7 @@ import torch
 
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
+from pipeline.serving.context import JobContext
 from tests.support.models import ids
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
@@ -33,8 +34,10 @@ async def run(name, dtype, *, threads, **limits):
     assert await runner.call(torch.get_num_threads) == threads
     engine = NativeEngine(runner, **limits)
     async with running(engine):
-        groups = await asyncio.gather(*(Generate(engine).handle(make_job(p, SAMPLING)) for p in PROMPTS))
-        await asyncio.gather(*map(Reference(engine).handle, groups))
+        groups = await asyncio.gather(
+            *(Generate(engine).handle(make_job(p, SAMPLING), JobContext()) for p in PROMPTS)
+        )
+        await asyncio.gather(*(Reference(engine).handle(one, JobContext()) for one in groups))
     return [sample for group in groups for sample in group.samples]
 
 
