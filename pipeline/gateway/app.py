@@ -58,9 +58,9 @@ async def generate(request: Request, client: Client, encoder: Encoder, body: Jso
     if "prompt" in body and "sampling_params" in body:
         raise errors.InvalidRequest("sampling_params: goes with input_ids or text, not with prompt")
     if "prompt" in body:
-        reply = atropos.generate(client, atropos.GenerateRequest.parse(body), session_of(request))
+        reply = atropos.generate(client, atropos.AtroposRequest.parse(body), session_of(request))
     else:
-        reply = sglang.generate(client, sglang.GenerateRequest.parse(body), session_of(request))
+        reply = sglang.generate(client, sglang.SGLangRequest.parse(body), session_of(request))
     return await encoder.response(await while_connected(request, reply))
 
 

@@ -24,7 +24,7 @@ def _unwrap_prompt(prompt: object) -> object:
     return prompt.get("prompt_token_ids", prompt.get("prompt"))
 
 
-class GenerateRequest(JsonRequest):
+class AtroposRequest(JsonRequest):
     """One prompt, with its sampling parameters beside it."""
 
     prompt: Annotated[Prompt, SkipValidation, BeforeValidator(_unwrap_prompt)]
@@ -33,7 +33,7 @@ class GenerateRequest(JsonRequest):
     prompt_logprobs: TopLogprobs = None
 
 
-async def generate(client: RunClient, request: GenerateRequest, session: str | None) -> object:
+async def generate(client: RunClient, request: AtroposRequest, session: str | None) -> object:
     """Generate one group, and return the reply for `ReplyEncoder`."""
     sampling = sampling_from(request.parameters, top_logprobs=request.logprobs or 0)
     [group] = await client.generate(

@@ -164,13 +164,8 @@ async def chat_completions(
     request = ChatRequest.parse(body)
     sampling = request.sampling()
     options = request.chat_options
-    workers = await client.workers("generate")
-    worker = workers[0]
-    # A worker of an earlier release would refuse a job that asks for parsing.
-    can_parse = all(info.parses_replies for info in workers)
-    if options.tools and not can_parse:
-        raise InvalidRequest("tools: a generate worker of this run is too old to parse tool calls")
-    parse_replies = can_parse and bool(options.tools or sampling.skip_special_tokens)
+    worker = (await client.workers("generate"))[0]
+    parse_replies = bool(options.tools or sampling.skip_special_tokens)
     by_id = request.return_tokens_as_token_ids
     name_token = await find_token_namer(worker, config, by_id=by_id) if request.logprobs else None
     formatter = ChatFormatter(request, worker.model or "", name_token)

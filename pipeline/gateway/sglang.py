@@ -23,7 +23,7 @@ def _check_start(value: object) -> int | None:
     return None if value == -1 else check_count(value, limits.TOKENS)
 
 
-class GenerateRequest(JsonRequest):
+class SGLangRequest(JsonRequest):
     """One prompt or a batch, with one set of sampling parameters or a set for each prompt."""
 
     input_ids: SkipValidation[list[int] | list[list[int]] | None] = None
@@ -35,7 +35,7 @@ class GenerateRequest(JsonRequest):
     logprob_start_len: Annotated[int | None, BeforeValidator(_check_start)] = None
 
 
-async def generate(client: RunClient, request: GenerateRequest, session: str | None) -> object:
+async def generate(client: RunClient, request: SGLangRequest, session: str | None) -> object:
     """Generate a group for each prompt. Returns an array of replies, or the reply alone if there is one."""
     if (request.input_ids is None) == (request.text is None):
         raise InvalidRequest("give one of prompt, input_ids and text")
@@ -67,7 +67,7 @@ def _only_scores(parameters: object) -> bool:
     return isinstance(parameters, dict) and parameters.get("max_new_tokens") == 0
 
 
-def _sampling(parameters: _Parameters, request: GenerateRequest) -> Sampling:
+def _sampling(parameters: _Parameters, request: SGLangRequest) -> Sampling:
     if _only_scores(parameters):  # a job samples at least one token, which the reply then leaves out
         parameters = {**parameters, "max_new_tokens": 1}
     return sampling_from(

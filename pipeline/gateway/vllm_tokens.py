@@ -28,7 +28,7 @@ class _SamplingParams(JsonRequest):
     prompt_logprobs: TopLogprobs = None
 
 
-class GenerateRequest(JsonRequest):
+class TokensRequest(JsonRequest):
     """The body of `/inference/v1/generate`."""
 
     token_ids: list[StrictInt] = Field(fail_fast=True)
@@ -50,7 +50,7 @@ async def generate(
     http: Request, client: Client, config: Config, encoder: Encoder, body: JsonBody
 ) -> Response:
     """Continue a prompt of ids, and answer with ids."""
-    request = GenerateRequest.parse(body)
+    request = TokensRequest.parse(body)
     params = request.sampling_params
     sampling = sampling_from(params.parameters, max_tokens=limits.TOKENS, top_logprobs=params.logprobs or 0)
     worker = (await client.workers("generate"))[0]
@@ -62,7 +62,7 @@ async def generate(
     return await encoder.response(_generate_reply(request, group, name_token))
 
 
-def _generate_reply(request: GenerateRequest, group: Group, name_token: TokenNamer) -> Json:
+def _generate_reply(request: TokensRequest, group: Group, name_token: TokenNamer) -> Json:
     params = request.sampling_params
 
     def choice(index: int, sample: Sample) -> Json:

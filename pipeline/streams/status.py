@@ -1,7 +1,10 @@
 """Reads a snapshot of a run's queues and consumers, for `status` and for clients that wait."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from pipeline.protocol.stages import BASIC_STAGES
@@ -62,6 +65,10 @@ class RunSnapshot:
     publishers: list[PublisherSnapshot]
     counts: dict[str, int]
 
+    def workers(self, *stages: str) -> list[WorkerInfo]:
+        """Return the reports of the live workers of these stages or, if none is named, of all stages."""
+        return [worker.info for stage in stages or self.stages for worker in self.stages[stage].live]
+
 
 async def read_snapshot(
     connection: Connection,
@@ -96,6 +103,26 @@ async def read_snapshot(
         publishers=parse_publishers(publishers),
         counts=_parse_counts(counts),
     )
+
+
+class Fleet:
+    """A cached `read_snapshot`, for callers that ask about the workers with every job."""
+
+    def __init__(
+        self, connection: Connection, stages: Sequence[str] = BASIC_STAGES, *, brief: bool = False
+    ) -> None:
+        self._read = partial(read_snapshot, connection, stages, brief=brief)
+        self.latest: RunSnapshot | None = None
+        self._read_at = -math.inf
+
+    async def snapshot(self, max_age: float) -> RunSnapshot:
+        """Return a snapshot whose read began at most `max_age` seconds before this call."""
+        now = time.monotonic()
+        if self.latest is None or now - self._read_at >= max_age:
+            snapshot = await self._read()
+            if self.latest is None or now >= self._read_at:  # a later read may have ended first
+                self.latest, self._read_at = snapshot, now
+        return self.latest
 
 
 def _parse_counts(flat: list[bytes]) -> dict[str, int]:

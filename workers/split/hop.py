@@ -1,16 +1,18 @@
 """The client's end of one session on one worker."""
 
 import asyncio
+import math
 import time
 from typing import NamedTuple
 
 from pipeline.client.producer import Producer
 from pipeline.protocol.codec import encode, encode_fields
 from pipeline.protocol.errors import PipelineError, SessionLost, error_for
+from pipeline.runtime.tasks import Backoff
 from pipeline.streams.channel import Channel
 from pipeline.streams.job_queue import EncodedJob
 from workers.split.hidden_states import HiddenStates
-from workers.split.messages import Answer, Open, Step
+from workers.split.messages import Answer, Open, StepRequest
 
 _FIRST_RESEND_TIMEOUT = 2.0  # seconds; it doubles with each resend of a step
 
@@ -35,8 +37,8 @@ class Hop:
         self._error: BaseException | None = None
         self._answer: asyncio.Future[Answer] = asyncio.Future()  # to `Open`, and later to the last step
         self._last_step: _EncodedStep | None = None
-        self._sent_at = 0.0
-        self._resend_timeout = _FIRST_RESEND_TIMEOUT
+        self._resend_at = 0.0
+        self._backoff = Backoff(_FIRST_RESEND_TIMEOUT, math.inf)
         body = encode(job)
         encoded = EncodedJob(id=job.session, route=stage, cost=len(body), body=body)
         self._job_task = asyncio.create_task(self._run_job(producer, encoded))
@@ -46,7 +48,7 @@ class Hop:
         await self._answer
 
     async def step(self, position: int, hidden: HiddenStates, sample_position: int | None) -> Answer:
-        """Send hidden states and wait for the answer. `sample_position` becomes `Step.draw`."""
+        """Send hidden states and wait for the answer. `sample_position` becomes `StepRequest.draw`."""
         if self._error:
             raise self._error
         body = encode_fields(
@@ -58,7 +60,7 @@ class Hop:
         )
         self._answer = asyncio.Future()
         self._last_step = _EncodedStep(position, body)
-        self._resend_timeout = _FIRST_RESEND_TIMEOUT
+        self._backoff.reset()
         self._send_last_step()
         return await self._answer
 
@@ -67,7 +69,7 @@ class Hop:
         self._job_task.cancel()
         self.fail(SessionLost("the session has ended"))
         if self.worker_channel:
-            end = Step(session=self.session_id, inbox=self._channel.name)
+            end = StepRequest(session=self.session_id, inbox=self._channel.name)
             self._channel.post(self.worker_channel, encode(end))
 
     def receive(self, answer: Answer) -> None:
@@ -90,14 +92,13 @@ class Hop:
     def resend_if_overdue(self) -> None:
         """Send the step in flight again if its answer is late, since a channel may lose either message."""
         in_flight = self._last_step and not self._answer.done()
-        if in_flight and time.monotonic() - self._sent_at > self._resend_timeout:
-            self._resend_timeout *= 2
+        if in_flight and time.monotonic() > self._resend_at:
             self._send_last_step()
 
     def _send_last_step(self) -> None:
         assert self.worker_channel and self._last_step
         self._channel.post(self.worker_channel, self._last_step.body)
-        self._sent_at = time.monotonic()
+        self._resend_at = time.monotonic() + self._backoff.next_delay()
         self.bytes_sent += len(self._last_step.body)
 
     async def _run_job(self, producer: Producer, job: EncodedJob) -> None:

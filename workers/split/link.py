@@ -16,7 +16,7 @@ from pipeline.streams.connection import Connection
 from pipeline.streams.status import read_snapshot
 from workers.split.hop import Hop
 from workers.split.messages import Answer, Open
-from workers.split.route import LayerRange, ModelIdentity, SplitWorker, find_route, served_layers
+from workers.split.route import LayerRange, ModelIdentity, SplitWorker, find_route
 
 log = logging.getLogger(__name__)
 
@@ -112,13 +112,8 @@ class Link:
         await self._producer.close()
 
     async def _live_workers(self) -> list[SplitWorker]:
-        snapshot = await read_snapshot(self._connection, [])
-        return [
-            SplitWorker(layers, worker.info)
-            for stage, queue in snapshot.stages.items()
-            for worker in queue.live
-            if (layers := served_layers(stage, worker.info))
-        ]
+        workers = (await read_snapshot(self._connection, [])).workers()
+        return [SplitWorker(LayerRange(*info.layers), info) for info in workers if info.layers]
 
     async def _monitor_hops(self) -> None:
         """Fail the hops whose worker is gone, and resend overdue steps."""

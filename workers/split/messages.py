@@ -1,7 +1,7 @@
 """The messages between a split client and its workers. The field names are part of the wire format.
 
-`Open` is a job on the queue of a layer range. `Step` and `Answer` travel over channels, which may lose a
-message or deliver it twice. An `inbox` field is the name of the sender's channel.
+`Open` is a job on the queue of a layer range. `StepRequest` and `Answer` travel over channels, which may
+lose a message or deliver it twice. An `inbox` field is the name of the sender's channel.
 """
 
 from typing import Annotated
@@ -32,7 +32,7 @@ class Open(Message):
     stream: int = Field(ge=0, lt=2**64)  # the sample's RNG key
 
 
-class Step(Message):
+class StepRequest(Message):
     """Carries the hidden states of the tokens from `position` on. Without any, it ends the session."""
 
     session: HexId

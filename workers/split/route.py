@@ -1,7 +1,6 @@
 """Chooses the layer ranges that a session visits, from those that live workers serve."""
 
 import random
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,16 +39,6 @@ class SplitWorker(NamedTuple):
 
     layers: LayerRange
     info: WorkerInfo
-
-
-def served_layers(stage: str, worker: WorkerInfo) -> LayerRange | None:
-    """Return the layers that a worker of `stage` serves, or None if it is not a split worker."""
-    if worker.layers:
-        return LayerRange(*worker.layers)
-    # A client and its workers are upgraded separately, and older workers do not report their layers.
-    if match := re.fullmatch(r"split:(\d+):(\d+)", stage):
-        return LayerRange(int(match[1]), int(match[2]))
-    return None
 
 
 def find_route(workers: Sequence[SplitWorker], model: ModelIdentity, layers: LayerRange) -> list[LayerRange]:

@@ -15,7 +15,7 @@ from workers.engine.model_runner import ModelRunner
 from workers.model.sampling_batch import SampleRequest
 from workers.split.batcher import Batcher, StepResult
 from workers.split.hidden_states import HiddenStates
-from workers.split.messages import MAX_STEP_TOKENS, Answer, Open, Step
+from workers.split.messages import MAX_STEP_TOKENS, Answer, Open, StepRequest
 from workers.split.reservations import KVReservation
 from workers.split.threads import ModelLoop
 
@@ -95,7 +95,7 @@ class Server:
 
     def _receive(self, body: bytes) -> None:
         try:
-            step = decode(body, Step)
+            step = decode(body, StepRequest)
         except PipelineError as error:
             log.warning("a message that is not a step was dropped: %s", error)
             return
@@ -104,7 +104,7 @@ class Server:
         except PipelineError as error:
             self._fail_session(step, error)
 
-    def _handle_step(self, step: Step) -> None:
+    def _handle_step(self, step: StepRequest) -> None:
         """End the session, repeat an answer or submit a new step, as the message asks."""
         session = self._sessions.get(step.session)
         if session is None:
@@ -117,7 +117,7 @@ class Server:
         elif step.position == session.answered_position:
             self._channel.post(step.inbox, session.answer_body)
 
-    def _submit(self, session: _SessionState, step: Step, hidden: HiddenStates) -> None:
+    def _submit(self, session: _SessionState, step: StepRequest, hidden: HiddenStates) -> None:
         """Validate a new step, and queue it for the next batch."""
         job = session.job
         hidden.validate(self._model.hidden_size, self._model.dtype)
@@ -136,7 +136,7 @@ class Server:
         on_result = partial(self._answer, session, step)
         self._batcher.submit(session.reservation, step.position, hidden, sample_request, on_result)
 
-    def _answer(self, session: _SessionState, step: Step, result: StepResult) -> None:
+    def _answer(self, session: _SessionState, step: StepRequest, result: StepResult) -> None:
         session.computing = False
         session.idle_ticks = 0
         if isinstance(result, PipelineError):
@@ -150,7 +150,7 @@ class Server:
         session.answer_body = body
         self._channel.post(step.inbox, body)
 
-    def _fail_session(self, step: Step, error: PipelineError) -> None:
+    def _fail_session(self, step: StepRequest, error: PipelineError) -> None:
         """Answer a step with an error, and end its session."""
         answer = Answer(session=step.session, position=step.position, code=error.code, message=str(error))
         self._channel.post(step.inbox, encode(answer))

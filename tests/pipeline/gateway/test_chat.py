@@ -14,7 +14,6 @@ from pipeline.gateway.run_client import RunClient
 from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.status import WorkerInfo
 from tests.support.processes import until
 from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import serving, state
@@ -126,20 +125,10 @@ async def test_tokenize_gives_the_chat_routes_ids_under_the_operators_template(f
     assert chat.json()["prompt_token_ids"] == tokenized.json()["tokens"] == text.json()["tokens"]
 
 
-class Released(Generate):
-    def report(self):
-        return super().report() | WorkerInfo(parses_replies=False)
-
-    async def handle(self, job, context):
-        assert not job.parse_replies
-        return await super().handle(job, context)
-
-
-@pytest.mark.parametrize(("role", "problem"), [(Generate, "--response-template"), (Released, "too old")])
-async def test_tools_are_refused_where_calls_cannot_be_parsed(url, run, role, problem):
-    async with chatting(url, run, role(StubEngine())) as chat:
+async def test_tools_are_refused_where_calls_cannot_be_parsed(url, run):
+    async with chatting(url, run, Generate(StubEngine())) as chat:
         reply = await chat.create(model="m", messages=QUESTION, max_tokens=5)
-        with pytest.raises(openai.BadRequestError, match=problem):
+        with pytest.raises(openai.BadRequestError, match="--response-template"):
             await chat.create(model="m", messages=QUESTION, tools=TOOLS)
     assert len(reply.choices[0].message.content) == 5
 

@@ -13,7 +13,6 @@ from pipeline import InvalidRequest, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import TooLarge, WorkerError
-from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.context import JobContext
 from pipeline.serving.worker import Worker
@@ -29,7 +28,7 @@ from workers.model.builder import build_model
 from workers.roles.generate import Generate
 from workers.roles.split import Split
 from workers.split.hidden_states import HiddenStates
-from workers.split.messages import Answer, Step
+from workers.split.messages import Answer, StepRequest
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
 
@@ -151,19 +150,6 @@ def test_layers_spread_over_devices(tiny, kind):
     assert logits.device.type == ("meta" if kind == "qwen3" else "cpu")
 
 
-async def test_a_worker_that_does_not_report_its_layers_is_found(tiny, any_url, run, monkeypatch):
-    """Older workers report none."""
-    report = Split.report
-    monkeypatch.setattr(Split, "report", lambda role: report(role) | WorkerInfo(layers=None))
-    jobs = [(ids(5), GREEDY)]
-    async with (
-        chain(any_url, run, tiny(), [2]),
-        SplitClient(tiny(), 2, any_url, run, device="cpu", worker_timeout=5) as client,
-    ):
-        found = await client.generate(*jobs[0])
-    assert_same([found], await unsplit(ModelRunner(tiny(), "cpu", cache_gib=0.05), jobs))
-
-
 async def test_a_gap_another_model_or_another_dtype_is_named(tiny, any_url, run, tmp_path):
     other_model = build()
     other_model.model.layers[2].mlp.up_proj.weight.data += 0.1
@@ -244,7 +230,7 @@ async def test_the_worker_fails_only_the_session_that_sent_something_wrong(tiny,
         receiving = asyncio.create_task(channel.run(lambda body: answers.put_nowait(decode(body, Answer))))
 
         async def ask(hop, hidden, session=None):
-            step = Step(
+            step = StepRequest(
                 session=session or hop.session_id,
                 inbox=channel.name,
                 hidden=HiddenStates.from_tensor(hidden),
