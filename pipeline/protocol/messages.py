@@ -154,6 +154,10 @@ class Group(Message):
         return row
 
 
+class GenerateJob(Group):
+    """A group with the fields that only the gateway or an episode's turn gives the generate stage."""
+
+
 @dataclass(frozen=True)
 class Failure:
     """The outcome of a job that failed or was dropped. `code` names the error, and `meta` is the job's."""
