@@ -158,6 +158,11 @@ class GenerateJob(Group):
     """A group with the fields that only the gateway or an episode's turn gives the generate stage."""
 
 
+def prompt_scores(group: Group) -> Sample | None:
+    """Return the policy's logprobs of the prompt, if the group's job had `score_prompt`."""
+    return group.prompt_scores
+
+
 @dataclass(frozen=True)
 class Failure:
     """The outcome of a job that failed or was dropped. `code` names the error, and `meta` is the job's."""
