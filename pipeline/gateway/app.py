@@ -1,16 +1,18 @@
-"""Builds the gateway's FastAPI app: its routes, and who may call them."""
+"""Builds the gateway's app: its routes, and who may call them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from pipeline.gateway import (
     atropos,
-    health,
     metrics,
     openai,
     openai_chat,
@@ -20,79 +22,83 @@ from pipeline.gateway import (
     simple_grpo,
     vllm_tokens,
 )
-from pipeline.gateway.bodies import BodyReader
-from pipeline.gateway.encoding import ReplyEncoder
-from pipeline.gateway.error_replies import error_response
-from pipeline.gateway.handlers import (
-    Client,
-    Config,
-    Encoder,
-    GatewayConfig,
-    JsonBody,
-    session_of,
-    while_connected,
-)
+from pipeline.gateway.handlers import Gateway, GatewayConfig, session_of
 from pipeline.gateway.run_client import RunClient
-from pipeline.protocol import errors
-from pipeline.protocol.bearer import has_key
+from pipeline.protocol.errors import InvalidRequest
+from pipeline.runtime.http_server import create_app, require_key, while_connected
 from pipeline.runtime.tasks import cancel
 
-_generate_router = APIRouter()
-
-OPEN_ROUTERS = (health.router,)
-PROTECTED_ROUTERS = (
-    _generate_router,
-    openai.router,
-    openai_chat.router,
-    openai_completions.router,
-    vllm_tokens.router,
-    prime_rl.router,
-    simple_grpo.router,
-    metrics.router,
-)
+Handler = Callable[[Gateway, Request], Awaitable[Response]]
 
 
-@_generate_router.post("/generate")
-async def generate(request: Request, client: Client, encoder: Encoder, body: JsonBody) -> Response:
+async def _health(gateway: Gateway, _: Request, stages: tuple[str, ...] = ()) -> Response:
+    """Answer 200 if a worker of one of `stages` takes jobs or, without any, while the gateway runs."""
+    if stages:
+        await gateway.client.workers(*stages, wait=False)
+    return JSONResponse({"status": "ok"})
+
+
+async def _generate(gateway: Gateway, http: Request) -> Response:
     """Serve the route that Atropos and SGLang share. Only Atropos sends `prompt`."""
+    body = await gateway.read_json(http)
     if "prompt" in body and "sampling_params" in body:
-        raise errors.InvalidRequest("sampling_params: goes with input_ids or text, not with prompt")
+        raise InvalidRequest("sampling_params: goes with input_ids or text, not with prompt")
     if "prompt" in body:
-        reply = atropos.generate(client, atropos.AtroposRequest.parse(body), session_of(request))
+        reply = atropos.generate(gateway.client, atropos.AtroposRequest.parse(body), session_of(http))
     else:
-        reply = sglang.generate(client, sglang.SGLangRequest.parse(body), session_of(request))
-    return await encoder.response(await while_connected(request, reply))
+        reply = sglang.generate(gateway.client, sglang.SGLangRequest.parse(body), session_of(http))
+    return await gateway.encoder.response(await while_connected(http, reply))
 
 
-async def _authorize(request: Request, config: Config) -> None:
-    """Require the API key. Without one, refuse browsers, since any web page can call a loopback address."""
-    if config.api_key:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if not has_key(given, config.api_key):
-            raise HTTPException(401, "send the API key as `Authorization: Bearer KEY`")
-    elif "origin" in request.headers or request.headers.get("sec-fetch-site") == "cross-site":
-        raise HTTPException(403, "without an API key, web pages may not call the gateway")
+OPEN_ROUTES: dict[str, Handler] = {
+    "GET /livez": _health,
+    "GET /health": partial(_health, stages=("generate", "reference")),
+    "GET /health_generate": partial(_health, stages=("generate",)),
+}
+PROTECTED_ROUTES: dict[str, Handler] = {
+    "POST /generate": _generate,
+    "GET /v1/models": openai.models,
+    "POST /v1/chat/completions": openai_chat.chat_completions,
+    "POST /v1/completions": openai_completions.completions,
+    "POST /inference/v1/generate": vllm_tokens.generate,
+    "POST /tokenize": vllm_tokens.tokenize,
+    "POST /pause": prime_rl.pause,
+    "POST /resume": prime_rl.resume,
+    "POST /update_weights": prime_rl.update_weights,
+    "POST /upload": simple_grpo.upload,
+    "GET /get": simple_grpo.get,
+    "GET /metrics": metrics.metrics,
+}
 
 
-def create(client: RunClient, config: GatewayConfig) -> FastAPI:
+def create(client: RunClient, config: GatewayConfig) -> Starlette:
     """Build the app. It opens `client` when it starts, and closes it when it stops."""
+    gateway = Gateway(client, config)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with client.connection, client.pipe:
             receiver = asyncio.create_task(client.receive_updates())
             yield
             await cancel(receiver)
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.state.client = client
-    app.state.config = config
-    app.state.bodies = BodyReader(config.max_body)
-    app.state.encoder = ReplyEncoder()
-    for router in OPEN_ROUTERS:
-        app.include_router(router)
-    for router in PROTECTED_ROUTERS:
-        app.include_router(router, dependencies=[Depends(_authorize)])
-    for kind in (errors.PipelineError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, error_response)
-    return app
+    def route(name: str, handler: Handler) -> Route:
+        async def endpoint(http: Request) -> Response:
+            if name not in OPEN_ROUTES:
+                _authorize(http, config.api_key)
+            return await handler(gateway, http)
+
+        method, path = name.split()
+        route = Route(path, endpoint)
+        route.methods = {method}  # Starlette would add HEAD to GET, and `HEAD /get` would lose a batch
+        return route
+
+    return create_app([route(*item) for item in (OPEN_ROUTES | PROTECTED_ROUTES).items()], lifespan)
+
+
+def _authorize(http: Request, key: str | None) -> None:
+    """Require the API key. Without one, refuse browsers, since any web page can call a loopback address."""
+    if key:
+        require_key(http, key)
+    elif "origin" in http.headers or http.headers.get("sec-fetch-site") == "cross-site":
+        raise HTTPException(403, "without an API key, web pages may not call the gateway")

@@ -11,6 +11,7 @@ from pipeline.compat.unpacking import iter_field, iter_logprobs, iter_top_logpro
 from pipeline.gateway.encoding import LazyArray
 from pipeline.gateway.run_client import RunClient
 from pipeline.gateway.schema import JsonRequest, NoStreaming, TopLogprobs
+from pipeline.protocol.messages import prompt_scores
 from pipeline.protocol.samples import Prompt, Sample
 
 
@@ -49,8 +50,8 @@ async def generate(client: RunClient, request: AtroposRequest, session: str | No
         "versions": (LazyArray(map(dict, sample.versions)) for sample in samples),
         "logprobs_kind": samples[0].logprobs_kind,
     }
-    if group.prompt_scores:
-        reply["prompt_logprobs"] = LazyArray(chain([None], _logprob_entries(group.prompt_scores)))
+    if scores := prompt_scores(group):
+        reply["prompt_logprobs"] = LazyArray(chain([None], _logprob_entries(scores)))
     return reply
 
 

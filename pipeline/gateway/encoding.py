@@ -10,8 +10,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from itertools import islice
 
-from fastapi import Response
-from fastapi.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 PIECE_BYTES = 1 << 16  # a piece ends once it has this many
 _BATCH_ITEMS = 32  # for one call of the C encoder; an item may hold 64 top logprobs

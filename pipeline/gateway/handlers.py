@@ -1,20 +1,14 @@
-"""What route handlers share: their FastAPI dependencies, and cancellation when a client disconnects."""
+"""What the gateway's route handlers share. Each is called with the `Gateway` and a request."""
 
 import asyncio
-import json
-from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, TypeVar
 
-from fastapi import Depends, HTTPException, Request
+from starlette.requests import Request
 
 from pipeline.gateway.encoding import ReplyEncoder
 from pipeline.gateway.run_client import RunClient
-from pipeline.protocol.errors import InvalidRequest
-from pipeline.runtime.tasks import first_of
-
-T = TypeVar("T")
+from pipeline.runtime.http_server import BodyReader, json_object
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,57 +30,19 @@ class GatewayConfig:
     weight_updates: WeightUpdates | None = None
 
 
-# These are coroutines because FastAPI would run a plain function on a thread.
-async def _client(request: Request) -> RunClient:
-    return request.app.state.client
+class Gateway:
+    """The state of one gateway."""
 
+    def __init__(self, client: RunClient, config: GatewayConfig) -> None:
+        self.client = client
+        self.config = config
+        self.encoder = ReplyEncoder()
+        self.bodies = BodyReader(config.max_body)
 
-async def _config(request: Request) -> GatewayConfig:
-    return request.app.state.config
-
-
-async def _encoder(request: Request) -> ReplyEncoder:
-    return request.app.state.encoder
-
-
-Client = Annotated[RunClient, Depends(_client)]
-Config = Annotated[GatewayConfig, Depends(_config)]
-Encoder = Annotated[ReplyEncoder, Depends(_encoder)]
-
-
-async def _raw_body(request: Request) -> bytes:
-    length = int(request.headers.get("content-length", 0))
-    return await request.app.state.bodies.read(request.stream(), length)
-
-
-RawBody = Annotated[bytes, Depends(_raw_body)]
-
-
-async def _json_body(body: RawBody) -> dict[str, object]:
-    """Parse the body as a JSON object, whatever its content type."""
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the body is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    return fields
-
-
-JsonBody = Annotated[dict[str, object], Depends(_json_body)]
+    async def read_json(self, request: Request) -> dict[str, object]:
+        return json_object(await self.bodies.read(request))
 
 
 def session_of(request: Request) -> str | None:
     """Return the name of the conversation that a request continues, if the client gave one."""
     return request.headers.get("x-session-id") or None
-
-
-async def while_connected(request: Request, work: Awaitable[T]) -> T:
-    """Await `work`, and cancel it if the client disconnects first."""
-
-    async def raise_on_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        raise HTTPException(499, "the client hung up")
-
-    return await first_of(work, raise_on_disconnect())

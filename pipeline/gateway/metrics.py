@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
 
 from pipeline.client.status import run_status
-from pipeline.gateway.handlers import Client
+from pipeline.gateway.handlers import Gateway
 from pipeline.protocol.status import RunStatus, StageStatus, WorkerStatus
 
-router = APIRouter()
 
-
-@router.get("/metrics")
-async def metrics(client: Client) -> Response:
+async def metrics(gateway: Gateway, _: Request) -> Response:
     """Report the run's status in Prometheus's text format."""
-    status = await run_status(client.connection)
+    status = await run_status(gateway.client.connection)
     return Response(generate_latest(_StatusCollector(status)), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -10,24 +10,21 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, field_validator
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from pipeline.compat.unpacking import iter_field
 from pipeline.files.vocabulary import load_vocabulary
 from pipeline.gateway.encoding import LazyArray, ReplyEncoder, json_fragments
-from pipeline.gateway.error_replies import error_body
-from pipeline.gateway.handlers import Client, GatewayConfig, session_of, while_connected
-from pipeline.gateway.run_client import RunClient
+from pipeline.gateway.handlers import Gateway, GatewayConfig, session_of
 from pipeline.gateway.schema import Flag, JsonRequest
 from pipeline.gateway.token_names import TextCursor, TokenNamer
 from pipeline.protocol.errors import InvalidRequest, PipelineError, WorkerError
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Prompt, Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
-
-router = APIRouter(prefix="/v1")
+from pipeline.runtime.http_server import error_body, while_connected
 
 Json = dict[str, object]
 
@@ -52,10 +49,9 @@ class OpenAIRequest(JsonRequest):
         return options if isinstance(options, dict) else {}
 
 
-@router.get("/models")
-async def models(client: Client) -> Response:
+async def models(gateway: Gateway, _: Request) -> Response:
     """List the models that the generate workers serve."""
-    lengths = {info.model: info.context for info in await client.workers("generate")}
+    lengths = {info.model: info.context for info in await gateway.client.workers("generate")}
     return JSONResponse(model_list(lengths))
 
 
@@ -150,7 +146,7 @@ async def find_token_namer(worker: WorkerInfo, config: GatewayConfig, *, by_id: 
 
 
 def provenance(sample: Sample) -> Json:
-    """Return our own fields of a finished choice, which say how its tokens were drawn."""
+    """Return our own fields of a finished choice, which say how its tokens were sampled."""
     return sample.model_dump(include={"versions", "logprobs_kind", "kept_kv"}, exclude_none=True)
 
 
@@ -162,9 +158,8 @@ def usage(groups: list[Group]) -> Json:
 
 
 async def respond(
+    gateway: Gateway,
     http: Request,
-    client: RunClient,
-    encoder: ReplyEncoder,
     formatter: Formatter,
     prompts: list[Prompt],
     sampling: Sampling,
@@ -173,11 +168,13 @@ async def respond(
     """Generate, and answer with JSON or server-sent events. Takes the keywords of `Pipeline.generate`."""
     job["session"] = session_of(http)
     if not formatter.request.stream:
-        groups = await while_connected(http, client.generate(prompts, [sampling] * len(prompts), **job))
-        return await encoder.response(formatter.whole(groups))
+        groups = await while_connected(
+            http, gateway.client.generate(prompts, [sampling] * len(prompts), **job)
+        )
+        return await gateway.encoder.response(formatter.whole(groups))
     if len(prompts) > 1:
         raise InvalidRequest("stream: takes one prompt")
-    pieces = _stream(encoder, formatter, client.stream(prompts[0], sampling, **job))
+    pieces = _stream(gateway.encoder, formatter, gateway.client.stream(prompts[0], sampling, **job))
     first = await while_connected(http, anext(pieces))  # before the headers, so a refused job gets its status
 
     async def body() -> AsyncGenerator[str, None]:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from fastapi import APIRouter, Request, Response
 from pydantic import AfterValidator, BeforeValidator, SkipValidation, model_validator
+from starlette.requests import Request
+from starlette.responses import Response
 
 from pipeline.compat.parameters import sampling_from
-from pipeline.gateway.handlers import Client, Config, Encoder, JsonBody
+from pipeline.gateway.handlers import Gateway
 from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_token_namer, respond
 from pipeline.gateway.openai_logprobs import chat_logprobs
 from pipeline.gateway.schema import Flag, JsonRequest, TopLogprobs
@@ -16,8 +17,6 @@ from pipeline.protocol.chat import ChatOptions, Tools
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Chat, Sample, Sampling
-
-router = APIRouter(prefix="/v1")
 
 
 def _check_messages(messages: object) -> Chat:
@@ -156,26 +155,16 @@ def _delta(reply: dict[str, Any], sent: Sent) -> Json:
     return delta
 
 
-@router.post("/chat/completions")
-async def chat_completions(
-    http: Request, client: Client, config: Config, encoder: Encoder, body: JsonBody
-) -> Response:
+async def chat_completions(gateway: Gateway, http: Request) -> Response:
     """Write the next turn of a chat."""
-    request = ChatRequest.parse(body)
+    request = ChatRequest.parse(await gateway.read_json(http))
     sampling = request.sampling()
     options = request.chat_options
-    worker = (await client.workers("generate"))[0]
+    worker = (await gateway.client.workers("generate"))[0]
     parse_replies = bool(options.tools or sampling.skip_special_tokens)
     by_id = request.return_tokens_as_token_ids
-    name_token = await find_token_namer(worker, config, by_id=by_id) if request.logprobs else None
+    name_token = await find_token_namer(worker, gateway.config, by_id=by_id) if request.logprobs else None
     formatter = ChatFormatter(request, worker.model or "", name_token)
     return await respond(
-        http,
-        client,
-        encoder,
-        formatter,
-        [request.messages],
-        sampling,
-        parse_replies=parse_replies,
-        **vars(options),
+        gateway, http, formatter, [request.messages], sampling, parse_replies=parse_replies, **vars(options)
     )

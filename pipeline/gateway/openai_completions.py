@@ -4,23 +4,22 @@ from functools import partial
 from itertools import chain
 from typing import Self
 
-from fastapi import APIRouter, Request, Response
 from pydantic import SkipValidation, model_validator
+from starlette.requests import Request
+from starlette.responses import Response
 
 from pipeline.compat.parameters import sampling_from
 from pipeline.compat.sglang import as_batch
 from pipeline.compat.unpacking import iter_field
 from pipeline.gateway.encoding import LazyArray
-from pipeline.gateway.handlers import Client, Config, Encoder, JsonBody
+from pipeline.gateway.handlers import Gateway
 from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_token_namer, respond
 from pipeline.gateway.openai_logprobs import echo_logprobs, prompt_logprobs, text_logprobs
 from pipeline.gateway.schema import Flag, NoTopLogprobs, TopLogprobs
 from pipeline.gateway.token_names import TokenNamer
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import Group, prompt_scores
 from pipeline.protocol.samples import Prompt, Sample, Sampling
-
-router = APIRouter(prefix="/v1")
 
 
 class CompletionRequest(OpenAIRequest):
@@ -78,20 +77,21 @@ class CompletionFormatter(Formatter):
 
     def _content(self, group: Group, sample: Sample, sent: Sent) -> Json:
         start = len(sent.token_ids)
+        scores = prompt_scores(group)
         echoed = self._prompt_text(group) if self.request.echo and not start else ""
         content: Json = {"text": echoed + sent.new_text("text", sample.text)}
         if self.request.logprobs is not None:
             columns = text_logprobs(sample, start, self._name_token, sent.cursor, shift=len(echoed))
-            if self.request.echo and group.prompt_scores:
+            if self.request.echo and scores:
                 ids = partial(iter_field, group, "prompt_ids")
                 before = echo_logprobs(
-                    ids, echoed, group.prompt_scores, self.request.logprobs, self._name_token
+                    ids, echoed, scores, self.request.logprobs, self._name_token
                 )
                 columns = {name: chain(before[name], column) for name, column in columns.items()}
             content["logprobs"] = {name: LazyArray(column) for name, column in columns.items()}
-        if self.request.prompt_logprobs is not None and group.prompt_scores:
+        if self.request.prompt_logprobs is not None and scores:
             count = self.request.prompt_logprobs
-            content["prompt_logprobs"] = prompt_logprobs(group.prompt_scores, count, self._name_token)
+            content["prompt_logprobs"] = prompt_logprobs(scores, count, self._name_token)
         return content
 
     def _prompt_text(self, group: Group) -> str:
@@ -103,21 +103,16 @@ class CompletionFormatter(Formatter):
         return self._name_token.vocabulary.decode(group.prompt_ids)
 
 
-@router.post("/completions")
-async def completions(
-    http: Request, client: Client, config: Config, encoder: Encoder, body: JsonBody
-) -> Response:
+async def completions(gateway: Gateway, http: Request) -> Response:
     """Complete one prompt or a batch."""
-    request = CompletionRequest.parse(body)
+    request = CompletionRequest.parse(await gateway.read_json(http))
     sampling = request.sampling()
     prompts, _ = as_batch(request.prompt)
-    worker = (await client.workers("generate"))[0]
+    worker = (await gateway.client.workers("generate"))[0]
     name_token = TokenNamer()
     if request.echo or request.logprobs is not None or request.prompt_logprobs is not None:
-        name_token = await find_token_namer(worker, config, by_id=request.return_tokens_as_token_ids)
+        name_token = await find_token_namer(worker, gateway.config, by_id=request.return_tokens_as_token_ids)
     if request.echo and name_token.vocabulary is None and not all(isinstance(one, str) for one in prompts):
         raise InvalidRequest("echo: a prompt of ids needs a tokenizer; start the gateway with --tokenizer")
     formatter = CompletionFormatter(request, worker.model or "", name_token)
-    return await respond(
-        http, client, encoder, formatter, prompts, sampling, score_prompt=request.score_prompt
-    )
+    return await respond(gateway, http, formatter, prompts, sampling, score_prompt=request.score_prompt)

@@ -4,59 +4,59 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from fastapi import APIRouter, Depends, HTTPException, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
-from pipeline.gateway.handlers import Client, Config, JsonBody, WeightUpdates, while_connected
+from pipeline.gateway.handlers import Gateway, WeightUpdates
 from pipeline.gateway.schema import JsonRequest
 from pipeline.protocol.errors import BadWeights, InvalidRequest, PipelineError
 from pipeline.runtime.child import Child, python
+from pipeline.runtime.http_server import while_connected
 from pipeline.streams.connection import Connection
 
 _BAD_INPUT = 2  # the exit status of a command
 
 
-async def _require_store(config: Config) -> None:
-    """Refuse with a 403. Some releases of prime-rl take a 404 as leave to train on without updates."""
-    if not config.weight_updates:
+def _require_updates(gateway: Gateway) -> WeightUpdates:
+    """Refuse with a 403 if updates are off. Some releases of prime-rl take a 404 as leave to go without."""
+    if not gateway.config.weight_updates:
         raise HTTPException(403, "this route needs a gateway started with --weight-store and --weights-from")
-
-
-router = APIRouter(dependencies=[Depends(_require_store)])
+    return gateway.config.weight_updates
 
 
 class _UpdateRequest(JsonRequest):
     weight_dir: str
 
 
-@router.post("/pause")
-async def pause(http: Request, client: Client) -> dict[str, str]:
+async def pause(gateway: Gateway, http: Request) -> Response:
     """Hold new jobs until `/resume`. With `mode=wait`, answer once those in flight have finished."""
+    _require_updates(gateway)
     mode = http.query_params.get("mode", "keep")
     if mode not in ("keep", "wait"):
         raise InvalidRequest("mode: expected keep or wait")
-    client.gate.pause()
+    gateway.client.gate.pause()
     if mode == "wait":
-        await while_connected(http, client.gate.drained())
-    return {"status": "paused"}
+        await while_connected(http, gateway.client.gate.drained())
+    return JSONResponse({"status": "paused"})
 
 
-@router.post("/resume")
-async def resume(client: Client) -> dict[str, str]:
+async def resume(gateway: Gateway, _: Request) -> Response:
     """Let the held jobs start."""
-    client.gate.resume()
-    return {"status": "resumed"}
+    _require_updates(gateway)
+    gateway.client.gate.resume()
+    return JSONResponse({"status": "resumed"})
 
 
-@router.post("/update_weights")
-async def update_weights(http: Request, client: Client, config: Config, body: JsonBody) -> dict[str, object]:
+async def update_weights(gateway: Gateway, http: Request) -> Response:
     """Publish a checkpoint as the next policy version, and answer once a worker samples from it."""
-    updates = config.weight_updates
-    assert updates
-    folder = await asyncio.to_thread(_allowed_folder, _UpdateRequest.parse(body).weight_dir, updates.root)
+    updates = _require_updates(gateway)
+    request = _UpdateRequest.parse(await gateway.read_json(http))
+    folder = await asyncio.to_thread(_allowed_folder, request.weight_dir, updates.root)
     async with updates.lock:
-        version = await _publish(folder, updates, client.connection)
-    await while_connected(http, client.require_version(version))
-    return {"status": "ok", "version": version}
+        version = await _publish(folder, updates, gateway.client.connection)
+    await while_connected(http, gateway.client.require_version(version))
+    return JSONResponse({"status": "ok", "version": version})
 
 
 def _allowed_folder(name: str, root: Path) -> Path:

@@ -14,21 +14,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fastapi import APIRouter, HTTPException, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
-from pipeline.gateway.error_replies import error_body, error_status
-from pipeline.gateway.handlers import Client, Config, RawBody
+from pipeline.gateway.handlers import Gateway
 from pipeline.protocol.codec import decode_outcome
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
+from pipeline.runtime.http_server import error_body, error_status
 from pipeline.streams.job_queue import JobQueue
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 log = logging.getLogger(__name__)
-
-router = APIRouter()
 
 _ID_PREFIX = "simple-grpo/"
 _MAX_TENSOR_VALUES = 1 << 22
@@ -45,12 +45,12 @@ class _Upload:
     meta: dict[str, object]  # what `_encode_result` needs to give the batch back as it came
 
 
-@router.post("/upload")
-async def upload(client: Client, config: Config, body: RawBody) -> Response:
+async def upload(gateway: Gateway, http: Request) -> Response:
     """Queue a batch of rollouts for the reference model."""
-    batch = await asyncio.to_thread(_decode_upload, _split_parts(body), config.max_body)
-    await client.workers("reference")
-    await client.pipe.submit(
+    parts = _split_parts(await gateway.bodies.read(http))
+    batch = await asyncio.to_thread(_decode_upload, parts, gateway.config.max_body)
+    await gateway.client.workers("reference")
+    await gateway.client.pipe.submit(
         batch.prompt,
         id=_ID_PREFIX + uuid.uuid4().hex,
         completion_ids=batch.completion_ids,
@@ -61,10 +61,9 @@ async def upload(client: Client, config: Config, body: RawBody) -> Response:
     return Response(b"tensor")
 
 
-@router.get("/get")
-async def get(client: Client) -> Response:
+async def get(gateway: Gateway, _: Request) -> Response:
     """Take one scored batch, or its error. The newest goes first, because it is the least stale."""
-    reply = await JobQueue(client.connection).pop_newest(_ID_PREFIX)
+    reply = await JobQueue(gateway.client.connection).pop_newest(_ID_PREFIX)
     if not reply:
         return Response(b"empty")
     outcome = await asyncio.to_thread(decode_outcome, *reply)

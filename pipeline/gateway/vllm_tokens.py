@@ -2,24 +2,24 @@
 
 from typing import Literal, Self
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, model_validator
+from starlette.requests import Request
+from starlette.responses import Response
 
 from pipeline.compat.parameters import refuse_misplaced, refuse_unsupported, sampling_from
 from pipeline.compat.sglang import weight_versions
 from pipeline.compat.unpacking import iter_field
 from pipeline.gateway.encoding import LazyArray
-from pipeline.gateway.handlers import Client, Config, Encoder, JsonBody, session_of, while_connected
+from pipeline.gateway.handlers import Gateway, session_of
 from pipeline.gateway.openai import Json, find_token_namer, provenance, usage
 from pipeline.gateway.openai_chat import ChatFields
 from pipeline.gateway.openai_logprobs import prompt_logprobs, token_logprobs
 from pipeline.gateway.schema import Flag, JsonRequest, NoStreaming, NoTopLogprobs, TopLogprobs
 from pipeline.gateway.token_names import TokenNamer
 from pipeline.protocol import limits
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import Group, prompt_scores
 from pipeline.protocol.samples import Sample, Sampling
-
-router = APIRouter()
+from pipeline.runtime.http_server import while_connected
 
 
 class _SamplingParams(JsonRequest):
@@ -45,21 +45,18 @@ class TokensRequest(JsonRequest):
         return self
 
 
-@router.post("/inference/v1/generate")
-async def generate(
-    http: Request, client: Client, config: Config, encoder: Encoder, body: JsonBody
-) -> Response:
+async def generate(gateway: Gateway, http: Request) -> Response:
     """Continue a prompt of ids, and answer with ids."""
-    request = TokensRequest.parse(body)
+    request = TokensRequest.parse(await gateway.read_json(http))
     params = request.sampling_params
     sampling = sampling_from(params.parameters, max_tokens=limits.TOKENS, top_logprobs=params.logprobs or 0)
-    worker = (await client.workers("generate"))[0]
-    name_token = await find_token_namer(worker, config, by_id=True)
-    generating = client.generate(
+    worker = (await gateway.client.workers("generate"))[0]
+    name_token = await find_token_namer(worker, gateway.config, by_id=True)
+    generating = gateway.client.generate(
         [request.token_ids], [sampling], score_prompt=params.prompt_logprobs, session=session_of(http)
     )
     [group] = await while_connected(http, generating)
-    return await encoder.response(_generate_reply(request, group, name_token))
+    return await gateway.encoder.response(_generate_reply(request, group, name_token))
 
 
 def _generate_reply(request: TokensRequest, group: Group, name_token: TokenNamer) -> Json:
@@ -83,9 +80,9 @@ def _generate_reply(request: TokensRequest, group: Group, name_token: TokenNamer
     }
     if request.return_token_ids:
         reply["prompt_token_ids"] = LazyArray(iter_field(group, "prompt_ids"))
-    if group.prompt_scores:
+    if scores := prompt_scores(group):
         reply["prompt_logprobs"] = prompt_logprobs(
-            group.prompt_scores, params.prompt_logprobs or 0, name_token
+            scores, params.prompt_logprobs or 0, name_token
         )
     return reply
 
@@ -111,23 +108,22 @@ class TokenizeRequest(ChatFields):
         return self.add_generation_prompt is False and not self.continue_final_message
 
 
-@router.post("/tokenize")
-async def tokenize(
-    http: Request, client: Client, config: Config, encoder: Encoder, body: JsonBody
-) -> Response:
+async def tokenize(gateway: Gateway, http: Request) -> Response:
     """Encode a text or a chat. A generate worker does it, exactly as it does for a prompt."""
-    request = TokenizeRequest.parse(body)
-    worker = (await client.workers("generate"))[0]
+    request = TokenizeRequest.parse(await gateway.read_json(http))
+    worker = (await gateway.client.workers("generate"))[0]
     ids: list[int] = []
     if request.prompt or not request.bare or request.messages is not None:  # no job has an empty prompt
         prompt = request.prompt or request.messages or ""
         options = vars(request.chat_options)
         if request.messages:
-            options = client.with_chat_defaults(options)
+            options = gateway.client.with_chat_defaults(options)
         encode_only: Literal["bare", "prompt"] = "bare" if request.bare else "prompt"
-        encoding = client.pipe.generate(prompt, Sampling(max_tokens=1), encode_only=encode_only, **options)
+        encoding = gateway.client.pipe.generate(
+            prompt, Sampling(max_tokens=1), encode_only=encode_only, **options
+        )
         ids = (await while_connected(http, encoding)).prompt_ids
     reply: Json = {"count": len(ids), "max_model_len": worker.context, "tokens": LazyArray(ids)}
     if request.return_token_strs:
-        reply["token_strs"] = LazyArray(map(await find_token_namer(worker, config), ids))
-    return await encoder.response(reply)
+        reply["token_strs"] = LazyArray(map(await find_token_namer(worker, gateway.config), ids))
+    return await gateway.encoder.response(reply)

@@ -3,10 +3,11 @@
 import ipaddress
 from collections.abc import Awaitable, Callable
 
-from fastapi import Request, Response
-from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
-from pipeline.protocol.bearer import has_key
+from pipeline.runtime.http_server import error_response, require_key
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -23,25 +24,27 @@ _HEADERS = {
 async def guard(
     request: Request, handle: Callable[[Request], Awaitable[Response]], *, key: str | None
 ) -> Response:
-    """Answer a request, or refuse it. The page's own files hold no data, and need no key."""
-    is_data = request.scope["path"].startswith("/api/")  # `url` is built from the Host header
-    is_link = request.headers.get("sec-fetch-dest") == "document" and not is_data
-    response: Response
-    if not key and not _is_loopback(request.url.hostname or ""):
-        # Another site can point a name of its own at 127.0.0.1.
-        response = refusal(403, "without --api-key, open the page at localhost or 127.0.0.1")
-    elif _is_from_another_site(request) and not is_link:
-        response = refusal(403, "other sites may not read this page")
-    elif key and is_data and not has_key(request.headers.get("authorization", "").encode("latin-1"), key):
-        response = refusal(401, "send the key as `Authorization: Bearer KEY`")
-    else:
+    """Answer a request, or refuse it."""
+    try:
+        _authorize(request, key)
         response = await handle(request)
+    except HTTPException as refusal:
+        response = error_response(refusal)
     response.headers.update(_HEADERS)
     return response
 
 
-def refusal(status: int, message: str) -> Response:
-    return JSONResponse({"message": message.encode(errors="replace").decode()}, status)
+def _authorize(request: Request, key: str | None) -> None:
+    """Refuse other sites, and require the key for data. The page's own files hold none."""
+    is_data = request.scope["path"].startswith("/api/")  # `url` is built from the Host header
+    is_link = request.headers.get("sec-fetch-dest") == "document" and not is_data
+    if not key and not _is_loopback(request.url.hostname or ""):
+        # Another site can point a name of its own at 127.0.0.1.
+        raise HTTPException(403, "without --api-key, open the page at localhost or 127.0.0.1")
+    if _is_from_another_site(request) and not is_link:
+        raise HTTPException(403, "other sites may not read this page")
+    if key and is_data:
+        require_key(request, key)
 
 
 def _is_loopback(host: str) -> bool:

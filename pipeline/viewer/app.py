@@ -2,26 +2,44 @@
 
 import asyncio
 import sqlite3
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from fastapi import FastAPI, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.staticfiles import StaticFiles
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+from starlette.applications import Starlette
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 
 from pipeline.files.vocabulary import Vocabulary, local_vocabulary
-from pipeline.protocol.errors import PipelineError, RedisUnavailable
+from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
 from pipeline.protocol.strict_json import strict_json
-from pipeline.viewer.access import guard, refusal
+from pipeline.runtime.http_server import create_app, error_response
+from pipeline.viewer.access import guard
 from pipeline.viewer.detail import GroupDetail, Tokens
 from pipeline.viewer.outcome import Outcome
 from pipeline.viewer.sources.protocol import Gone, Reading, Source
 from pipeline.viewer.table import TableQuery, TableRow, encodable
 
 _PAGE = Path(__file__).with_name("page")
-_Index = Annotated[int, Query(ge=0)]
+
+
+class _NoQuery(BaseModel):
+    pass
+
+
+class _GroupQuery(BaseModel):
+    key: str
+    id: str  # shows whether another group has taken the place of `key`
+
+
+class _TokensQuery(_GroupQuery):
+    sample: NonNegativeInt
+    sequence: NonNegativeInt
 
 
 class TablePage(Reading):
@@ -41,36 +59,36 @@ class Viewer:
         self._opened: dict[str, Outcome] = {}  # the last group, for the requests for its tokens
         self._lock = asyncio.Lock()
 
-    async def about(self) -> Response:
+    async def about(self, _: _NoQuery) -> Response:
         return _json(self._source.about)
 
-    async def overview(self) -> Response:
+    async def overview(self, _: _NoQuery) -> Response:
         async with self._lock:
             return _json(*await self._source.overview())
 
-    async def groups(self, query: Annotated[TableQuery, Query()]) -> Response:
+    async def groups(self, query: TableQuery) -> Response:
         async with self._lock:
             reading = await self._source.read(query)
             rows, total = self._source.index.page(query)
             return _json(TablePage(**vars(reading), rows=rows, total=total, indexed=len(self._source.index)))
 
-    async def group(self, key: str, id: str) -> Response:
+    async def group(self, query: _GroupQuery) -> Response:
         async with self._lock:
             self._opened = {}
-            return _json(GroupDetail.of(await self._find(key, id), await self._load_vocabulary()))
+            return _json(GroupDetail.of(await self._find(query), await self._load_vocabulary()))
 
-    async def tokens(self, key: str, id: str, sample: _Index, sequence: _Index) -> Response:
+    async def tokens(self, query: _TokensQuery) -> Response:
         async with self._lock:
-            group = (await self._find(key, id)).group
+            group = (await self._find(query)).group
             try:
-                chosen = (group.samples if group else [])[sample]
-                chosen = [chosen, *(chosen.branches or [])][sequence]
+                chosen = (group.samples if group else [])[query.sample]
+                chosen = [chosen, *(chosen.branches or [])][query.sequence]
             except IndexError:
                 raise Gone("The group has no such sample.") from None
             return _json(Tokens.of(chosen, await self._load_vocabulary()))
 
-    async def _find(self, key: str, id: str) -> Outcome:
-        """Return the group at `key`. Its `id` shows whether another group has taken that place."""
+    async def _find(self, query: _GroupQuery) -> Outcome:
+        key, id = query.key, query.id
         outcome = self._opened.get(key) or await self._source.find(key)
         if not outcome or encodable(outcome.id) != id:
             is_live = self._source.about.kind == "live"
@@ -86,29 +104,46 @@ class Viewer:
         return self._vocabulary
 
 
-def create(source: Source, *, key: str | None = None, vocabulary: Vocabulary | None = None) -> FastAPI:
+def create(source: Source, *, key: str | None = None, vocabulary: Vocabulary | None = None) -> Starlette:
     """Build the app. Without a `vocabulary`, it looks for that of the source's model on this machine."""
     viewer = Viewer(source, vocabulary)
-    app = FastAPI(openapi_url=None)
-    for route in (viewer.about, viewer.overview, viewer.groups, viewer.group, viewer.tokens):
-        app.add_api_route(f"/api/{route.__name__}", route)
-    app.mount("/", StaticFiles(directory=_PAGE, html=True))
-    app.middleware("http")(partial(guard, key=key))
-    for kind in (PipelineError, OSError, RequestValidationError, sqlite3.OperationalError):
-        app.add_exception_handler(kind, _error_response)
+    app = create_app(
+        [
+            _route(viewer.about, _NoQuery),
+            _route(viewer.overview, _NoQuery),
+            _route(viewer.groups, TableQuery),
+            _route(viewer.group, _GroupQuery),
+            _route(viewer.tokens, _TokensQuery),
+            Mount("/", StaticFiles(directory=_PAGE, html=True)),
+        ]
+    )
+    app.add_middleware(BaseHTTPMiddleware, dispatch=partial(guard, key=key))
     return app
+
+
+def _route(method: Callable[[Any], Awaitable[Response]], query_type: type[BaseModel]) -> Route:
+    """Serve a method of the viewer at `/api/` and its name."""
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            query = query_type.model_validate(dict(request.query_params))
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
+        try:
+            return await method(query)
+        except Gone as error:
+            return error_response(error, 404)
+        except (InvalidRequest, OSError) as error:  # the source is at fault, not the request
+            return error_response(error, 500)
+        except sqlite3.OperationalError as error:
+            raise PipelineError(
+                f"The index cannot be written: {error}. Start again with another TMPDIR."
+            ) from None
+
+    return Route(f"/api/{method.__name__}", endpoint)
 
 
 def _json(*parts: BaseModel) -> Response:
     """Answer with the fields of all parts. Users' data may hold NaN, bytes and lone surrogates."""
     fields = {name: value for part in parts for name, value in part.model_dump().items()}
     return Response(strict_json(fields, ascii=True), media_type="application/json")
-
-
-async def _error_response(_: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        return refusal(400, "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors()))
-    if isinstance(error, sqlite3.OperationalError):
-        return refusal(500, f"The index cannot be written: {error}. Start again with another TMPDIR.")
-    status = 503 if isinstance(error, RedisUnavailable) else 404 if isinstance(error, Gone) else 500
-    return refusal(status, str(error))

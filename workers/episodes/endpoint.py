@@ -8,25 +8,36 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
+import uvicorn
 from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
 
 from pipeline.files.vocabulary import Vocabulary
-from pipeline.gateway.bodies import BodyReader
-from pipeline.gateway.error_replies import error_body, error_message, error_status
 from pipeline.gateway.openai import finished_response, model_list
 from pipeline.gateway.openai_chat import ChatFormatter, ChatRequest
 from pipeline.gateway.token_names import TokenNamer
 from pipeline.protocol import limits
-from pipeline.protocol.bearer import has_key
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group
+from pipeline.runtime.http_server import (
+    BodyReader,
+    create_app,
+    error_response,
+    json_object,
+    require_key,
+    while_connected,
+)
 from pipeline.runtime.sockets import url_of
 from workers.text.protocol import TokenizerLike
 
 _MAX_BODY = 64 << 20  # bytes
 _BACKLOG = 4096  # connections: all the episodes of a worker may call at once
+_KEEP_ALIVE_SECONDS = 3600  # longer than clients keep an idle connection, so that none closes under a request
 
 
 class RetryHeaders(NamedTuple):
@@ -56,7 +67,7 @@ class Policy:
     vocabulary: Vocabulary | None  # names the tokens in logprobs
 
 
-class _Route(NamedTuple):
+class _Episode(NamedTuple):
     key: str
     policy: Policy
     chat: ChatHandler
@@ -74,85 +85,77 @@ class Endpoint:
             self._socket = socket.create_server((host, 0), family=family)
         except OSError as error:
             raise InvalidRequest(f"--episode-host: cannot listen on {host}: {error.strerror}") from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._url = url_of(self._socket, host)
-        self._routes: dict[str, _Route] = {}
+        self._episodes: dict[str, _Episode] = {}
         self._bodies = BodyReader(_MAX_BODY)
         self.closed = False  # true before any agent can notice
 
     async def run(self) -> None:
-        app = web.Application(middlewares=[_errors_as_json])
-        app.router.add_post("/{episode}/v1/chat/completions", self._chat)
-        app.router.add_get("/{episode}/v1/models", self._models)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-        await runner.setup()
+        """Serve until cancelled. `uvicorn.Server` is not used, as it takes over the worker's signals."""
+        app = create_app(
+            [
+                Route("/{episode}/v1/chat/completions", self._chat, methods=["POST"]),
+                Route("/{episode}/v1/models", self._models),
+            ]
+        )
+        app.add_exception_handler(404, _not_found)
+        config = uvicorn.Config(
+            app, ws="none", log_config=None, access_log=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+        )
+        state = ServerState()
+        server = await asyncio.get_running_loop().create_server(
+            lambda: H11Protocol(config, state, app_state={}), sock=self._socket, backlog=_BACKLOG
+        )
         try:
-            await web.SockSite(runner, self._socket, backlog=_BACKLOG).start()
             await asyncio.Future()
         finally:
             self.closed = True
-            await runner.cleanup()
+            server.close()
+            for connection in list(state.connections):
+                connection.transport.abort()  # which ends its request, as when a client hangs up
+            await asyncio.gather(*state.tasks)
 
     @contextmanager
     def open(self, policy: Policy, chat: ChatHandler) -> Iterator[Access]:
         """Give an episode a URL and a key, which work until the block ends."""
         name = secrets.token_hex(8)
-        route = self._routes[name] = _Route(secrets.token_hex(24), policy, chat)
+        episode = self._episodes[name] = _Episode(secrets.token_hex(24), policy, chat)
         try:
-            yield Access(f"{self._url}/{name}/v1", route.key)
+            yield Access(f"{self._url}/{name}/v1", episode.key)
         finally:
-            del self._routes[name]
+            del self._episodes[name]
 
-    def _authorize(self, http: web.Request) -> _Route:
-        route = self._routes.get(http.match_info["episode"])
-        given = http.headers.get("Authorization", "").encode(errors="replace")
-        if not route or not has_key(given, route.key):
-            raise web.HTTPUnauthorized(text="the episode has ended, or the key is not its api_key")
-        return route
+    def _authorize(self, http: Request) -> _Episode:
+        episode = self._episodes.get(http.path_params["episode"])
+        if not episode:
+            raise HTTPException(401, "the episode has ended")
+        require_key(http, episode.key)
+        return episode
 
-    async def _models(self, http: web.Request) -> web.Response:
+    async def _models(self, http: Request) -> Response:
         policy = self._authorize(http).policy
-        return web.json_response(model_list({policy.name: policy.tokenizer.max_model_len}))
+        return JSONResponse(model_list({policy.name: policy.tokenizer.max_model_len}))
 
-    async def _chat(self, http: web.Request) -> web.Response:
-        self._authorize(http)
+    async def _chat(self, http: Request) -> Response:
+        policy = self._authorize(http).policy
+        raw = await self._bodies.read(http)
         try:
-            raw = await self._bodies.read(http.content.iter_any(), http.content_length or 0)
+            body = json_object(raw, from_json)  # unlike `json.loads`, it refuses half of a surrogate pair
+            limits.check_plain({**body, "messages": None}, limits.MESSAGE_BYTES)  # `Turns` checks new ones
+            request = ChatRequest.parse(body)
+            turn = await while_connected(http, self._answer(http, request))
         except PipelineError as error:
-            return web.json_response(error_body(error.code, str(error)), status=error_status(error))
-        request = ChatRequest.parse(_parse_body(raw))
-        route = self._authorize(http)  # the episode may have ended while the body came
-        retries = http.headers.get("x-stainless-retry-count", "0")
-        turn = await route.chat(request, RetryHeaders(retries != "0", http.headers.get("Idempotency-Key")))
+            return error_response(error, 400)  # SDKs do not retry this status
+        by_id = request.return_tokens_as_token_ids
+        name_token = TokenNamer(policy.vocabulary, by_id=by_id) if request.logprobs else None
+        return finished_response(ChatFormatter(request, policy.name, name_token), turn)
 
-        name_token = None
-        if request.logprobs:
-            vocabulary = route.policy.vocabulary
-            name_token = TokenNamer(vocabulary, by_id=request.return_tokens_as_token_ids)
-        formatter = ChatFormatter(request, route.policy.name, name_token)
-        reply = finished_response(formatter, turn)
-        return web.Response(body=bytes(reply.body), content_type=reply.media_type)
+    async def _answer(self, http: Request, request: ChatRequest) -> Group:
+        episode = self._authorize(http)  # it may have ended while the body came
+        is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
+        return await episode.chat(request, RetryHeaders(is_retry, http.headers.get("idempotency-key")))
 
 
-def _parse_body(raw: bytes) -> dict[str, object]:
-    try:
-        body = from_json(raw)  # unlike `json.loads`, it refuses half of a surrogate pair, which is no text
-    except ValueError as error:
-        raise InvalidRequest(f"the body is not JSON in UTF-8: {error}") from None
-    if not isinstance(body, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    limits.check_plain({**body, "messages": None}, limits.MESSAGE_BYTES)  # `Turns` checks the new messages
-    return body
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Answer an error in OpenAI's shape. A refused request gets a 400, which SDKs do not retry."""
-    try:
-        return await handler(request)
-    except PipelineError as error:
-        status, code, message = 400, error.code, error_message(error)
-    except web.HTTPNotFound:
-        status, code, message = 404, "http_404", "an episode serves only /chat/completions and /models"
-    except web.HTTPError as error:
-        status, code, message = error.status, f"http_{error.status}", error.text or ""
-    return web.json_response(error_body(code, message), status=status)
+async def _not_found(*_: object) -> Response:
+    return error_response(HTTPException(404, "an episode serves only /chat/completions and /models"))

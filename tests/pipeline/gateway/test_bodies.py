@@ -6,9 +6,10 @@ import tempfile
 import tracemalloc
 
 import pytest
+from starlette.requests import Request
 
 from pipeline import QueueFull
-from pipeline.gateway import bodies
+from pipeline.runtime import http_server
 from tests.pipeline.gateway.test_large_replies import Finished, gateway, make_group
 
 PIECE = b" " * (1 << 16)
@@ -44,7 +45,7 @@ async def test_30_bodies_that_never_end_hold_bounded_memory_block_nobody_and_tim
         await stalled.wait()
         await asyncio.Future()
 
-    monkeypatch.setattr(bodies, "MEMORY_BYTES", 2 << 20)
+    monkeypatch.setattr(http_server, "MEMORY_BYTES", 2 << 20)
     stalled = asyncio.Barrier(31)
     live = b'{"prompt": "a"' + PIECE * 4 + b"}"
     await http.post("/generate", content=live)  # what a first request imports is not counted
@@ -57,7 +58,7 @@ async def test_30_bodies_that_never_end_hold_bounded_memory_block_nobody_and_tim
         tracemalloc.stop()
     assert peak < 6 << 20  # 28 MiB have come
     assert (await http.post("/generate", content=live)).status_code == 200
-    await wait(bodies.IDLE_SECONDS + 1)
+    await wait(http_server.IDLE_SECONDS + 1)
     replies = await asyncio.gather(*requests)
     assert {(reply.status_code, reply.headers["connection"]) for reply in replies} == {(408, "close")}
 
@@ -80,24 +81,36 @@ async def pieces(count):
         await asyncio.sleep(0)
 
 
+def request_of(count):
+    chunks = pieces(count)
+
+    async def receive():
+        chunk = await anext(chunks, b"")
+        return {"type": "http.request", "body": chunk, "more_body": bool(chunk)}
+
+    return Request({"type": "http", "headers": []}, receive)
+
+
 async def test_the_files_are_bounded_too_and_a_body_that_ends_frees_its_room(monkeypatch):
-    monkeypatch.setattr(bodies, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(bodies, "TOTAL_BYTES", 3 * len(PIECE))
-    reader = bodies.BodyReader(1 << 20)
-    outcomes = await asyncio.gather(reader.read(pieces(9)), reader.read(pieces(9)), return_exceptions=True)
+    monkeypatch.setattr(http_server, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(http_server, "TOTAL_BYTES", 3 * len(PIECE))
+    reader = http_server.BodyReader(1 << 20)
+    outcomes = await asyncio.gather(
+        reader.read(request_of(9)), reader.read(request_of(9)), return_exceptions=True
+    )
     assert {type(outcome) for outcome in outcomes} == {bytes, QueueFull}
-    assert await reader.read(pieces(9)) == PIECE * 9
+    assert await reader.read(request_of(9)) == PIECE * 9
 
 
 async def test_a_full_disk_refuses_only_bodies_that_need_a_file(monkeypatch):
     def no_file(**_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(bodies, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(http_server, "MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "TemporaryFile", no_file)
-    assert await bodies.BodyReader(1 << 20).read(pieces(1)) == PIECE
+    assert await http_server.BodyReader(1 << 20).read(request_of(1)) == PIECE
     with pytest.raises(QueueFull, match="No space"):
-        await bodies.BodyReader(1 << 20).read(pieces(2))
+        await http_server.BodyReader(1 << 20).read(request_of(2))
 
 
 async def test_a_body_of_unknown_length_is_refused_once_it_is_too_large(http):

@@ -108,7 +108,7 @@ async def test_a_query(out, query, ids):
 async def test_a_bad_query_names_its_field(out):
     api = Api(OutputSource(out))
     for name, value in [("order", "up"), ("version", 10**30), ("min_reward", "nan"), ("nothing", 1)]:
-        assert name in (await api.get("groups", 400, **{name: value}))["message"]
+        assert name in (await api.get("groups", 400, **{name: value}))["error"]["message"]
 
 
 def as_saved(out, form):
@@ -177,7 +177,7 @@ async def test_a_file_that_grows_is_torn_and_is_replaced(tmp_path, out):
     append(out, OUTCOMES[::-1] * 2)
     assert await api.ids() == "edcba" * 2
     assert (await api.whole("overview"))["totals"] == Tally.of(OUTCOMES).metrics()
-    assert "Its file has changed" in (await api.get("group", 404, **first))["message"]
+    assert "Its file has changed" in (await api.get("group", 404, **first))["error"]["message"]
 
 
 async def test_a_parquet_output_is_followed_to_its_end(tmp_path):
@@ -377,7 +377,7 @@ async def test_reading_a_live_run_writes_nothing_and_takes_nothing_from_the_trai
         assert len((await anext(pipe.results(groups=25))).groups) == 25
 
     server.kill()
-    assert "Redis" in (await api.get("overview", 503))["message"]
+    assert "Redis" in (await api.get("overview", 503))["error"]["message"]
     await connection.close()
 
 
