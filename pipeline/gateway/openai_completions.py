@@ -84,9 +84,7 @@ class CompletionFormatter(Formatter):
             columns = text_logprobs(sample, start, self._name_token, sent.cursor, shift=len(echoed))
             if self.request.echo and scores:
                 ids = partial(iter_field, group, "prompt_ids")
-                before = echo_logprobs(
-                    ids, echoed, scores, self.request.logprobs, self._name_token
-                )
+                before = echo_logprobs(ids, echoed, scores, self.request.logprobs, self._name_token)
                 columns = {name: chain(before[name], column) for name, column in columns.items()}
             content["logprobs"] = {name: LazyArray(column) for name, column in columns.items()}
         if self.request.prompt_logprobs is not None and scores:

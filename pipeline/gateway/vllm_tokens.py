@@ -81,9 +81,7 @@ def _generate_reply(request: TokensRequest, group: Group, name_token: TokenNamer
     if request.return_token_ids:
         reply["prompt_token_ids"] = LazyArray(iter_field(group, "prompt_ids"))
     if scores := prompt_scores(group):
-        reply["prompt_logprobs"] = prompt_logprobs(
-            scores, params.prompt_logprobs or 0, name_token
-        )
+        reply["prompt_logprobs"] = prompt_logprobs(scores, params.prompt_logprobs or 0, name_token)
     return reply
 
 

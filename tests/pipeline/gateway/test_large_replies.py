@@ -15,6 +15,7 @@ from pipeline.gateway.encoding import PIECE_BYTES, LazyArray, ReplyEncoder, json
 from pipeline.gateway.handlers import GatewayConfig
 from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.samples import Span
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import cancel
@@ -119,9 +120,7 @@ def chat_content(sample):
 
 @pytest.fixture(scope="module")
 def group():
-    group = make_group(n=2, tokens=700)
-    group.prompt_scores = make_sample(700, seed=9)
-    return group
+    return GenerateJob(**dict(make_group(n=2, tokens=700)), prompt_scores=make_sample(700, seed=9))
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from pipeline import Group, InvalidRequest, Sample, Sampling
+from pipeline import InvalidRequest, Sample, Sampling
 from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import read_records
 from tests.support.scripted_model import real_template, save_scripted
 from workers.engine.stop import StopChecker
@@ -404,13 +405,13 @@ def test_a_successor_streams_on_where_a_worker_stopped(tokenizers):
     fields = {"id": "a", "prompt_ids": tokenizer.encode_prompt(QUESTION, WITH_TOOLS), "watcher": "0" * 32}
     saved = b""
     for length in range(1, len(ids) + 1):  # each token comes from another worker
-        job = Group(**fields, tools=WITH_TOOLS.tools, parse_replies=True)
+        job = GenerateJob(**fields, tools=WITH_TOOLS.tools, parse_replies=True)
         log = Generate(engine).resume(job, saved)
         job.samples = job.samples or [Sample()]
         job.samples[0].token_ids = ids[:length]
         job.samples[0].finish_reason = "stop" if length == len(ids) else None
         saved += log.next_record()
-    streamed = Group(**fields)
+    streamed = GenerateJob(**fields)
     for record in read_records(saved):
         record.apply(streamed)
     assert streamed.samples[0].reply == parse(tokenizer, text)
