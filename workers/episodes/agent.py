@@ -1,6 +1,6 @@
 """What runs in an episode's own process: the `Episode` that an agent gets, and the call of the agent.
 
-The process and its worker exchange msgpack lists over a socket pair. The worker sends the episode's fields,
+The process and its worker exchange lists over a `Link`. The worker sends the episode's fields,
 and answers each `recall` and `record`. The process ends with `returned`, `raised` or `unavailable`.
 """
 
@@ -27,26 +27,22 @@ from pipeline.protocol.errors import is_outage
 from pipeline.protocol.samples import Chat
 from workers.episodes.call_digest import call_digest
 from workers.user_code import describe
+from workers.user_link import Link
 
 Agent = Callable[["Episode"], Any]
 
 
-class _WorkerLink:
-    """The process's end of the socket pair. Any thread may call the worker."""
+class _Worker:
+    """The worker, as the process sees it. Any thread may call it."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
+        self.link = Link(sock, blocking=True)
         self._pid = os.getpid()
-        self._send_lock = threading.Lock()
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
         self._messages = self._read()
         self.fields: dict[str, Any] = next(self._messages)
         threading.Thread(target=self._deliver_answers, daemon=True).start()
-
-    def send(self, *message: Any) -> None:
-        with self._send_lock:
-            self._socket.sendall(pack(message))
 
     def call(self, kind: str, *arguments: Any) -> "Future[Any]":
         if os.getpid() != self._pid:  # the answer would go to the parent
@@ -54,15 +50,12 @@ class _WorkerLink:
         number = next(self._numbers)
         answer = self._pending[number] = Future()
         answer.set_running_or_notify_cancel()  # so that a caller that gives up cannot cancel it
-        self.send(kind, number, *arguments)
+        self.link.send([kind, number, *arguments])
         return answer
 
     def _read(self) -> Iterator[Any]:
-        messages = unpacker()
         try:
-            while data := self._socket.recv(1 << 16):
-                messages.feed(data)
-                yield from messages
+            yield from self.link
         finally:
             os.killpg(0, signal.SIGKILL)  # the worker is gone, or is done with this episode
 
@@ -88,7 +81,7 @@ class Episode:
     seed: int
     """The job's seed. All episodes of a group have the same."""
     max_turns: int
-    _worker: _WorkerLink = field(repr=False)
+    _worker: _Worker = field(repr=False)
     _calls: Counter[str] = field(default_factory=Counter, repr=False)
     _calls_lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
     _coroutines: list[Coroutine[Any, Any, Any]] = field(default_factory=list, repr=False)  # from `once`
@@ -132,7 +125,7 @@ class Episode:
 
 def run_episode(agent: Agent, sock: socket.socket) -> None:
     """Run the agent on the episode that the worker sends, and tell the worker how it ended."""
-    worker = _WorkerLink(sock)
+    worker = _Worker(sock)
     episode = Episode(**worker.fields, _worker=worker)
     _seed_global_generators(episode)
     outcome: tuple[str, Any]
@@ -144,7 +137,7 @@ def run_episode(agent: Agent, sock: socket.socket) -> None:
         outcome = "unavailable" if is_outage(error) else "raised", describe(error)
     sys.stdout.flush()  # the worker kills the process as soon as it has the outcome
     sys.stderr.flush()
-    worker.send(*outcome)
+    worker.link.send(outcome)
 
 
 def _seed_global_generators(episode: Episode) -> None:

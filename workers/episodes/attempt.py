@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.gateway.openai_chat import ChatRequest
+from pipeline.protocol.codec import pack
 from pipeline.protocol.errors import InvalidRequest, PipelineError, Unavailable, WorkerError
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import EpisodeError
@@ -158,15 +159,15 @@ class Attempt:
 
     async def _serve(self, process: EpisodeProcess) -> Outcome:
         """Answer the process's calls for `once`, and return the outcome that it sends."""
-        async for message in process.messages():
+        async for message in process.link:
             match message:
                 case ["recall", number, key]:
                     with self._clock.paused():
-                        process.send([number, await self._saved.recall(key)])
+                        await process.link.send_async(pack([number, await self._saved.recall(key)]))
                 case ["record", number, key, result]:
                     with self._clock.paused():
                         await self._saved.add(once=SavedResult(key=key, result=result))
-                    process.send([number, None])
+                    await process.link.send_async(pack([number, None]))
                 case ["returned", reward]:
                     return reward
                 case ["unavailable", description]:

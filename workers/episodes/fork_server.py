@@ -20,11 +20,11 @@ from pipeline.protocol.codec import pack
 from pipeline.protocol.errors import InvalidRequest
 from workers.episodes.agent import Agent, run_episode
 from workers.episodes.environment import EnvironmentAgent
-from workers.user_code import describe, import_with_digest
+from workers.user_code import import_with_digest
+from workers.user_link import Link
 
 # An episode's number. With a socket attached it starts the episode, and without one it kills it.
 COMMAND = struct.Struct("!Q")
-_IMPORT_TIMEOUT = 300  # seconds
 
 
 class _Server:
@@ -84,8 +84,6 @@ class _Server:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self._worker, self._signals, self._signal_writer):
                 inherited.close()
-            sock.set_inheritable(False)
-            sock.setblocking(True)
             run_episode(self._agent, sock)
         finally:
             os._exit(0)
@@ -122,24 +120,16 @@ def _load(name: str) -> tuple[Agent, str]:
     return agent, digest
 
 
-def _main(name: str, worker: socket.socket) -> None:
-    """Load the agent, send the worker its `digest` or a `problem`, and serve."""
-    worker.set_inheritable(False)
-    signal.alarm(_IMPORT_TIMEOUT)
-    try:
+def _main(name: str, worker: Link) -> None:
+    with worker.loading():
         agent, digest = _load(name)
-    except BaseException as error:
-        problem = str(error) if isinstance(error, InvalidRequest) else describe(error)
-        worker.sendall(pack({"problem": problem}))
-        return
-    signal.alarm(0)
     sys.stdout.flush()  # or each episode would print again what the import printed
     gc.freeze()  # so that an episode's collector does not copy the pages that it shares
-    with suppress(ConnectionError):
-        worker.sendall(pack({"digest": digest}))
-        _Server(agent, worker).serve()
+    worker.send({"digest": digest})
+    _Server(agent, worker.socket).serve()
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))
+    with suppress(ConnectionError, SystemExit):
+        _main(sys.argv[1], Link(socket.socket(fileno=int(sys.argv[2])), blocking=True))
     os._exit(0)  # a thread that the agent's module started must not keep this process alive

@@ -7,14 +7,14 @@ import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.runtime.child import environment, python
 from pipeline.runtime.tasks import first_of
 from workers.episodes.fork_server import COMMAND
 from workers.user_code import without_secrets
+from workers.user_link import Link
 
 _LOOPBACK = "127.0.0.1"
 
@@ -24,21 +24,7 @@ class EpisodeProcess:
     """One episode's process. `status` becomes its exit status, or None if it could not be forked."""
 
     status: "asyncio.Future[int | None]"
-    _reader: asyncio.StreamReader
-    _writer: asyncio.StreamWriter
-
-    def send(self, message: Any) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(pack(message))
-
-    async def messages(self) -> AsyncIterator[Any]:
-        """Yield what the process sends, until it closes its socket."""
-        messages = unpacker()
-        with suppress(ConnectionError):
-            while data := await self._reader.read(1 << 20):
-                messages.feed(data)
-                for message in messages:
-                    yield message
+    link: Link
 
 
 class AgentProcesses:
@@ -57,16 +43,15 @@ class AgentProcesses:
                 start_new_session=True,
                 pass_fds=[theirs.fileno()],
             )
-        self._replies = unpacker()
+        self._link = Link(self._socket, blocking=False)
         self._numbers = itertools.count()
         self._statuses: dict[int, asyncio.Future[int | None]] = {}
         self._commands: asyncio.Queue[tuple[int, socket.socket | None]] = asyncio.Queue()
-        loaded = self._wait_for_import()
-        if "problem" in loaded:
+        try:
+            self.digest = self._link.wait_until_loaded(f"the agent {name!r}", self._server.poll)["digest"]
+        except InvalidRequest:
             self._close()
-            raise InvalidRequest(f"cannot load the agent {name!r}: {loaded['problem']}")
-        self.digest = loaded["digest"]
-        self._socket.setblocking(False)
+            raise
 
     async def run(self) -> None:
         """Talk to the fork server. Raises if it dies. When this ends, every episode is killed."""
@@ -85,24 +70,11 @@ class AgentProcesses:
         status = self._statuses[number] = asyncio.get_running_loop().create_future()
         self._commands.put_nowait((number, theirs))
         try:
-            reader, writer = await asyncio.open_connection(sock=ours)
-            try:
-                yield EpisodeProcess(status, reader, writer)
-            finally:
-                writer.transport.abort()
+            with ours:
+                yield EpisodeProcess(status, Link(ours, blocking=False))
         finally:
             del self._statuses[number]
             self._commands.put_nowait((number, None))
-
-    def _wait_for_import(self) -> dict[str, str]:
-        """Return the `digest` of the agent's code, or the `problem` with its import."""
-        while data := self._socket.recv(1 << 16):
-            self._replies.feed(data)
-            for loaded in self._replies:
-                return loaded
-        return {
-            "problem": f"its import ended the process, or took five minutes (status {self._server.wait()})"
-        }
 
     async def _send_commands(self) -> NoReturn:
         while True:
@@ -122,11 +94,9 @@ class AgentProcesses:
         return True
 
     async def _receive_statuses(self) -> None:
-        while data := await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16):
-            self._replies.feed(data)
-            for number, status in self._replies:
-                if (future := self._statuses.get(number)) and not future.done():
-                    future.set_result(status)
+        async for number, status in self._link:
+            if (future := self._statuses.get(number)) and not future.done():
+                future.set_result(status)
 
     def _close(self) -> None:
         self._socket.close()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pipeline.client.sessions import Session
+from pipeline.protocol.codec import pack
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import EpisodeError, Sample
 from pipeline.runtime.tasks import first_of
@@ -93,17 +94,16 @@ class EpisodeRunner:
             messages = (
                 [{"role": "user", "content": job.prompt}] if isinstance(job.prompt, str) else job.prompt
             )
-            process.send(
-                {
-                    "base_url": access.base_url,
-                    "api_key": access.api_key,
-                    "model": policy.name,
-                    "messages": messages,
-                    "tools": job.tools,
-                    "meta": job.meta,
-                    "index": index,
-                    "seed": job.seed or 0,
-                    "max_turns": options.max_turns,
-                }
-            )
+            fields = {
+                "base_url": access.base_url,
+                "api_key": access.api_key,
+                "model": policy.name,
+                "messages": messages,
+                "tools": job.tools,
+                "meta": job.meta,
+                "index": index,
+                "seed": job.seed or 0,
+                "max_turns": options.max_turns,
+            }
+            await process.link.send_async(pack(fields))
             return await attempt.run(process)

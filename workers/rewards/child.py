@@ -1,6 +1,6 @@
-"""The program of a reward process. It talks msgpack over a socket pair.
+"""The program of a reward process. It talks to its worker over a `Link`.
 
-It first sends the function's traits, or why it cannot be loaded. A request is `[call, columns]`, or
+It first sends the function's traits. A request is `[call, columns]`, or
 `[call, None]` to cancel. A reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
 """
 
@@ -15,11 +15,12 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.protocol.codec import pack, unpacker
-from pipeline.protocol.errors import InvalidRequest, is_outage
+from pipeline.protocol.errors import is_outage
 from workers.rewards.activity import CURRENT_CALL, Activity, RecordingLoop
 from workers.rewards.function import Columns, RewardFunction
 from workers.rewards.results import CallLog
 from workers.user_code import describe
+from workers.user_link import Link
 
 _Reply = list[dict[str, Any]] | dict[str, Any]
 _TICK_SECONDS = 0.05
@@ -33,24 +34,21 @@ def _failure(error: BaseException) -> _Reply:
     return {"message": describe(error), "is_outage": is_outage(error)}
 
 
-def _serve_plain(function: RewardFunction, sock: socket.socket, activity: Activity) -> None:
+def _serve_plain(function: RewardFunction, worker: Link, activity: Activity) -> None:
     """Answer one call at a time. The function has the main thread and no running loop, as in a script."""
-    requests = unpacker()
     runner = asyncio.Runner()  # for a plain wrapper around an async function; its calls may share a client
-    while data := sock.recv(1 << 20):
-        requests.feed(data)
-        for call, columns in requests:
-            activity.write(call)
-            log = CallLog()
-            reply: _Reply
-            try:
-                result = function.start(columns, log)
-                if inspect.iscoroutine(result):
-                    result = runner.run(result)
-                reply = [asdict(grade) for grade in function.read(result, columns, log)]
-            except BaseException as error:
-                reply = _failure(error)
-            sock.sendall(pack([call, reply]))
+    for call, columns in worker:
+        activity.write(call)
+        log = CallLog()
+        reply: _Reply
+        try:
+            result = function.start(columns, log)
+            if inspect.iscoroutine(result):
+                result = runner.run(result)
+            reply = [asdict(grade) for grade in function.read(result, columns, log)]
+        except BaseException as error:
+            reply = _failure(error)
+        worker.send([call, reply])
 
 
 class _AsyncServer:
@@ -63,7 +61,7 @@ class _AsyncServer:
         self._calls: dict[int, asyncio.Task[None]] = {}
 
     async def serve(self, sock: socket.socket) -> None:
-        reader, writer = await asyncio.open_connection(sock=sock)
+        reader, writer = await asyncio.open_connection(sock=sock)  # many calls write, so it needs a buffer
         requests = unpacker()
         self._tick()
         while data := await reader.read(1 << 20):
@@ -108,18 +106,15 @@ class _AsyncServer:
 
 
 def _main(name: str, timeout: float, sock: socket.socket, activity: Activity) -> None:
-    sock.setblocking(True)
-    try:
+    worker = Link(sock, blocking=True)
+    with worker.loading():
         function = RewardFunction(name)
-    except InvalidRequest as error:
-        sock.sendall(pack(str(error)))
-        return
-    sock.sendall(pack(asdict(function.traits)))
+    worker.send(asdict(function.traits))
     if function.traits.is_async:
         loop = RecordingLoop(activity)
         loop.run_until_complete(_AsyncServer(function, loop, timeout).serve(sock))
     else:
-        _serve_plain(function, sock, activity)
+        _serve_plain(function, worker, activity)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from workers.rewards import verl
 from workers.rewards.builtin import BUILT_IN
 from workers.rewards.results import CallLog, read_grades
 from workers.rewards.source import Grade
-from workers.user_code import describe, import_with_digest
+from workers.user_code import import_with_digest
 
 Columns = dict[str, list[Any]]  # TRL's keyword arguments, each with an item for each sample
 
@@ -71,19 +71,16 @@ def _load(name: str) -> tuple[Callable[..., Any], str]:
     """Return the function for a built-in name, `module:function` or `file.py:function`, and its digest."""
     if ":" not in name:
         return _built_in(name), name
-    try:
-        function, digest = import_with_digest(name)
-    except Exception as error:
-        raise InvalidRequest(f"cannot load the reward {name!r}: {describe(error)}") from error
+    function, digest = import_with_digest(name)
     if not callable(function):
-        raise InvalidRequest(f"the reward {name!r} is not a function")
+        raise InvalidRequest("it is not a function")
     return function, digest
 
 
 def _built_in(name: str) -> Callable[..., Any]:
     function = BUILT_IN.get(name.replace("-", "_"))
     if function is None:
-        raise InvalidRequest(f"reward {name!r}: use {', '.join(BUILT_IN)} or module:function")
+        raise InvalidRequest(f"use {', '.join(BUILT_IN)} or module:function")
     if function.__name__ == "math_verify":
         require("math_verify", "math")  # fail at start, and not on every sample
     return function

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from pipeline.protocol.codec import pack, unpacker
+from pipeline.protocol.codec import pack
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.runtime.child import Child, python
 from pipeline.runtime.tasks import first_of
@@ -20,9 +20,8 @@ from workers.rewards.child import timeout_message
 from workers.rewards.function import Columns, Traits
 from workers.rewards.source import Grade
 from workers.user_code import without_secrets
+from workers.user_link import POLL_SECONDS, Link, exit_message
 
-_START_TIMEOUT = 300  # seconds for a process to import the function
-_POLL_SECONDS = 0.02
 _STUCK_MARGIN = 0.2  # seconds beyond the timeout, for the gaps between an idle loop's records
 _MAX_GROWTH = 512 << 20  # bytes of memory since the first reply
 
@@ -53,21 +52,19 @@ class RewardProcess:
     def __init__(self, name: str, timeout: float, digest: str | None = None) -> None:
         """`digest` is that of the code which the worker started with."""
         self.takes_calls = True
-        self._name = name
+        self._what = f"the reward {name!r}"
         self._timeout = timeout
         self._digest = digest
-        self._socket, child_socket = socket.socketpair()
-        self._socket.setblocking(False)
+        ours, child_socket = socket.socketpair()
+        self._link = Link(ours, blocking=False)
         with child_socket, tempfile.TemporaryFile() as record:
             record.truncate(Activity.SIZE)
             self._activity = Activity(record.fileno())
             fds = child_socket.fileno(), record.fileno()
             command = python("workers.rewards.child", name, timeout, *fds)
             self._child = Child(command, without_secrets(), pass_fds=fds)
-        self._kill = weakref.finalize(self, _kill, self._child, self._socket)
-        self._started_at = time.monotonic()
+        self._kill = weakref.finalize(self, _kill, self._child, ours)
         self._traits: Traits | None = None
-        self._replies = unpacker()
         self._requests: asyncio.Queue[bytes] = asyncio.Queue()
         self._calls: dict[int, asyncio.Future[Outcome]] = {}
         self._last_call = 0
@@ -82,9 +79,8 @@ class RewardProcess:
 
     def wait_for_traits(self) -> Traits:
         """Block until the function is loaded. Raises `InvalidRequest` if it cannot be."""
-        while not (traits := self._poll_traits()):
-            time.sleep(_POLL_SECONDS)
-        return traits
+        self._traits = Traits(**self._link.wait_until_loaded(self._what, lambda: self._child.status))
+        return self._traits
 
     def call(self, columns: Columns) -> asyncio.Future[Outcome]:
         """Start a call, and return its future outcome."""
@@ -112,36 +108,22 @@ class RewardProcess:
             self._task.cancel()  # it closes the socket once the loop has let go of it
         self._child.kill()
 
-    def _poll_traits(self) -> Traits | None:
-        status = self._child.status
-        with suppress(BlockingIOError):
-            self._replies.feed(self._socket.recv(1 << 16))
-        for first in self._replies:
-            if isinstance(first, str):
-                raise InvalidRequest(first)
-            self._traits = Traits(**first)
-            if self._digest not in (None, self._traits.digest):
-                raise InvalidRequest(
-                    f"the code of {self._name!r} has changed; undo that, or restart the workers"
-                )
-            return self._traits
-        if status is not None:
-            raise InvalidRequest(f"cannot load the reward {self._name!r}: {_exit_message(status)}")
-        if time.monotonic() - self._started_at > _START_TIMEOUT:
-            raise InvalidRequest(f"cannot load the reward {self._name!r} in {_START_TIMEOUT} s")
-        return None
+    async def _load(self) -> Traits:
+        while not (first := self._link.poll_loaded(self._what, self._child.status)):
+            await asyncio.sleep(POLL_SECONDS)
+        if first["digest"] != self._digest:
+            raise InvalidRequest(f"the code of {self._what} has changed; undo that, or restart the workers")
+        return Traits(**first)
 
     async def _serve(self) -> None:
         """Move requests and replies until the process ends or is stuck, and then end its calls."""
         try:
-            while not (self._traits or self._poll_traits()):
-                await asyncio.sleep(_POLL_SECONDS)
+            self._traits = self._traits or await self._load()
             self._busy_since = time.monotonic()
             message = await first_of(self._send(), self._receive(), self._watch())
             self._child.kill()
-            with suppress(OSError):
-                while data := self._socket.recv(1 << 20):
-                    self._take_replies(data)
+            for call, reply in self._link:
+                self._take_reply(call, reply)
             active_call, _ = self._activity.read()
             interrupted = Interrupted(cause_is_known=active_call in self._calls, message=message)
             for call in list(self._calls):
@@ -156,17 +138,14 @@ class RewardProcess:
             self._kill()
 
     async def _send(self) -> None:
-        with suppress(OSError):
-            while True:
-                await asyncio.get_running_loop().sock_sendall(self._socket, await self._requests.get())
-        await asyncio.Future()  # `_watch` says how the process ended
+        while True:
+            await self._link.send_async(await self._requests.get())
 
     async def _receive(self) -> None:
-        with suppress(OSError):
-            while data := await asyncio.get_running_loop().sock_recv(self._socket, 1 << 20):
-                self._take_replies(data)
-                self._check_memory()
-        await asyncio.Future()
+        async for call, reply in self._link:
+            self._take_reply(call, reply)
+            self._check_memory()
+        await asyncio.Future()  # `_watch` says how the process ended
 
     async def _watch(self) -> str:
         """Return what happened, once the process has ended or has been stuck for the timeout."""
@@ -177,15 +156,14 @@ class RewardProcess:
                 and time.monotonic() - max(since, self._busy_since) > self._timeout + _STUCK_MARGIN
             ):
                 return timeout_message(self._timeout)
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             await self._is_busy.wait()
-        return _exit_message(status)
+        return exit_message(status)
 
-    def _take_replies(self, data: bytes) -> None:
-        self._replies.feed(data)
-        for call, reply in self._replies:
-            if call in self._calls:
-                self._end_call(call, _outcome(reply))
+    def _take_reply(self, call: int, reply: Any) -> None:
+        if call in self._calls:
+            is_error = isinstance(reply, dict)
+            self._end_call(call, CallError(**reply) if is_error else [Grade(**fields) for fields in reply])
 
     def _end_call(self, call: int, outcome: Outcome | None = None) -> None:
         future = self._calls.pop(call)
@@ -201,14 +179,6 @@ class RewardProcess:
             self._first_memory = self._first_memory or memory
             if memory - self._first_memory > _MAX_GROWTH:
                 self.takes_calls = False
-
-
-def _outcome(reply: Any) -> Outcome:
-    return CallError(**reply) if isinstance(reply, dict) else [Grade(**fields) for fields in reply]
-
-
-def _exit_message(status: int) -> str:
-    return f"its process ended with status {status}"
 
 
 def _kill(child: Child, sock: socket.socket) -> None:
