@@ -18,6 +18,7 @@ from tests.sweep.checkpoints import build
 from tests.sweep.configs import WINDOW
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
+from workers.engine.protocol import ModelInput
 from workers.engine.transformers import TransformersEngine
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
@@ -108,7 +109,7 @@ async def _largest_error(engine, model):
         groups = await asyncio.gather(*(Generate(engine).handle(one, JobContext()) for one in jobs))
         await asyncio.gather(*(Reference(engine).handle(one, JobContext()) for one in groups))
         # The prompt's own logprobs show a mistake at any position, and not only at the last few.
-        scored = await engine.score_prompt(_PROMPTS[-1], top_logprobs=0)
+        scored = await engine.score_prompt(ModelInput(_PROMPTS[-1]), top_logprobs=0)
 
     errors = [torch.tensor(scored.logprobs) - _logprobs(model, _PROMPTS[-1][:1], _PROMPTS[-1][1:], 1.0)]
     for group in groups:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import Sampling
 from pipeline.runtime.tasks import all_of
-from workers.engine.protocol import Engine, GenerateRequest
+from workers.engine.protocol import Engine, EngineRequest, ModelInput
 from workers.model.checks import arbitrary_ids
 from workers.model.transformers_model import TransformersModel
 from workers.text.protocol import TokenizerLike
@@ -68,7 +68,7 @@ class AccuracyCheck:
 
     async def scored(self) -> Gap:
         """Have the engine score the long prompt, and compare the logprobs of its last tokens."""
-        scores = await self._engine.score_prompt(self._long_prompt, 0)
+        scores = await self._engine.score_prompt(ModelInput(self._long_prompt), 0)
         expected = await self._expected(self._long_prompt, self._num_scored)
         return _gap(torch.tensor(scores.logprobs)[-self._num_scored :] - expected)
 
@@ -88,8 +88,8 @@ class AccuracyCheck:
         return effect
 
     async def _generated_differences(self, prompt_ids: list[int]) -> Tensor:
-        request = GenerateRequest(
-            prompt_ids,
+        request = EngineRequest(
+            ModelInput(prompt_ids),
             Sampling(n=_SAMPLES, max_tokens=_COMPLETION_TOKENS, ignore_eos=True, seed=0),
             completions={index: [] for index in range(_SAMPLES)},
             seed_is_random=True,

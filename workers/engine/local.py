@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.samples import Sample, Sampling
-from workers.engine.protocol import GenerateRequest, TokenOutput
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, as_input
 from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import rng_keys
 from workers.engine.sequences import EngineSequence, GeneratingSequence, ScoringSequence
@@ -21,15 +21,15 @@ class LocalEngine(ABC):
 
     tokenizer: TokenizerLike
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[list[TokenOutput], None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield each step's new tokens until every sample has finished."""
-        prompt_ids = request.prompt_ids
+        prompt_ids = request.prompt.token_ids
         stop = StopChecker(self.tokenizer, prompt_ids, request.sampling)
         keys = rng_keys(request.sampling.seed, prompt_ids, request.completions)
         stream = TokenStream(len(request.completions))
         sequences = [
             GeneratingSequence(
-                token_ids=prompt_ids + completion,
+                model_input=request.prompt.followed_by(completion),
                 fork_position=len(prompt_ids) - 1,
                 next_output=len(prompt_ids) + len(completion) - 1,
                 max_shared=TOKENS,
@@ -46,14 +46,15 @@ class LocalEngine(ABC):
         return self._serve(sequences, stream)
 
     async def score(
-        self, prompt_ids: list[int], completions: list[list[int]], sampling: Sampling
+        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
     ) -> list[Sample]:
         """Return each completion with its logprobs."""
-        fork = len(prompt_ids) - 1
+        prompt = as_input(prompt)
+        fork = len(prompt.token_ids) - 1
         stream = TokenStream(sum(map(bool, completions)))
         sequences = [
             ScoringSequence(
-                token_ids=prompt_ids + completion[:-1],
+                model_input=prompt.followed_by(completion[:-1]),
                 fork_position=fork,
                 next_output=fork,
                 max_shared=fork,
@@ -72,9 +73,11 @@ class LocalEngine(ABC):
                     writers[output.sample_index].append(output.sampled, output.version)
         return [writer.sample for writer in writers]
 
-    async def score_prompt(self, prompt_ids: list[int], top_logprobs: int) -> Sample:
+    async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
-        [scores] = await self.score(prompt_ids[:1], [prompt_ids[1:]], Sampling(top_logprobs=top_logprobs))
+        prompt = as_input(prompt)
+        first, *rest = prompt.token_ids
+        [scores] = await self.score(ModelInput([first]), [rest], Sampling(top_logprobs=top_logprobs))
         return scores
 
     @abstractmethod

@@ -56,7 +56,7 @@ class NativeEngine(LocalEngine):
         self._info = runner.report() | WorkerInfo(engine="native", tokenizer=self.tokenizer.fingerprint)
         self._step_size = StepSize(step_tokens or runner.default_step_tokens)
         self._scheduler: Scheduler[EngineSequence] = _make_scheduler(
-            runner, self._step_size.tokens, max_sequences or runner.default_max_sequences
+            runner, self._step_size.limit, max_sequences or runner.default_max_sequences
         )
         self._has_work = asyncio.Event()
         self._step_lock = asyncio.Lock()  # weights change only between two steps
@@ -110,13 +110,13 @@ class NativeEngine(LocalEngine):
         while True:
             self._has_work.clear()
             async with self._step_lock:
-                self._scheduler.step_tokens = self._step_size.tokens
+                self._scheduler.step_tokens = self._step_size.limit
                 scheduled = self._scheduler.schedule()
                 if scheduled:
                     await self._step(scheduled)
             if not scheduled and not self._scheduler.waiting:
                 self._step_size.reset()
-                self._scheduler.step_tokens = self._step_size.tokens
+                self._scheduler.step_tokens = self._step_size.limit
                 await self._has_work.wait()
 
     async def _serve(

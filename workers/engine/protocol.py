@@ -1,8 +1,9 @@
 """The interface between the roles and an engine."""
 
 import asyncio
+from array import array
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from pipeline.protocol.samples import Sample, Sampling
@@ -14,15 +15,44 @@ FinishReason = Literal["stop", "length"]
 LogprobsKind = Literal["untempered", "renormalised"]
 
 
+@dataclass(frozen=True, slots=True)
+class ModelInput:
+    """What an engine computes on."""
+
+    token_ids: list[int]
+
+    def followed_by(self, token_ids: list[int]) -> "ModelInput":
+        """Return a copy with more tokens at its end."""
+        return replace(self, token_ids=self.token_ids + token_ids)
+
+    def cache_key(self, start: int, end: int) -> bytes:
+        """Return all that the model reads at these positions. The prefix cache tells inputs apart by it."""
+        return array("i", self.token_ids[start:end]).tobytes()
+
+
 @dataclass(frozen=True)
-class GenerateRequest:
+class EngineRequest:
     """A prompt, and the samples to continue behind it."""
 
-    prompt_ids: list[int]
+    prompt: ModelInput
     sampling: Sampling
     completions: dict[int, list[int]]  # each unfinished sample's index, and its tokens so far
     streaming: bool = False  # someone reads the tokens as they come
     seed_is_random: bool = False  # nobody chose the seed, so an engine that takes none may ignore it
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.prompt.token_ids
+
+
+def GenerateRequest(prompt_ids: list[int], **fields: Any) -> EngineRequest:
+    """Build an `EngineRequest` from bare ids, until the roles pass a `ModelInput`."""
+    return EngineRequest(ModelInput(prompt_ids), **fields)
+
+
+def as_input(prompt: ModelInput | list[int]) -> ModelInput:
+    """Accept bare ids, until the roles pass a `ModelInput`."""
+    return prompt if isinstance(prompt, ModelInput) else ModelInput(prompt)
 
 
 class TokenOutput(NamedTuple):
@@ -43,10 +73,10 @@ class Engine(Protocol):
     version: int  # the policy version that it holds
     skeleton: Any  # a torch module with the weights' names and shapes, or None if it holds no weights
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[list[TokenOutput], None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield new tokens until every sample has finished. Closing the generator aborts the request."""
 
-    async def score_prompt(self, prompt_ids: list[int], top_logprobs: int) -> Sample:
+    async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
 
     async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> asyncio.Event | None:
@@ -73,6 +103,6 @@ class Scorer(Engine, Protocol):
     """An engine that can also score given completions, as a reference worker does."""
 
     async def score(
-        self, prompt_ids: list[int], completions: list[list[int]], sampling: Sampling
+        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
     ) -> list[Sample]:
         """Return each completion with its logprobs, at the temperature and `top_logprobs` of `sampling`."""

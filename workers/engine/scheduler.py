@@ -5,7 +5,6 @@ cache as soon as it is scheduled, so a later sequence with the same start shares
 That is how a prompt is computed and stored once for its samples, for other groups, and for a later turn.
 """
 
-from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from math import ceil
 from typing import Generic, TypeVar
 
 from workers.engine.block_manager import BlockManager
+from workers.engine.protocol import ModelInput
 from workers.model.chunk import Chunk
 
 
@@ -21,7 +21,8 @@ from workers.model.chunk import Chunk
 class Sequence:
     """The tokens of one sample, and the blocks that hold their keys and values."""
 
-    token_ids: list[int]
+    model_input: ModelInput  # its own copy, which grows with each sampled token
+    token_ids: list[int] = field(init=False)  # the list in `model_input`, which each step reads
     fork_position: int  # the other samples of its prompt have the same tokens before this position
     next_output: int  # the first position whose logits are still needed
     max_shared: int  # only so many leading tokens use the prefix cache
@@ -29,6 +30,9 @@ class Sequence:
     block_table: list[int] = field(default_factory=list, init=False)
     block_hashes: list[bytes] = field(default_factory=list, init=False)  # one for each full, shared block
     kept_kv: bool = field(default=False, init=False)  # its blocks hold keys and values of older weights
+
+    def __post_init__(self) -> None:
+        self.token_ids = self.model_input.token_ids
 
 
 S = TypeVar("S", bound=Sequence)
@@ -277,11 +281,11 @@ class Scheduler(Generic[S]):
             self.blocks.cache(sequence.block_table[index], sequence.block_hashes[-1])
 
     def _prefix_hash(self, sequence: S, end: int) -> bytes:
-        """Hash all tokens before `end`, given the hashes of all the blocks before its own."""
+        """Hash the input before `end`, given the hashes of all the blocks before its own."""
         index = (end - 1) // self.blocks.block_size
         parent = sequence.block_hashes[index - 1] if index else b""
-        tokens = array("i", sequence.token_ids[index * self.blocks.block_size : end]).tobytes()
-        return blake2b(tokens, key=parent, digest_size=16).digest()
+        content = sequence.model_input.cache_key(index * self.blocks.block_size, end)
+        return blake2b(content, key=parent, digest_size=16).digest()
 
     def _free(self, sequence: S) -> None:
         self.blocks.free(sequence.block_table)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions
 from pipeline.protocol.samples import Chat, Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
-from workers.engine.protocol import GenerateRequest, TokenOutput
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, as_input
 from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import SampledToken, rng_keys
 from workers.engine.stop import StopChecker
@@ -106,11 +106,11 @@ class StubEngine:
         self._has_work = asyncio.Event()
         self._tokens = 0
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[list[TokenOutput], None]:
-        sampling = request.sampling
-        stop = StopChecker(self.tokenizer, request.prompt_ids, sampling)
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
+        prompt_ids, sampling = request.prompt.token_ids, request.sampling
+        stop = StopChecker(self.tokenizer, prompt_ids, sampling)
         unfinished = {index: list(completion) for index, completion in request.completions.items()}
-        keys = dict(zip(unfinished, rng_keys(sampling.seed, request.prompt_ids, unfinished), strict=True))
+        keys = dict(zip(unfinished, rng_keys(sampling.seed, prompt_ids, unfinished), strict=True))
         stream = TokenStream(len(unfinished))
 
         def step() -> bool:
@@ -129,7 +129,7 @@ class StubEngine:
                 yield await stream.get()
 
     async def score(
-        self, prompt_ids: list[int], completions: list[list[int]], sampling: Sampling
+        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
     ) -> list[Sample]:
         stepped = asyncio.Event()
 
@@ -141,12 +141,15 @@ class StubEngine:
             await stepped.wait()
         self._tokens += sum(map(len, completions))
         if sampling.top_logprobs:
-            return [await self.score_prompt([0, *ids], sampling.top_logprobs) for ids in completions]
+            return [
+                await self.score_prompt(ModelInput([0, *ids]), sampling.top_logprobs) for ids in completions
+            ]
         return [Sample(token_ids=ids, logprobs=list(map(logprob_of, ids))) for ids in completions]
 
-    async def score_prompt(self, prompt_ids: list[int], top_logprobs: int) -> Sample:
+    async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         scores = SampleWriter(new_sample(Sampling(top_logprobs=top_logprobs)))
-        for token in prompt_ids[1:]:
+        prompt = as_input(prompt)
+        for token in prompt.token_ids[1:]:
             scores.append(_sampled(token, top_logprobs), self.version)
         return scores.sample
 

@@ -16,6 +16,7 @@ from workers.engine.block_manager import BlockManager
 from workers.engine.hybrid_scheduler import HybridScheduler
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
+from workers.engine.protocol import ModelInput
 from workers.model.backends.cpu.kernels import load_kernels
 from workers.model.backends.cpu.layers import PackedLinear
 from workers.model.builder import build_model
@@ -149,7 +150,7 @@ async def test_scoring_computes_the_prompt_once(tiny, monkeypatch):
     completions = [ids(length, length) for length in (1, 2, 45)]
     async with engine_for(tiny(QWEN), step_tokens=32) as engine:
         sizes = count_computed_tokens(engine, monkeypatch)
-        samples = await engine.score(ids(70), completions, Sampling())
+        samples = await engine.score(ModelInput(ids(70)), completions, Sampling())
     assert sum(sizes) == 69 + 1 + 2 + 45
     for sample, completion in zip(samples, completions, strict=True):
         assert sample.logprobs == pytest.approx(oracle(tiny(QWEN), ids(70), completion), abs=1e-3)

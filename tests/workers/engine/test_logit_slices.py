@@ -9,6 +9,7 @@ from pipeline import Sampling
 from tests.support.models import ids, oracle
 from tests.support.serving import running
 from workers.engine import sampler
+from workers.engine.protocol import ModelInput
 from workers.engine.transformers import TransformersEngine
 from workers.model.backends.hardware import CPU, CUDA
 from workers.model.builder import build_model
@@ -61,6 +62,6 @@ async def test_the_transformers_engine_bounds_the_logits_of_a_long_step(tiny):
     async with running(TransformersEngine(name, "cpu", step_tokens=8192)) as engine:
         head = engine.model.module.lm_head
         head.register_forward_hook(lambda _, inputs, logits: num_rows.append(logits.shape[1]))
-        [scored] = await engine.score(prompt, [completion], Sampling())
+        [scored] = await engine.score(ModelInput(prompt), [completion], Sampling())
     assert max(num_rows) == 512
     assert scored.logprobs == pytest.approx(oracle(name, prompt, completion), abs=1e-4)

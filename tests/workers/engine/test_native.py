@@ -17,7 +17,7 @@ from tests.support.processes import until
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.engine.protocol import GenerateRequest
+from workers.engine.protocol import EngineRequest, ModelInput
 from workers.engine.step_size import StepSize
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
@@ -66,7 +66,7 @@ async def test_seeds_and_prompts_share_no_samples(engine):
 async def test_the_engine_takes_ids_and_yields_the_tokens_that_continue_them(tiny, engine):
     sampling = Sampling(n=2, max_tokens=6, ignore_eos=True, seed=1)
     whole = tokens(await generate(engine, [5, 6], **dict(sampling)))[1]
-    request = GenerateRequest([5, 6], sampling, completions={1: whole[:2]})
+    request = EngineRequest(ModelInput([5, 6]), sampling, completions={1: whole[:2]})
     outputs = [output async for step in engine.generate(request) for output in step]
     assert [(one.sample_index, one.sampled.token) for one in outputs] == [(1, token) for token in whole[2:]]
     assert [one.finish_reason for one in outputs] == [None, None, None, "length"]
@@ -196,12 +196,12 @@ async def test_the_step_size_recovers_under_a_backlog(engine, monkeypatch):
 def test_a_lasting_limit_on_memory_is_tried_ever_more_rarely():
     size, errors = StepSize(512), []
     for step in range(10_000):
-        if size.tokens > 100:
+        if size.limit > 100:
             errors.append(step)
-            size.step_failed(size.tokens)
+            size.step_failed(size.limit)
         else:
             size.step_succeeded()
-    assert size.tokens == 64
+    assert size.limit == 64
     assert len(errors) < 16
     assert errors[-1] > 5_000
 

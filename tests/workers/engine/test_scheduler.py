@@ -5,15 +5,15 @@ import random
 import pytest
 
 from workers.engine.block_manager import BlockManager
+from workers.engine.protocol import ModelInput
 from workers.engine.scheduler import Scheduler, Sequence
 
 SIZE = 4
 
 
-def sequence(prompt):
-    return Sequence(
-        token_ids=list(prompt), fork_position=len(prompt) - 1, next_output=len(prompt) - 1, max_shared=10**6
-    )
+def sequence(prompt, kind=ModelInput):
+    fork = len(prompt) - 1
+    return Sequence(model_input=kind(list(prompt)), fork_position=fork, next_output=fork, max_shared=10**6)
 
 
 def play(scheduler, store):
@@ -69,6 +69,16 @@ def test_a_prompt_is_computed_once_for_its_group(length):
     scheduler.waiting.extend(sequence(range(length)) for _ in range(8))
     assert sum(chunk.size for _, chunk in play(scheduler, {})) == length + 7
     assert 100 - scheduler.blocks.num_free == (length - 1) // SIZE + 8
+
+
+def test_inputs_with_the_same_ids_and_other_cache_keys_share_nothing():
+    class Other(ModelInput):
+        def cache_key(self, start, end):
+            return b"other" + super().cache_key(start, end)
+
+    scheduler = Scheduler(BlockManager(100, SIZE), 1000, 100)
+    scheduler.waiting.extend(sequence(range(10), kind) for kind in (ModelInput, Other, Other))
+    assert [chunk.size for _, chunk in play(scheduler, {})] == [10, 10, 1]
 
 
 def test_a_later_turn_reuses_the_conversation_until_the_cache_is_dropped():

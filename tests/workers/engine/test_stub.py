@@ -2,15 +2,13 @@ from contextlib import aclosing
 
 from pipeline import Sampling
 from tests.support.serving import running
-from workers.engine.protocol import GenerateRequest
+from workers.engine.protocol import EngineRequest, ModelInput
 from workers.engine.stub import StubEngine
 
 
 async def test_a_finished_sample_frees_its_slot():
     completions = {0: [], 1: [97] * 980}
-    request = GenerateRequest(
-        prompt_ids=[1], sampling=Sampling(n=2, max_tokens=1000), completions=completions
-    )
+    request = EngineRequest(ModelInput([1]), Sampling(n=2, max_tokens=1000), completions)
     async with (
         running(StubEngine(0.01, max_sequences=2)) as engine,
         aclosing(engine.generate(request)) as steps,

@@ -15,7 +15,7 @@ from tests.support.models import VOCAB_SIZE, build, ids, oracle, oracle_rows, sa
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.engine.protocol import GenerateRequest
+from workers.engine.protocol import EngineRequest, ModelInput
 from workers.engine.transformers import TransformersEngine
 from workers.roles.generate import Generate
 
@@ -38,7 +38,8 @@ async def generate(engine, prompt, **sampling):
 
 async def assert_exact(engine, name, prompt):
     samples = await generate(engine, prompt, n=2, temperature=0.8)
-    scores = await engine.score(prompt, [sample.token_ids for sample in samples], Sampling(temperature=0.8))
+    completions = [sample.token_ids for sample in samples]
+    scores = await engine.score(ModelInput(prompt), completions, Sampling(temperature=0.8))
     for sample, scored in zip(samples, scores, strict=True):
         expected = pytest.approx(oracle(name, prompt, sample.token_ids, 0.8), abs=1e-3)
         assert sample.logprobs == expected
@@ -74,7 +75,7 @@ async def test_it_draws_what_the_native_engine_draws_and_resumes(tiny):
         assert samples[0].top_token_ids == oracle_rows(tiny(), [5, 6], expected[0]).topk(2).indices.tolist()
 
         sampling = Sampling(seed=1, max_tokens=6, stop_token_ids=[expected[1][4]], **options)
-        request = GenerateRequest([5, 6], sampling, completions={1: expected[1][:2]})
+        request = EngineRequest(ModelInput([5, 6]), sampling, completions={1: expected[1][:2]})
         outputs = [output async for step in engine.generate(request) for output in step]
         assert [output.sampled.token for output in outputs] == expected[1][2:5]
         assert outputs[-1].finish_reason == "stop"
@@ -87,7 +88,7 @@ async def test_each_token_has_the_logprob_of_its_version(tmp_path):
     weights = {name: weight.add_(0.1 * torch.randn_like(weight)) for name, weight in new.state_dict().items()}
     outputs = []
     async with served(save(old, tmp_path)) as engine:
-        request = GenerateRequest([5, 6], Sampling(seed=1, max_tokens=12, ignore_eos=True), {0: []})
+        request = EngineRequest(ModelInput([5, 6]), Sampling(seed=1, max_tokens=12, ignore_eos=True), {0: []})
         async for step in engine.generate(request):
             outputs += step
             if not engine.version:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from pipeline.protocol.errors import WorkerError
 from pipeline.protocol.samples import Sampling
-from workers.engine.protocol import GenerateRequest, LogprobsKind
+from workers.engine.protocol import EngineRequest, LogprobsKind
 from workers.engine.sampling import SampledToken
 
 # Takes a path and a JSON body (none for GET), and returns the JSON reply.
@@ -57,7 +57,7 @@ class Dialect(Protocol):
     async def weights_label(self) -> str:
         """Return the name that the last update gave the server's weights."""
 
-    def check_request(self, request: GenerateRequest) -> LogprobsKind | None:
+    def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         """Refuse a request that the server cannot honour, and return what its logprobs will mean."""
 
     async def sample(self, ids: list[int], sampling: Sampling) -> list[SampledToken]:

@@ -29,7 +29,7 @@ from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import scratch_folder
 from pipeline.runtime.tasks import all_of, cancel, first_of
-from workers.engine.protocol import GenerateRequest, TokenOutput
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, as_input
 from workers.engine.remote import checkpoint
 from workers.engine.remote.dialect import RouteRefused
 from workers.engine.remote.server import Server
@@ -102,7 +102,7 @@ class RemoteEngine:
         self._in_flight = 0
         self._tokens = 0
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[list[TokenOutput], None]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield each slice's new tokens until every sample has finished."""
         stream = TokenStream(len(request.completions))
         task = asyncio.create_task(self._generate_samples(request, stream))
@@ -114,12 +114,13 @@ class RemoteEngine:
             self._sequences -= len(request.completions)
             await cancel(task)
 
-    async def score_prompt(self, prompt_ids: list[int], top_logprobs: int) -> Sample:
+    async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
         scores = SampleWriter(new_sample(Sampling(top_logprobs=top_logprobs)))
+        prompt = as_input(prompt)
         async with self._request():
-            if len(prompt_ids) > 1:
-                tokens = await self._server.dialect.score(prompt_ids, top_logprobs)
+            if len(prompt.token_ids) > 1:
+                tokens = await self._server.dialect.score(prompt.token_ids, top_logprobs)
                 self._check_tokens(tokens)
                 for sampled in tokens:
                     scores.append(sampled, self.version)
@@ -231,9 +232,10 @@ class RemoteEngine:
         await self._server.dialect.load(weights.folder, self._label)
         self.version = weights.version
 
-    async def _generate_samples(self, request: GenerateRequest, stream: TokenStream) -> None:
+    async def _generate_samples(self, request: EngineRequest, stream: TokenStream) -> None:
         """Generate all samples of a request at once. Their tokens, and the first error, go to `stream`."""
-        stop = StopChecker(self.tokenizer, request.prompt_ids, request.sampling)
+        prompt_ids = request.prompt.token_ids
+        stop = StopChecker(self.tokenizer, prompt_ids, request.sampling)
         slice_tokens = _STREAMING_SLICE_TOKENS if request.streaming else _SLICE_TOKENS
 
         async def generate_sample(index: int, rng_key: int) -> None:
@@ -247,7 +249,7 @@ class RemoteEngine:
                         # After a swap, a slice of one token shows when the server has recomputed the sample.
                         limit = 1 if self._swap_clock.is_recomputing(sample) else slice_tokens
                         sampling = _slice_sampling(request.sampling, stop, rng_key, len(completion), limit)
-                        tokens = await self._server.dialect.sample(request.prompt_ids + completion, sampling)
+                        tokens = await self._server.dialect.sample(prompt_ids + completion, sampling)
                     self._swap_clock.resumed([sample])
                     self._check_tokens(tokens)
                     for sampled in tokens:
@@ -258,7 +260,7 @@ class RemoteEngine:
                         if finish_reason:
                             return
 
-        keys = rng_keys(request.sampling.seed, request.prompt_ids, request.completions)
+        keys = rng_keys(request.sampling.seed, prompt_ids, request.completions)
         try:
             await all_of(*map(generate_sample, request.completions, keys))
         except Exception as error:

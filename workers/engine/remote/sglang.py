@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pipeline.protocol.errors import BadWeights, InvalidRequest
 from pipeline.protocol.samples import Sampling
-from workers.engine.protocol import GenerateRequest, LogprobsKind
+from workers.engine.protocol import EngineRequest, LogprobsKind
 from workers.engine.remote.dialect import Call, LaunchPlan, ServerInfo, parse_token
 from workers.engine.sampling import SampledToken
 
@@ -50,7 +50,7 @@ class Sglang:
         info = await self._call("/model_info")
         return str(info.get("weight_version"))
 
-    def check_request(self, request: GenerateRequest) -> LogprobsKind | None:
+    def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         sampling = request.sampling
         if sampling.seed is not None and not request.seed_is_random and sampling.temperature > 0:
             raise InvalidRequest("seed: SGLang cannot seed a request; leave it out, or use another engine")

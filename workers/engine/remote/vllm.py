@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.protocol.errors import BadWeights, InvalidRequest, ModelRefused
 from pipeline.protocol.limits import TOP_LOGPROBS
 from pipeline.protocol.samples import Sampling
-from workers.engine.protocol import GenerateRequest, LogprobsKind
+from workers.engine.protocol import EngineRequest, LogprobsKind
 from workers.engine.remote.dialect import Call, LaunchPlan, RouteRefused, ServerInfo, parse_token
 from workers.engine.sampling import SampledToken
 
@@ -66,7 +66,7 @@ class Vllm:
         except RouteRefused:  # without VLLM_SERVER_DEV_MODE, its weights cannot have been changed
             return ""
 
-    def check_request(self, request: GenerateRequest) -> LogprobsKind | None:
+    def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         sampling = request.sampling
         if 0 < sampling.temperature < _MIN_TEMPERATURE:
             raise InvalidRequest(f"temperature: vLLM takes 0, or at least {_MIN_TEMPERATURE}")
