@@ -10,7 +10,7 @@ from contextlib import suppress
 from pipeline.client.sessions import Sessions
 from pipeline.files.vocabulary import load_vocabulary
 from pipeline.protocol.errors import InvalidRequest, ModelRefused, Unavailable, WorkerError
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, first_of
@@ -161,11 +161,9 @@ class Episodes(Role[Group]):
 
     async def _wait_for_generate_worker(self) -> WorkerInfo:
         while True:
-            for worker in (
-                (await read_snapshot(self._connection, ["generate"], brief=True)).stages["generate"].live
-            ):
-                if worker.info.engine:
-                    return worker.info
+            for info in (await read_snapshot(self._connection, ["generate"], brief=True)).workers("generate"):
+                if info.engine:
+                    return info
             await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -174,7 +172,7 @@ def _check_job(job: Group) -> None:
         raise InvalidRequest("an episode's prompt is text or a chat, as an agent cannot read token ids")
     if job.continue_final_message:
         raise InvalidRequest("continue_final_message: in an episode, the agent's request sets it")
-    if job.score_prompt is not None or job.watcher:
+    if isinstance(job, GenerateJob) and (job.score_prompt is not None or job.watcher):
         raise InvalidRequest("an episode cannot be streamed, and its prompt cannot be scored")
 
 
