@@ -30,7 +30,7 @@ class FaultyEngine(StubEngine):
         if self._conditions.holds(f"sicken generate {self._index}"):
             self._conditions.note_hit("sicken generate")
             raise NonFinite("the logits hold NaN")
-        if request.prompt_ids == POISON_PROMPT:
+        if request.prompt.token_ids == POISON_PROMPT:
             self._conditions.note_hit("poison generate")
             os.kill(os.getpid(), signal.SIGKILL)
         if self._conditions.holds(f"slow generate {self._index}"):

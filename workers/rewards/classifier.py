@@ -12,6 +12,7 @@ from pipeline.protocol.limits import MAX_FLOAT
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Chat, Sample
 from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
+from workers.engine.step_size import StepSize
 from workers.model import architecture
 from workers.model.classifier import Classifier
 from workers.model.gpu_memory import loading_within_share
@@ -55,7 +56,7 @@ class ClassifierSource:
             self._model = self._thread.thread.submit(Classifier, config, device, dtype).result()
         self._encoder = _Encoder(config)
         self._encoder_thread = ThreadPoolExecutor(1, "tokenizer")
-        self._step_tokens = step_tokens or _DEFAULT_STEP_TOKENS
+        self._step_size = StepSize(step_tokens or _DEFAULT_STEP_TOKENS)
         self._waiting: asyncio.Queue[_Request] = asyncio.Queue()
 
     async def grade(self, job: Group, samples: list[Sample]) -> list[Grade]:
@@ -67,7 +68,7 @@ class ClassifierSource:
             requests += [self._waiting.get_nowait() for _ in range(self._waiting.qsize())]
             requests.sort(key=lambda request: len(request.ids), reverse=True)
             while requests := [request for request in requests if not request.grade.done()]:
-                size = max(1, self._step_tokens // len(requests[0].ids)) if self._model.can_pad else 1
+                size = max(1, self._step_size.limit // len(requests[0].ids)) if self._model.can_pad else 1
                 await self._run_batch(requests[:size])
 
     async def _grade(self, job: Group, sample: Sample) -> Grade:
@@ -84,10 +85,11 @@ class ClassifierSource:
         """Grade a batch, or else lower the budget so that the next one is half its size."""
         try:
             grades = await self._thread.call(self._score, [request.ids for request in batch])
+            self._step_size.step_succeeded()
         except OutOfMemory:
             longest = len(batch[0].ids)
             if len(batch) > 1:
-                self._step_tokens = len(batch) // 2 * longest
+                self._step_size.step_failed(len(batch) * longest)
                 return
             grades = [Grade(error=f"the reward model ran out of memory on {longest} tokens")]
         for request, grade in zip(batch, grades, strict=True):
