@@ -13,7 +13,7 @@ from pipeline.protocol.summary import PassMark, Report, Verdict
 
 
 class Difference(BaseModel):
-    """A mean difference over the prompts that have the figure in both outputs."""
+    """A mean difference over the prompts that have the metric in both outputs."""
 
     mean: float
     stderr: float | None

@@ -7,6 +7,7 @@ from typing import IO
 
 from pipeline.files.columns import Record
 from pipeline.files.decoding import decoding_error
+from pipeline.files.output_rows import is_torn
 from pipeline.protocol.errors import InvalidRequest
 
 # A string (which a line end also closes), a bracket or comma, or a run of anything else.
@@ -17,12 +18,11 @@ _BLOCK_CHARACTERS = 1 << 16
 def read_lines(file: IO[str]) -> Iterator[Record]:
     """Yield a record for each line that is not blank."""
     for number, line in enumerate(file, 1):
-        is_last = not line.endswith("\n")
         if text := line.strip("\ufeff\x1a \t\n"):
             record = _parse(number, text)
             is_broken = isinstance(record.fields, InvalidRequest)
-            yield record._replace(is_torn=is_last and is_broken and text.startswith("{"))
-        if is_last:
+            yield record._replace(is_torn=is_broken and is_torn(line.encode(errors="replace")))
+        if not line.endswith("\n"):
             break  # if the file is growing, the rest of this line would look like another
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.files.output_rows import outcome_of
-from pipeline.files.output_settings import partial_path
+from pipeline.files.output_settings import partial_path, rows_path
 from pipeline.files.source import Source
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
@@ -21,8 +21,6 @@ def read_outcomes(name: str) -> Iterator[Group | Failure]:
     source = Source(name if name == "-" else str(_rows_file(Path(name))), tables=False)
     for record in source:
         try:
-            if isinstance(record.fields, InvalidRequest):
-                raise record.fields
             outcome = outcome_of(record.fields)
         except InvalidRequest as error:
             if not record.is_torn:
@@ -36,14 +34,13 @@ def read_outcomes(name: str) -> Iterator[Group | Failure]:
             yield outcome
 
 
-def _rows_file(path: Path) -> Path:
-    """Return the file that has the output's rows. Until a Parquet output is finished, that is another."""
-    partial = partial_path(path) if path.suffix.lower() == ".parquet" else None
-    if partial and partial.exists():
-        if not path.exists():
-            log.warning("%s is not finished; these are the rows so far, from %s", path, partial)
-            return partial
-        log.warning("%s is not finished; the rows in %s are not counted", path, partial)
+def _rows_file(output: Path) -> Path:
+    """Return the file that has the output's rows, and warn if some are still to come."""
+    path = rows_path(output)
     if not path.exists() or path.is_dir():
         raise InvalidRequest(f"cannot read {path}: {'it is a folder' if path.is_dir() else 'no such file'}")
+    if path != output:
+        log.warning("%s is not finished; these are the rows so far, from %s", output, path)
+    elif partial_path(output).exists():
+        log.warning("%s is not finished; the rows in %s are not counted", output, partial_path(output))
     return path

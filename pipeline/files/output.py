@@ -9,13 +9,12 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.files.output_settings import Settings, check_settings, settings_path, write_settings
+from pipeline.files.output_rows import encode_row, is_output_row, scan
+from pipeline.files.output_settings import Settings, check_settings, replacing, settings_path, write_settings
 from pipeline.protocol.errors import InvalidRequest, PipelineError
-from pipeline.protocol.strict_json import strict_json
 
 STDOUT = Path("/dev/stdout")
 _STREAM_FOLDERS = Path("/dev"), Path("/dev/fd")  # /dev/stdout is not resumed, even if it leads to a file
-_ROW_START = b'{"id": "'
 
 
 class Output:
@@ -108,63 +107,28 @@ class Output:
     def _drop_lines(self, numbers: Container[int]) -> None:
         """Replace the file with a copy that lacks these lines. A crash leaves the old file or the new one."""
         target = self.path.resolve()  # a symlink stays one
-        temporary = temporary_path(target)
-        with self._file:  # the old file stays locked until the new one has its name
-            try:
+        try:
+            with self._file, replacing(target) as temporary:  # the old file stays locked until it is replaced
                 with target.open("rb") as old, temporary.open("wb") as new:
                     shutil.copymode(target, temporary)
                     new.writelines(line for number, line in enumerate(old, 1) if number not in numbers)
                 self._file = temporary.open("ab", buffering=0)
                 self._lock(self._file, temporary)
-                replace_durably(temporary, target)
-            except OSError as error:
-                temporary.unlink(missing_ok=True)
-                raise PipelineError(f"cannot rewrite {self.path}: {error.strerror}") from None
+        except OSError as error:
+            raise PipelineError(f"cannot rewrite {self.path}: {error.strerror}") from None
 
     def _read_existing_rows(self) -> tuple[int, dict[int, str]]:
         """Fill `done`. Returns the complete rows' size in bytes, and each error row's id by line number."""
         complete_bytes = 0
         error_rows = {}
         with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    row = json.loads(line)
-                except (ValueError, RecursionError):
-                    if _is_truncated_row(line):
-                        break
-                    row = None
-                match row:
-                    case {"id": str(id)} if "samples" in row or "error" in row:
-                        if line.endswith(b"\n"):
-                            complete_bytes += len(line)
-                            self.done.add(id)
-                            if "error" in row:
-                                error_rows[number] = id
-                    case _:
-                        raise InvalidRequest(
-                            f"{self.path} exists, and its line {number} is not an output row"
-                        )
+            for number, (line, record) in enumerate(scan(file), 1):
+                row = record.fields
+                if is_output_row(row) and line.endswith(b"\n"):
+                    complete_bytes += len(line)
+                    self.done.add(str(row["id"]))
+                    if "error" in row:
+                        error_rows[number] = str(row["id"])
+                elif not is_output_row(row) and not record.is_torn:
+                    raise InvalidRequest(f"{self.path} exists, and its {record.where} is not an output row")
         return complete_bytes, error_rows
-
-
-def encode_row(row: dict[str, Any]) -> bytes:
-    """Return a row as a line of JSONL."""
-    return f"{strict_json(row)}\n".encode(errors="backslashreplace")
-
-
-def temporary_path(path: Path) -> Path:
-    """Return where the next version of `path` is written, before it is renamed."""
-    return path.with_name(f".{path.name}.new")
-
-
-def replace_durably(temporary: Path, path: Path) -> None:
-    """Rename `temporary` to `path` once it is on disk, so that a power cut cannot lose both."""
-    with temporary.open("rb") as file:
-        os.fsync(file.fileno())
-    temporary.replace(path)
-
-
-def _is_truncated_row(line: bytes) -> bool:
-    """True if this is the file's last line and starts as our rows do. A crash may pad it with zeros."""
-    start = line.rstrip(b"\0")[: len(_ROW_START)]
-    return not line.endswith(b"\n") and _ROW_START.startswith(start)

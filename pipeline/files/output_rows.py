@@ -1,21 +1,56 @@
-"""Turns a row of an output file back into the outcome that it was written from."""
+"""Encodes, scans and decodes the rows of an output, and upgrades those of the first release."""
 
-from collections.abc import Mapping
-from typing import TypeGuard
+import json
+from collections.abc import Iterator, Mapping
+from typing import IO, TypeGuard
 
-from pipeline.files.columns import Fields, json_cell
+from pydantic_core import to_json
+
+from pipeline.files.columns import Fields, Record, json_cell
 from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.strict_json import strict_json
 
 CHAT_OPTION_COLUMNS = tuple(vars(DEFAULT_CHAT_OPTIONS))
-PROMPT_AND_OPTIONS = ("prompt", "prompt_ids", *CHAT_OPTION_COLUMNS)
-_GROUP_COLUMNS = (*PROMPT_AND_OPTIONS, "tokenizer", "samples")
+_PROMPT_COLUMNS = ("prompt", "prompt_ids", *CHAT_OPTION_COLUMNS)
+_GROUP_COLUMNS = (*_PROMPT_COLUMNS, "tokenizer", "samples")
 _COLUMNS = {"id", "seed", "sampling", "meta", "error", *_GROUP_COLUMNS}
+_ROW_STARTS = b'{"id": "', b'{"id":"'
 
 # Parquet holds these as JSON text, because their fields differ from row to row.
 ROW_JSON = {"tools": list, "chat_template_kwargs": dict}
 SAMPLE_JSON = {"messages": list, "reply": dict}
+
+
+def encode_row(row: Fields, *, compact: bool = False) -> bytes:
+    """Return a row as a line of JSONL. A `compact` one has no spaces, and takes a tenth of the time."""
+    if compact:
+        return to_json(row, inf_nan_mode="null", bytes_mode="base64") + b"\n"
+    return f"{strict_json(row)}\n".encode(errors="backslashreplace")
+
+
+def scan(file: IO[bytes], first_line: int = 1) -> Iterator[tuple[bytes, Record]]:
+    """Yield each line of a JSONL output with its record, from the file's position on."""
+    for number, line in enumerate(file, first_line):
+        where = f"line {number}"
+        try:
+            record = Record(where, json.loads(line))
+        except (ValueError, RecursionError):
+            record = Record(where, InvalidRequest("it is not JSON"), is_torn(line))
+        yield line, record
+        if not line.endswith(b"\n"):
+            break  # if the file is growing, the rest of this line would look like another
+
+
+def is_torn(line: bytes) -> bool:
+    """True if a line that is not JSON is a last row that was cut short. A crash may pad it with zeros."""
+    return not line.endswith(b"\n") and starts_as_row(line.rstrip(b"\0"))
+
+
+def starts_as_row(data: bytes) -> bool:
+    """True if `data` starts as `encode_row` starts a row, as far as it goes."""
+    return any(start.startswith(data[: len(start)]) for start in _ROW_STARTS)
 
 
 def is_output_row(row: object) -> TypeGuard[Fields]:
@@ -29,14 +64,12 @@ def is_output_row(row: object) -> TypeGuard[Fields]:
 
 
 def outcome_of(row: object) -> Group | Failure:
-    """Return the outcome whose `row()` this is, from JSONL or Parquet, or raise `InvalidRequest`.
+    """Return the outcome whose `row()` this is, from a record's fields, or raise `InvalidRequest`.
 
-    A row of the first release gives a group with no `prompt` and the default sampling. If its input was only
-    graded, it has no `prompt_ids` either. Columns that were added to the file join `meta`.
+    Columns that were added to the file join `meta`. A row of the first release gives a group with no `prompt`
+    and the default sampling. If its input was only graded, it has no `prompt_ids` either.
     """
-    if not is_output_row(row):
-        raise InvalidRequest("it is not an output row, which has an id, and samples or an error")
-    row = plain_row(row)
+    row = _checked(row)
     id = str(row["id"])
     if "samples" not in row:
         return Failure(id, row["error"]["code"], row["error"]["message"], meta_of(row))
@@ -49,6 +82,32 @@ def outcome_of(row: object) -> Group | Failure:
         **(columns if has_prompt else {**columns, "prompt": "unknown"}),  # validation needs one
     )
     return group if has_prompt else group.model_copy(update={"prompt": None})
+
+
+def job_of(row: object) -> Group | None:
+    """Return an error row's prompt and `meta` as a job, or None if it has no valid ones."""
+    try:
+        row = _checked(row)
+        columns = {name: row[name] for name in _PROMPT_COLUMNS if name in row}
+        return Group.checked(id=str(row["id"]), meta=meta_of(row), **columns)
+    except InvalidRequest:
+        return None
+
+
+def lacks_sampling(row: Fields) -> bool:
+    """True if a plain row has samples and does not say how they were sampled, as in the first release."""
+    return "samples" in row and "temperature" not in row.get("sampling", {})
+
+
+def upgrade(row: Fields, sampling: Fields) -> Fields:
+    """Return a plain row of any release as one that can be graded or scored again.
+
+    The first release stored no `sampling`, so this one fills in. Nor did it store a prompt's text, so a row
+    whose prompt was never encoded is refused.
+    """
+    if "samples" in row and row.get("prompt_ids") == [] and not row.get("prompt"):
+        raise InvalidRequest("the output's row has no prompt; grade the input that it was made from")
+    return {**row, "sampling": {**sampling, **row.get("sampling", {})}}
 
 
 def meta_of(row: Fields) -> Fields:
@@ -65,6 +124,15 @@ def plain_row(row: Fields) -> Fields:
     if "samples" in row:
         row["samples"] = [_plain_sample(sample) for sample in row["samples"]]
     return row
+
+
+def _checked(row: object) -> Fields:
+    """Return a record's fields as a plain row. Raises if it could not be read, or is no output row."""
+    if isinstance(row, InvalidRequest):
+        raise row
+    if not is_output_row(row):
+        raise InvalidRequest("it is not an output row, which has an id, and samples or an error")
+    return plain_row(row)
 
 
 def _plain_sample(sample: object) -> Fields:

@@ -1,7 +1,12 @@
-"""The hidden file beside an output that records its input and settings, so that two runs are never mixed."""
+"""The files beside an output.
+
+A hidden one records its input and settings, so that two runs are never mixed. Others hold what is unfinished.
+"""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.protocol.errors import InvalidRequest
@@ -20,10 +25,27 @@ def partial_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.partial")
 
 
+def rows_path(output: Path) -> Path:
+    """Return the file that has an output's rows. Until a Parquet output is finished, that is another."""
+    return partial_path(output) if not output.exists() and partial_path(output).exists() else output
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write, and rename it to `path`. A power cut leaves the old or the new."""
+    temporary = path.with_name(f".{path.name}.new")
+    try:
+        yield temporary
+        with temporary.open("rb") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 def write_settings(path: Path, settings: Settings) -> None:
-    temporary = path.with_name(f"{path.name}.new")  # a crash must not leave an empty file, which fits any run
-    temporary.write_text(json.dumps({"format": FORMAT, "settings": settings}))
-    temporary.replace(path)
+    with replacing(path) as temporary:  # a crash must not leave an empty file, which fits any run
+        temporary.write_text(json.dumps({"format": FORMAT, "settings": settings}))
 
 
 def read_settings(path: Path) -> Settings:

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 
 from pipeline.files.arrow_rows import read_row_groups
 from pipeline.files.columns import Fields
-from pipeline.files.output import Output, replace_durably, temporary_path
+from pipeline.files.output import Output
 from pipeline.files.output_rows import plain_row
-from pipeline.files.output_settings import Settings, check_settings, partial_path, settings_path
+from pipeline.files.output_settings import Settings, check_settings, partial_path, replacing, settings_path
 from pipeline.files.parquet_schema import schema_for, to_table
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.strict_json import encodable
 
 _BATCH_BYTES = 8 << 20  # of JSON; a batch becomes one row group
 
@@ -33,16 +34,16 @@ class ParquetOutput(Output):
             check_settings(settings_path(self._partial), settings, path)
         super().__init__(self._partial, settings, retry_failed=retry_failed)
         self.path = path
-        self._collected_ids = {_storable(id) for id in self.done}
+        self._collected_ids = {encodable(id) for id in self.done}
         if self._converted:
             self._read_converted_rows(retry_failed)
 
     def write(self, row: dict[str, Any]) -> None:
         super().write(row)
-        self._collected_ids.add(_storable(row["id"]))
+        self._collected_ids.add(encodable(row["id"]))
 
     def earlier_rows(self) -> Iterator[Fields]:
-        done = {_storable(id) for id in self.done}
+        done = {encodable(id) for id in self.done}
         if done:
             yield from (row for rows in self._batches() for row in rows if row["id"] in done)
 
@@ -66,11 +67,9 @@ class ParquetOutput(Output):
     def _convert(self) -> None:
         """Write the Parquet file under another name and rename it, so that it is never seen half written."""
         schema = schema_for(self._batches)
-        temporary = temporary_path(self.path)
-        with pq.ParquetWriter(temporary, schema) as writer:
+        with replacing(self.path) as temporary, pq.ParquetWriter(temporary, schema) as writer:
             for rows in self._batches():
                 writer.write_table(to_table(rows, schema))
-        replace_durably(temporary, self.path)
 
     def _batches(self) -> Iterator[list[Fields]]:
         """Yield all rows of the finished file, in batches: the earlier ones that stay, then the collected."""
@@ -80,9 +79,4 @@ class ParquetOutput(Output):
                     yield rows
         with self._partial.open("rb") as file:
             while rows := [json.loads(line) for line in file.readlines(_BATCH_BYTES)]:
-                yield [{**row, "id": _storable(row["id"])} for row in rows]
-
-
-def _storable(id: str) -> str:
-    """Escape lone surrogates, which JSON can hold and Parquet cannot."""
-    return id.encode(errors="backslashreplace").decode()
+                yield [{**row, "id": encodable(row["id"])} for row in rows]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.files.columns import Fields
-from pipeline.files.output_rows import PROMPT_AND_OPTIONS, meta_of, outcome_of
+from pipeline.files.output_rows import job_of, outcome_of, upgrade
 from pipeline.files.output_settings import settings_of
 from pipeline.files.rows import Rows
 from pipeline.protocol.errors import InvalidRequest
@@ -22,7 +22,7 @@ class Rollout:
     where: str
     outcome: Group | Failure
     known_sampling: Fields  # the group's other sampling parameters are only defaults
-    prompt_and_meta: Fields  # the columns that an error row keeps
+    job: Group | None  # has the prompt and `meta` that an error row keeps
 
 
 class Rollouts:
@@ -58,34 +58,20 @@ class Rollouts:
         return self._rows.parsed(self._rollout)
 
     def _rollout(self, id: str, where: str, fields: Fields) -> Rollout:
-        sampling = {**self.fallback, **fields.get("sampling", {})}
-        outcome = outcome_of({**fields, "id": id, "sampling": sampling})
-        if isinstance(outcome, Group):
-            if not outcome.prompt and not outcome.num_prompt_tokens:
-                raise InvalidRequest("the output's row has no prompt; grade the input that it was made from")
-            kept = {**outcome.prompt_columns(), "meta": outcome.meta}
-        else:
-            kept = _prompt_of_error_row(id, fields)
-        return Rollout(id, where, outcome, known_sampling=sampling, prompt_and_meta=kept)
+        row = upgrade({**fields, "id": id}, self.fallback)
+        outcome = outcome_of(row)
+        return Rollout(
+            id, where, outcome, row["sampling"], outcome if isinstance(outcome, Group) else job_of(row)
+        )
 
     def _refuse_contradiction(self, flags: Mapping[str, Any]) -> None:
         for row in self:
             if isinstance(row, Failure) or isinstance(row.outcome, Failure):
                 continue
             for name, value in flags.items():
-                drawn = getattr(row.outcome.sampling, name)
-                if drawn != value:
+                used = getattr(row.outcome.sampling, name)
+                if used != value:
                     raise InvalidRequest(
-                        f"{self._rows.source.name}: {row.where} was drawn with {name} {drawn}, not {value}; "
+                        f"{self._rows.source.name}: {row.where} was drawn with {name} {used}, not {value}; "
                         "leave that flag out, or add --prompts-only to draw new samples"
                     )
-
-
-def _prompt_of_error_row(id: str, fields: Fields) -> Fields:
-    """Return an error row's prompt and `meta`, or nothing if it has no valid ones."""
-    columns = {name: fields[name] for name in PROMPT_AND_OPTIONS if name in fields}
-    try:
-        job = Group.checked(id=id, meta=meta_of(fields), **columns)
-    except InvalidRequest:
-        return {}
-    return {**job.prompt_columns(), "meta": job.meta}

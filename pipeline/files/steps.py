@@ -1,10 +1,11 @@
-"""The groups of each training step, as output files in a training folder.
+"""The groups and the metrics of each training step, as files in a training folder.
 
 A step's file is `step-N.jsonl`. With several ranks, the later ones write `step-N.1.jsonl` and so on.
 """
 
 import errno
 import itertools
+import json
 import logging
 import math
 import re
@@ -15,8 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
-from pydantic_core import to_json
 
+from pipeline.files.output_rows import encode_row
+from pipeline.files.output_settings import replacing
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.tally import Tally
@@ -31,17 +33,64 @@ EVALUATION_METRICS = "eval_metrics.jsonl"
 BATCHES = "batches.jsonl"  # in place of METRICS, for a trainer of the user's own
 
 _STEP_FILE = re.compile(r"step-([0-9]+)(\.[0-9]+)?\.jsonl")
-_STEP_OF_BATCH = re.compile(rb'{"step":([0-9]+),')
 _MEASURE_SECONDS = 60  # a folder may have many thousand files
 
 
-class BatchFigures(BaseModel):
-    """One line of `batches.jsonl`: what one rank got in one step."""
+class StepMetrics(BaseModel, extra="allow"):
+    """One line of a metrics file, of any release. A line holds only the fields that its writer set.
 
-    step: int
-    seconds: float  # since the rank's last batch
-    staleness: int | None
-    tally: Tally
+    In `METRICS` it covers all ranks, with the first rank's times. In `BATCHES` it is one rank's batch.
+    """
+
+    step: int  # of an evaluation: how many steps the weights have had
+    reward: float | None = None  # the mean over samples; None if only teachers judge them
+    kl: float | None = None  # the mean over tokens
+    teacher_kl: dict[str, float] = {}  # the reverse KL to each teacher, as a mean over tokens
+    staleness: int | None = None  # of the oldest group, in versions
+    logprob_gap: float | None = None  # the largest difference between the trainer's logprob and the sampler's
+    seconds_waited: float | None = None  # for the batch
+    tokens: int | None = None
+    trained: list[int] = []  # prompt numbers
+    dropped: list[int] = []  # the numbers of the prompts that failed or were dropped
+    seconds: float
+    metrics: dict[str, float] = {}  # as `Batch.metrics` or `Evaluation.metrics`
+    tally: Tally = Tally()  # a batch has this in place of `metrics`, so that ranks can be merged
+    # Of an evaluation
+    version: int | None = None
+    input: str | None = None  # the fingerprint of the prompt file
+    problem: str | None = None  # the first failure or reward error
+
+    def encode(self) -> bytes:
+        return f"{json.dumps(self.model_dump(include=self.model_fields_set))}\n".encode()
+
+    def append_to(self, path: Path) -> None:
+        with path.open("ab") as file:
+            file.write(self.encode())  # in one piece, as several ranks may append
+
+
+def read_metrics(path: Path) -> tuple[list[StepMetrics], list[int]]:
+    """Return a metrics file's lines, and the numbers of the damaged ones. A torn last line is neither."""
+    lines, damaged = [], []
+    with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                lines.append(StepMetrics.model_validate_json(line))
+            except ValueError:
+                if line.endswith("\n") and line.strip():
+                    damaged.append(number)
+    return lines, damaged
+
+
+def metrics_up_to(path: Path, step: int | None) -> list[StepMetrics]:
+    """Return the lines that a checkpoint at `step` holds, or without a checkpoint none."""
+    if step is None:
+        return []
+    lines, damaged = read_metrics(path)
+    if damaged:
+        raise InvalidRequest(
+            f"{path}: line {damaged[0]} is damaged, or not from `rollstream train`; move the file away"
+        )
+    return [line for line in lines if line.step <= step]
 
 
 class BatchSaver:
@@ -58,16 +107,16 @@ class BatchSaver:
         self._saved_at = time.monotonic()
 
     def save(self, outcomes: Sequence[Group | Failure], *, staleness: int | None) -> None:
-        """Write a batch and its figures."""
+        """Write a batch and its metrics."""
         now = time.monotonic()
         self._step += 1
-        figures = BatchFigures(
+        line = StepMetrics(
             step=self._step, seconds=now - self._saved_at, staleness=staleness, tally=Tally.of(outcomes)
         )
         self._saved_at = now
         self._rollouts.write(self._step, outcomes)
-        with suppress(OSError), (self._folder / BATCHES).open("ab", buffering=0) as file:
-            file.write(f"{figures.model_dump_json()}\n".encode())  # in one piece, as all ranks append
+        with suppress(OSError):
+            line.append_to(self._folder / BATCHES)
 
 
 class RolloutWriter:
@@ -86,7 +135,8 @@ class RolloutWriter:
             path = _create(self._folder, step)
             try:
                 with path.open("wb") as file:
-                    file.writelines(map(_encode, outcomes))
+                    rows = ({**outcome.row(), "meta": outcome.meta} for outcome in outcomes)
+                    file.writelines(encode_row(row, compact=True) for row in rows)  # the trainer waits
             except OSError:
                 path.unlink()
                 raise
@@ -109,18 +159,22 @@ def step_files(folder: Path) -> dict[Path, int]:
     return {path: int(match[1]) for path, match in matches.items() if match}
 
 
-def discard(folder: Path, *, after: int) -> None:
-    """Delete the files of the later steps."""
-    for path, step in step_files(folder).items():
-        if step > after:
-            path.unlink()
+def discard(folder: Path, *, after: int | None) -> None:
+    """Delete the groups and the metrics that a checkpoint at this step does not hold, or with None all."""
+    for subfolder, metrics in (ROLLOUTS, folder / METRICS), (EVALUATIONS, folder / EVALUATION_METRICS):
+        if metrics.exists():
+            with replacing(metrics) as temporary:
+                temporary.write_bytes(b"".join(line.encode() for line in metrics_up_to(metrics, after)))
+        for path, step in step_files(folder / subfolder).items():
+            if after is None or step > after:
+                path.unlink()
 
 
 def _last_step(folder: Path) -> int:
-    """Return the last step that has files or figures. The files may have been deleted."""
+    """Return the last step that has files or metrics. The files may have been deleted."""
     numbers = list(step_files(folder / ROLLOUTS).values())
     with suppress(OSError):
-        numbers += map(int, _STEP_OF_BATCH.findall((folder / BATCHES).read_bytes()))
+        numbers += (line.step for line in read_metrics(folder / BATCHES)[0])
     return max(numbers, default=0)
 
 
@@ -132,9 +186,3 @@ def _create(folder: Path, step: int) -> Path:
         with suppress(FileExistsError):
             path.touch(exist_ok=False)
             return path
-
-
-def _encode(outcome: Group | Failure) -> bytes:
-    """Return a row of an output. The trainer waits for this, and `json` takes ten times as long."""
-    row = {**outcome.row(), "meta": outcome.meta}
-    return to_json(row, inf_nan_mode="null", bytes_mode="base64") + b"\n"

@@ -14,6 +14,11 @@ def strict_json(value: Any, ascii: bool = False) -> str:
         return json.dumps(_finite(value), ensure_ascii=ascii, default=_as_text)
 
 
+def encodable(text: str) -> str:
+    """Escape lone surrogates, which JSON can hold and UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _as_text(value: object) -> str:
     return base64.urlsafe_b64encode(value).decode() if isinstance(value, bytes) else str(value)
 

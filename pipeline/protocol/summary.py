@@ -46,6 +46,11 @@ class PassMark:
     def minimum(self) -> float:
         return 1.0 if self.threshold is None else self.threshold
 
+    def part_among(self, names: Collection[str]) -> str | None:
+        """Return the part that decides if a reward has these, or None for the whole reward."""
+        main = _main_parts(names)
+        return self.part or (main[0] if len(main) == 1 and not self.is_given else None)
+
     def verdict(self, outcome: Group | Failure) -> Verdict:
         """Count a prompt's passes. A sample with an error, or without the value, does not pass."""
         if isinstance(outcome, Failure):
@@ -56,8 +61,7 @@ class PassMark:
     def values(self, group: Group) -> tuple[str | None, list[float]]:
         """Return the group's `Verdict.graded_by`, and the deciding value of each sample that has one."""
         sound = [sample for sample in group.samples if not sample.error and sample.reward_error is None]
-        names = _main_parts({name for sample in sound for name in sample.rewards or {}})
-        part = self.part or (names[0] if len(names) == 1 and not self.is_given else "")
+        part = self.part_among({name for sample in sound for name in sample.rewards or {}}) or ""
         found = [(sample.rewards or {}).get(part) if part else sample.reward for sample in sound]
         if values := [value for value in found if value is not None]:
             return part, values
@@ -70,7 +74,7 @@ def _main_parts(names: Collection[str]) -> list[str]:
 
 
 class Lengths(BaseModel):
-    """The tokens that the policy drew for a sample."""
+    """The tokens that the policy generated for a sample."""
 
     mean: float
     median: int
@@ -79,7 +83,7 @@ class Lengths(BaseModel):
 
 
 class Report(BaseModel):
-    """The figures of one output. docs/evaluation.md explains each."""
+    """The metrics of one output. docs/evaluation.md explains each."""
 
     rows: int
     failed: int
@@ -106,7 +110,7 @@ class Summary:
 
     def __init__(self, mark: PassMark | None = None) -> None:
         self._mark = mark or PassMark()
-        self._tally = Tally()
+        self.tally = Tally()
         self._rows = 0
         self._samples = 0
         self._reward_errors = 0
@@ -119,7 +123,7 @@ class Summary:
 
     def add(self, outcome: Group | Failure) -> None:
         self._rows += 1
-        self._tally.add(outcome)
+        self.tally.add(outcome)
         if isinstance(outcome, Group) or not isinstance(outcome.error, Dropped):
             self._verdicts[self._mark.verdict(outcome)] += 1
         if isinstance(outcome, Failure):
@@ -139,14 +143,11 @@ class Summary:
                 self._tokens_by_version[span.version] += span.end - span.start
 
     def report(self, ks: Sequence[int] = ()) -> Report:
-        """Return the figures, with pass@k for each of `ks` that a prompt has enough samples for."""
-        means = self._tally.metrics()
+        """Return the metrics, with pass@k for each of `ks` that a prompt has enough samples for."""
+        means = self.tally.metrics()
         parts = {name.partition("/")[2]: mean for name, mean in means.items() if name.startswith("reward/")}
-        main_parts = _main_parts(parts)
-        has_mark = self._graded > 0 and (self._mark.is_given or len(main_parts) < 2)
-        part = self._mark.part or (
-            main_parts[0] if len(main_parts) == 1 and not self._mark.is_given else None
-        )
+        has_mark = self._graded > 0 and (self._mark.is_given or len(_main_parts(parts)) < 2)
+        part = self._mark.part_among(parts)
         largest = max((verdict.passes[0] for verdict in self._verdicts if verdict.passes), default=0)
         ks = sorted(ks) or default_ks(largest)
         estimates = {str(k): self._pass_at(k, part) for k in ks if has_mark and k <= largest}

@@ -29,7 +29,7 @@ class Tally(BaseModel):
     | Name | The mean, over samples unless it says otherwise, of |
     |---|---|
     | `reward`, `reward/NAME` | The reward or its part, where a sample has one |
-    | `length` | The tokens that the policy drew |
+    | `length` | The tokens that the policy sampled |
     | `truncated` | Ending at `max_tokens` or at the end of the context |
     | `errors` | Being a failed episode, or having a `reward_error` |
     | `failed`, `dropped` | Having that outcome, over jobs |

@@ -1,13 +1,11 @@
 """A job's outcome as the viewer reads it, from a row of a file or from a run's history."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple, Self
 
-from pipeline.files.columns import Fields
-from pipeline.files.output_rows import outcome_of
+from pipeline.files.output_rows import job_of, outcome_of
 from pipeline.protocol.codec import decode
-from pipeline.protocol.errors import InvalidRequest, PipelineError
+from pipeline.protocol.errors import PipelineError
 from pipeline.protocol.messages import Failure, Group
 from pipeline.streams.history import KeptJob
 
@@ -20,15 +18,12 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
     @classmethod
-    def of_row(cls, row: Fields) -> Self:
+    def of_row(cls, row: object) -> Self:
         """Read a row of an output file, or raise `InvalidRequest`."""
         outcome = outcome_of(row)
         if isinstance(outcome, Group):
             return cls(outcome.id, outcome, None)
-        group = None
-        with suppress(InvalidRequest):
-            group = Group.checked(id=outcome.id, prompt=row.get("prompt"), meta=outcome.meta)
-        return cls(outcome.id, group, outcome)
+        return cls(outcome.id, job_of(row), outcome)
 
     @classmethod
     def of_job(cls, job: KeptJob) -> Self:

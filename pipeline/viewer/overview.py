@@ -1,4 +1,4 @@
-"""What the page shows of a whole run: its figures, and what is wrong with it."""
+"""What the page shows of a whole run: its metrics, and what is wrong with it."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ _MAX_NAMED_WORKERS = 3
 
 
 class Point(BaseModel):
-    """The figures of the groups from position `start` to `end`."""
+    """The metrics of the groups from position `start` to `end`."""
 
     start: float
     end: float

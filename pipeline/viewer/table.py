@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from pipeline.protocol.errors import Dropped
 from pipeline.protocol.samples import Chat, Sample
+from pipeline.protocol.strict_json import encodable
 from pipeline.protocol.tally import Tally
 from pipeline.viewer.outcome import Outcome, texts_in
 
@@ -86,11 +87,6 @@ class TableQuery(BaseModel, extra="forbid", allow_inf_nan=False):
 def error_of(sample: Sample) -> str | None:
     """Return why an episode failed, or why a sample has no reward."""
     return f"{sample.error.code}: {sample.error.message}" if sample.error else sample.reward_error
-
-
-def encodable(text: str) -> str:
-    """Replace lone surrogates, which JSON can hold and UTF-8 cannot."""
-    return text.encode(errors="replace").decode()
 
 
 def _question(prompt: str | Chat | None) -> str:

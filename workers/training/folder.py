@@ -4,7 +4,6 @@ import json
 import secrets
 import shutil
 from collections import defaultdict
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from pipeline import InvalidRequest
 from pipeline.files import steps
+from pipeline.files.steps import StepMetrics as StepMetrics
 from workers.model import loading
 
 
@@ -43,31 +43,13 @@ class CheckpointState(BaseModel):
     identity: RunIdentity
 
 
-@dataclass(frozen=True)
-class StepMetrics:
-    """One line of `metrics.jsonl`. It covers all ranks, and its times are the first rank's."""
-
-    step: int
-    reward: float | None  # the mean over samples; None if only teachers judge them
-    kl: float  # the mean over tokens
-    teacher_kl: dict[str, float]  # the reverse KL to each teacher, as a mean over tokens
-    staleness: int  # of the oldest group, in versions
-    logprob_gap: float  # the largest difference between the trainer's logprob and the sampler's
-    seconds_waited: float  # for the batch
-    tokens: int
-    trained: list[int]  # prompt numbers
-    dropped: list[int]  # the numbers of the prompts that failed or were dropped
-    seconds: float
-    metrics: dict[str, float]  # as `Batch.metrics`
-
-
 class Folder:
     """Reads and writes the files under `--out`. A crash at any point leaves a whole checkpoint, or none."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint"
-        self._metrics = path / steps.METRICS
+        self.metrics = path / steps.METRICS
 
     def name(self) -> str:
         """Return the random prefix of this run's job ids, and create it on first use.
@@ -125,30 +107,19 @@ class Folder:
         if previous:
             shutil.rmtree(previous)
 
-    def truncate_metrics(self, step: int) -> None:
-        """Delete the metrics after `step`, because a resumed run trains those steps again."""
-        with self._metrics.open("a+b") as file:
-            file.seek(0)
-            kept_lines = file.readlines()[:step]
-            file.truncate(sum(map(len, kept_lines)))
-
-    def append_metrics(self, metrics: StepMetrics) -> None:
-        with self._metrics.open("a") as file:
-            print(json.dumps(asdict(metrics)), file=file)
-
     def plot_rewards(self) -> None:
         """Draw the mean reward of each step so far to `reward.png`, or without rewards the KL to teachers."""
-        lines = [json.loads(line) for line in self._metrics.read_text().splitlines()]
+        lines, _ = steps.read_metrics(self.metrics)
         figure = Figure(figsize=(6, 3.2), layout="constrained")
         axes = figure.add_subplot(xlabel="step", ylabel="mean reward")
-        numbers = [line["step"] for line in lines]
-        if lines[-1]["reward"] is None and lines[-1]["teacher_kl"]:
-            for name in lines[-1]["teacher_kl"]:
-                kls = [line.get("teacher_kl", {}).get(name) for line in lines]
+        numbers = [line.step for line in lines]
+        if lines[-1].reward is None and lines[-1].teacher_kl:
+            for name in lines[-1].teacher_kl:
+                kls = [line.teacher_kl.get(name) for line in lines]
                 axes.plot(numbers, kls, marker=".", label=name)
             axes.set_ylabel("KL to the teacher")
             axes.legend()
         else:
-            axes.plot(numbers, [line["reward"] for line in lines], marker=".")
+            axes.plot(numbers, [line.reward for line in lines], marker=".")
         axes.grid(alpha=0.3)
         figure.savefig(self.path / "reward.png", dpi=120)

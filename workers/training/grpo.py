@@ -13,12 +13,13 @@ import torch
 from pipeline import Batch, Pipeline, PipelineError
 from pipeline.files import steps
 from pipeline.files.output_settings import settings_path, write_settings
+from pipeline.files.steps import StepMetrics
 from pipeline.protocol.stages import teacher_names
 from workers import Publisher
 from workers.model import architecture
 from workers.text.tokenizer import load_tokenizer
-from workers.training.folder import CheckpointState, Folder, StepMetrics
-from workers.training.held_out import HeldOut, discard_evaluations
+from workers.training.folder import CheckpointState, Folder
+from workers.training.held_out import HeldOut
 from workers.training.logprobs import load_model
 from workers.training.loss import accumulate_gradient
 from workers.training.prompts import Prompts
@@ -94,7 +95,7 @@ class Trainer:
                     reports = self._optimize(batch)
                     metrics = self._record(reports, step_began=step_began, seconds_waited=seconds_waited)
                     if self._ranks.first:
-                        self._folder.append_metrics(metrics)
+                        metrics.append_to(self._folder.metrics)
                         show(metrics)
                     if self._step % settings.save_every == 0 or self._step == settings.steps:
                         self._save_checkpoint(self._ranks.gather(results.state_dict()))
@@ -106,9 +107,8 @@ class Trainer:
     def _prepare_folder(self) -> None:
         """Delete what was written after the checkpoint, and note the model for `rollstream view`."""
         path = self._folder.path
-        self._folder.truncate_metrics(self._step)
-        discard_evaluations(path, after=self._step or None)
-        steps.discard(path / steps.ROLLOUTS, after=self._step)
+        steps.discard(path, after=self._step or None)
+        self._folder.metrics.touch()  # the viewer knows a training folder by it
         write_settings(settings_path(path / steps.ROLLOUTS), {"model": self._settings.model})
 
     async def _evaluate(self, pipe: Pipeline, held_out: HeldOut | None, version: int) -> float:

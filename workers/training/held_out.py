@@ -1,36 +1,25 @@
 """Evaluates a training run on held-out prompts, and keeps the results in its folder."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline import Evaluation, Group, InvalidRequest, Pipeline
+from pipeline import Evaluation, Failure, Group, InvalidRequest, Pipeline
 from pipeline.files import steps
-from pipeline.files.output import encode_row, replace_durably, temporary_path
+from pipeline.files.output_rows import encode_row
+from pipeline.files.output_settings import replacing
 from pipeline.files.rows import Row
+from pipeline.files.steps import StepMetrics
 from pipeline.launch.output_row import output_row
 from pipeline.protocol.arrays import as_list
 from pipeline.protocol.tally import Mean
 from workers.training.settings import Settings
 
-
-@dataclass(frozen=True)
-class EvalMetrics:
-    """One line of `eval_metrics.jsonl`."""
-
-    step: int  # how many steps the weights have had
-    version: int
-    input: str  # the fingerprint of the prompt file
-    seconds: float
-    metrics: dict[str, float]  # as `Evaluation.metrics`
-    teacher_kl: dict[str, float]  # the reverse KL to each teacher, as a mean over tokens
-    problem: str | None  # the first failure or reward error
+EvalMetrics = StepMetrics
 
 
 class HeldOut:
@@ -48,7 +37,7 @@ class HeldOut:
         settings: Settings,
         folder: Path,
         resumed_at: int | None,
-        show: Callable[[EvalMetrics], None],
+        show: Callable[[StepMetrics], None],
     ) -> None:
         """Read what was evaluated up to the checkpoint's step, `resumed_at`. It writes nothing."""
         self._jobs = [_seeded(job, number, settings) for number, job in enumerate(jobs)]
@@ -58,12 +47,13 @@ class HeldOut:
         self._stages = [stage for stage in settings.stages if stage != "reference"]  # only the loss needs it
         self._folder = folder
         self._show = show
-        lines = _lines_up_to(folder, resumed_at)
-        if any(line["input"] != fingerprint for line in lines):
+        self._metrics = folder / steps.EVALUATION_METRICS
+        lines = steps.metrics_up_to(self._metrics, resumed_at)
+        if any(line.input != fingerprint for line in lines):
             raise InvalidRequest(
-                f"{_summary_path(folder)} was begun with another --eval file; move it away to start anew"
+                f"{self._metrics} was begun with another --eval file; move it away to start anew"
             )
-        self._evaluated = {line["step"] for line in lines}
+        self._evaluated = {line.step for line in lines}
 
     def is_due(self, step: int) -> bool:
         """True if the weights after `step` steps are still to be evaluated."""
@@ -74,8 +64,8 @@ class HeldOut:
         """Evaluate the weights that were published as `version`, and record and show the result."""
         began = time.monotonic()
         evaluation = await pipe.evaluate(self._jobs, stages=self._stages, version=version)
-        _write_rows(_rows_path(self._folder, step), self._jobs, evaluation)
-        metrics = EvalMetrics(
+        _write_rows(self._folder / steps.EVALUATIONS / f"step-{step}.jsonl", self._jobs, evaluation)
+        metrics = StepMetrics(
             step=step,
             version=version,
             input=self._fingerprint,
@@ -84,41 +74,9 @@ class HeldOut:
             teacher_kl=_teacher_kl(evaluation.groups),
             problem=_first_problem(evaluation),
         )
-        with _summary_path(self._folder).open("a") as file:
-            print(json.dumps(asdict(metrics)), file=file)
+        metrics.append_to(self._metrics)
         self._evaluated.add(step)
         self._show(metrics)
-
-
-def discard_evaluations(folder: Path, after: int | None) -> None:
-    """Delete the evaluations of weights that no checkpoint holds: those after a step, or with None all."""
-    summary = _summary_path(folder)
-    if summary.exists():
-        temporary = temporary_path(summary)
-        temporary.write_text("".join(f"{json.dumps(line)}\n" for line in _lines_up_to(folder, after)))
-        replace_durably(temporary, summary)
-    steps.discard(folder / steps.EVALUATIONS, after=-1 if after is None else after)
-
-
-def _summary_path(folder: Path) -> Path:
-    return folder / steps.EVALUATION_METRICS
-
-
-def _rows_path(folder: Path, step: int) -> Path:
-    return folder / steps.EVALUATIONS / f"step-{step}.jsonl"
-
-
-def _lines_up_to(folder: Path, step: int | None) -> list[dict[str, Any]]:
-    """Return the lines of `eval_metrics.jsonl` up to a step, without a last one that a crash cut short."""
-    path = _summary_path(folder)
-    if step is None or not path.exists():
-        return []
-    *complete, _ = path.read_bytes().split(b"\n")
-    try:
-        lines = [EvalMetrics(**json.loads(line)) for line in complete if line.strip()]
-        return [asdict(line) for line in lines if line.step <= step]
-    except (ValueError, TypeError):
-        raise InvalidRequest(f"{path} is damaged, or not from `rollstream train`; move it away") from None
 
 
 def _seeded(job: dict[str, Any], number: int, settings: Settings) -> dict[str, Any]:
@@ -134,15 +92,13 @@ def _write_rows(path: Path, jobs: Sequence[dict[str, Any]], evaluation: Evaluati
     """Write an output file, as `rollstream run` would."""
     rows = {job["id"]: Row(job["id"], "", job) for job in jobs}
     path.parent.mkdir(exist_ok=True)
-    temporary = temporary_path(path)
-    with temporary.open("wb") as file:
-        for outcomes in (evaluation.groups, evaluation.failures):
-            file.writelines(encode_row(output_row(rows[outcome.id], outcome)) for outcome in outcomes)
-    replace_durably(temporary, path)
+    outcomes: list[Group | Failure] = [*evaluation.groups, *evaluation.failures]
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(encode_row(output_row(rows[outcome.id], outcome)) for outcome in outcomes)
 
 
 def _teacher_kl(groups: list[Group]) -> dict[str, float]:
-    """Estimate the KL to each teacher: the mean of `logprob - teacher's logprob` over the drawn tokens."""
+    """Estimate the KL to each teacher: the mean of `logprob - teacher's logprob` over the sampled tokens."""
     means: dict[str, Mean] = defaultdict(Mean)
     for sequence in (sequence for group in groups for sequence in group.sequences):
         for name, scores in (sequence.scores or {}).items():

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic_core import from_json
-
 from pipeline.files.columns import Record
-from pipeline.files.output import encode_row
+from pipeline.files.output_rows import encode_row, scan, starts_as_row
 from pipeline.files.source import Source
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.tally import Tally
@@ -17,7 +15,6 @@ from pipeline.viewer.index import GroupIndex
 from pipeline.viewer.outcome import Outcome
 from pipeline.viewer.table import Place
 
-_ROW_START = b'{"id"'
 _HEAD_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 10
 
@@ -39,8 +36,7 @@ class _LineReader:
     def records(self) -> Iterator[tuple[int, Record]]:
         with self._path.open("rb") as file:
             file.seek(self._offset)
-            for line in file:
-                record = self._parse(line)
+            for line, record in scan(file, self._lines + 1):
                 start = self._offset
                 if not record.is_torn:
                     self._offset += len(line)
@@ -48,22 +44,11 @@ class _LineReader:
                     self._tail = (self._tail + line[-_TAIL_BYTES:])[-_TAIL_BYTES:]
                 if not line.isspace():
                     yield start, record
-                if not line.endswith(b"\n"):
-                    break  # if the file is growing, the rest of this line would look like another
 
-    def record_at(self, offset: int) -> Record:
+    def row_at(self, offset: int) -> object:
         with self._path.open("rb") as file:
             file.seek(offset)
-            return self._parse(file.readline())
-
-    def _parse(self, line: bytes) -> Record:
-        where = f"line {self._lines + 1}"
-        with suppress(ValueError):
-            return Record(where, from_json(line))  # six times as fast, but it refuses lone surrogates
-        try:
-            return Record(where, json.loads(line))
-        except (ValueError, RecursionError):
-            return Record(where, InvalidRequest("it is not JSON"), is_torn=not line.endswith(b"\n"))
+            return next((record.fields for _, record in scan(file)), None)
 
 
 class IndexedFile:
@@ -134,7 +119,7 @@ class IndexedFile:
         self.read(deadline=0)
         with suppress(OSError, ValueError, OverflowError):
             if self._lines:
-                return _outcome(self._lines.record_at(int(address)))
+                return Outcome.of_row(self._lines.row_at(int(address)))
             while not (copy := self._index.copy(f"{self._name}:{address}")) and not self.complete:
                 self.read(deadline=0)
             return Outcome.of_row(json.loads(copy)) if copy else None
@@ -170,7 +155,7 @@ class IndexedFile:
             self._torn = record.where
             return
         try:
-            outcome = _outcome(record)
+            outcome = Outcome.of_row(record.fields)
         except InvalidRequest as error:
             self._bad_rows += 1
             self.first_error = self.first_error or f"{self._name}: {record.where}: {error}"
@@ -196,10 +181,4 @@ def _is_plain(path: Path) -> bool:
     """True if the file is empty, or starts as JSONL that `run` wrote."""
     with path.open("rb") as file:
         head = file.readline(_HEAD_BYTES)
-    return _ROW_START.startswith(head[: len(_ROW_START)]) and b"\r" not in head.rstrip()
-
-
-def _outcome(record: Record) -> Outcome:
-    if isinstance(record.fields, InvalidRequest):
-        raise record.fields
-    return Outcome.of_row(record.fields if isinstance(record.fields, dict) else {})
+    return starts_as_row(head) and b"\r" not in head.rstrip()

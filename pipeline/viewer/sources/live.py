@@ -116,7 +116,7 @@ def _entry_order(entry: str) -> list[int]:
 
 
 def _series(intervals: list[Interval]) -> dict[str, list[Point]]:
-    """Return each owner's figures, and under `run` those of the whole run."""
+    """Return each owner's metrics, and under `run` those of the whole run."""
     fitting = (one for one in _POINT_SECONDS if len({each.start // one for each in intervals}) <= _MAX_POINTS)
     seconds = next(fitting, _POINT_SECONDS[-1])
     blocks = defaultdict(list)  # by their start
@@ -144,7 +144,7 @@ def _series(intervals: list[Interval]) -> dict[str, list[Point]]:
 
 
 def _stall(status: RunStatus, intervals: list[Interval]) -> list[Problem]:
-    """Say so if workers hold jobs, and none has drawn a token or ended a job for long."""
+    """Say so if workers hold jobs, and none has sampled a token or ended a job for long."""
     silent_seconds = time.time() - intervals[-1].start if intervals else 0
     stages = [
         name

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from pipeline.files.output_settings import models_of, partial_path
+from pipeline.files.output_settings import models_of, rows_path
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.tally import Tally
 from pipeline.viewer.index import GroupIndex
@@ -70,17 +70,12 @@ class OutputSource:
         return models_of(self._path)
 
     def _read(self, deadline: float) -> Reading:
-        if self._file.path != self._rows_path():
+        if self._file.path != rows_path(self._path):
             self._file.forget()
             self._file = self._open()
         self._file.read(deadline)
         return Reading(complete=self._file.complete, notices=self._file.notices())
 
     def _open(self) -> IndexedFile:
-        path = self._rows_path()
+        path = rows_path(self._path)
         return IndexedFile(path, self.index, name=path.name, series=_SERIES, on_row=self._blocks.add)
-
-    def _rows_path(self) -> Path:
-        """Return the file that has the rows. Until a Parquet output is finished, that is another."""
-        partial = partial_path(self._path)
-        return partial if partial.exists() and not self._path.exists() else self._path

@@ -51,4 +51,4 @@ class Source(Protocol):
         """Return the group at a `Place.key`, whether it has been indexed or not."""
 
     async def models(self) -> list[str]:
-        """Return the names or folders of the models that may have drawn the ids."""
+        """Return the names or folders of the models that may have sampled the ids."""

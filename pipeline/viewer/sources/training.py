@@ -4,15 +4,11 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import BaseModel, ValidationError
 
 from pipeline.files import steps
 from pipeline.files.output_settings import models_of
-from pipeline.files.steps import BatchFigures
+from pipeline.files.steps import StepMetrics
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.tally import Tally
 from pipeline.viewer.index import GroupIndex
@@ -23,35 +19,9 @@ from pipeline.viewer.sources.protocol import READ_SECONDS, About, Reading
 from pipeline.viewer.table import TableQuery
 
 _FOLDERS = {"training": steps.ROLLOUTS, "held-out": steps.EVALUATIONS}  # by series
-_FIGURES = steps.BATCHES, steps.METRICS, steps.EVALUATION_METRICS
+_METRICS = steps.BATCHES, steps.METRICS, steps.EVALUATION_METRICS
 _MAX_NOTICES = 5
 _MAX_INDEX_BYTES = 4 << 30  # the text of a long run would fill the disk
-
-Line = TypeVar("Line", bound=BaseModel)
-
-
-class _MetricsLine(BaseModel):
-    """What the page draws of a line of `metrics.jsonl` or `eval_metrics.jsonl`, of any release."""
-
-    step: int
-    seconds: float
-    metrics: dict[str, float] = {}
-    teacher_kl: dict[str, float] = {}
-    reward: float | None = None
-    kl: float | None = None
-    staleness: int | None = None
-    logprob_gap: float | None = None
-    tokens: int | None = None
-
-    def point(self) -> Point:
-        values = {
-            **self.model_dump(include={"reward", "kl", "staleness", "logprob_gap"}, exclude_none=True),
-            **self.metrics,
-            **{f"teacher_kl/{name}": kl for name, kl in self.teacher_kl.items()},
-        }
-        if self.tokens is not None and self.seconds:
-            values["tokens_per_second"] = self.tokens / self.seconds
-        return Point(start=self.step, end=self.step, values=values)
 
 
 class TrainingSource:
@@ -93,7 +63,7 @@ class TrainingSource:
         return Reading(complete=complete, notices=notices[:_MAX_NOTICES])
 
     async def overview(self) -> tuple[Overview, Reading]:
-        stamps = [stamp(self._folder / name) for name in _FIGURES]
+        stamps = [stamp(self._folder / name) for name in _METRICS]
         if not self._overview or self._overview[0] != stamps:
             self._overview = stamps, self._read_overview()
         return self._overview[1]
@@ -115,12 +85,16 @@ class TrainingSource:
 
     def _read_overview(self) -> tuple[Overview, Reading]:
         notices: list[str] = []
-        if (self._folder / steps.BATCHES).exists():  # then a `metrics.jsonl` is the user's own
-            lines = _join_ranks(self._lines(steps.BATCHES, BatchFigures, notices))
-        else:
-            lines = self._lines(steps.METRICS, _MetricsLine, notices)
-        training = [line.point() for line in lines]
-        held_out = [line.point() for line in self._lines(steps.EVALUATION_METRICS, _MetricsLine, notices)]
+
+        def read(name: str) -> list[StepMetrics]:
+            lines, damaged = steps.read_metrics(self._folder / name)
+            notices.extend(f"{name}: line {number} is damaged, and is left out." for number in damaged)
+            return lines
+
+        has_batches = (self._folder / steps.BATCHES).exists()  # then a `metrics.jsonl` is the user's own
+        lines = _join_ranks(read(steps.BATCHES)) if has_batches else read(steps.METRICS)
+        training = [_point(line) for line in lines]
+        held_out = [_point(line) for line in read(steps.EVALUATION_METRICS)]
         problems = []
         if training:
             last = training[-1]
@@ -144,32 +118,30 @@ class TrainingSource:
             deleted.forget()
         self._files = files
 
-    def _lines(self, name: str, kind: type[Line], notices: list[str]) -> Iterator[Line]:
-        """Yield a file's lines, but for a last one that is being written. A bad line adds a notice."""
-        with (
-            suppress(FileNotFoundError),
-            (self._folder / name).open(encoding="utf-8-sig", errors="replace") as file,
-        ):
-            for number, line in enumerate(file, 1):
-                try:
-                    yield kind.model_validate_json(line)
-                except ValidationError:
-                    if line.endswith("\n") and line.strip():
-                        notices.append(f"{name}: line {number} is damaged, and is left out.")
+
+def _point(line: StepMetrics) -> Point:
+    values = {
+        **line.model_dump(include={"reward", "kl", "staleness", "logprob_gap"}, exclude_none=True),
+        **line.metrics,
+        **{f"teacher_kl/{name}": kl for name, kl in line.teacher_kl.items()},
+    }
+    if line.tokens is not None and line.seconds:
+        values["tokens_per_second"] = line.tokens / line.seconds
+    return Point(start=line.step, end=line.step, values=values)
 
 
 def _names_in(folder: Path) -> set[str]:
     return set(os.listdir(folder)) if folder.is_dir() else set()  # noqa: PTH208 - a `Path` each is slow
 
 
-def _join_ranks(batches: Iterator[BatchFigures]) -> Iterator[_MetricsLine]:
-    """Yield the figures of each step, over the batches of all ranks."""
+def _join_ranks(batches: list[StepMetrics]) -> Iterator[StepMetrics]:
+    """Yield the metrics of each step, over the batches of all ranks."""
     by_step = defaultdict(list)
     for batch in batches:
         by_step[batch.step].append(batch)
     for step, ranks in sorted(by_step.items()):
         tally = Tally.merged(batch.tally for batch in ranks)
-        yield _MetricsLine(
+        yield StepMetrics(
             step=step,
             seconds=max(batch.seconds for batch in ranks),
             metrics=tally.metrics(),

@@ -1,9 +1,11 @@
 """An outcome comes back whole from its row, in JSONL and in Parquet."""
 
+import io
+
 import pytest
 
 from pipeline import Failure, Group, InvalidRequest, Sample, Sampling
-from pipeline.files.output_rows import outcome_of
+from pipeline.files.output_rows import encode_row, outcome_of, scan
 from pipeline.files.source import Source
 from pipeline.launch.rollout import open_output
 
@@ -84,6 +86,29 @@ def test_parquet_has_a_column_for_every_field(tmp_path):
     [record] = Source(str(write(tmp_path / "out.parquet", [episode()])))
     assert set(record.fields["samples"][0]) == set(Sample.model_fields)
     assert {*record.fields["sampling"], "seed"} == set(Sampling.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("last", "is_torn"),
+    [
+        (b'{"i', True),
+        (b'{"id": "b", "pro\0\0', True),
+        (b'{"id":"b', True),
+        (b'{"id": "b\n', False),
+        (b"{x", False),
+    ],
+)
+def test_every_reader_takes_the_same_last_line_for_torn(tmp_path, last, is_torn):
+    path = write(tmp_path / "out.jsonl", [simple("a", "p")])
+    first = encode_row(simple("a", "p").row())
+    path.write_bytes(first + last)
+    assert [record.is_torn for _, record in scan(io.BytesIO(first + last))] == [False, is_torn]
+    assert [record.is_torn for record in Source(str(path))] == [False, is_torn]
+    if is_torn:
+        assert write(path, []).read_bytes() == first
+    else:
+        with pytest.raises(InvalidRequest, match="line 2 is not an output row"):
+            write(path, [])
 
 
 def test_an_added_column_joins_meta():

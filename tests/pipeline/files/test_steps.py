@@ -1,6 +1,7 @@
 """`results(save_to=...)`, and the files of a training step."""
 
 import asyncio
+import json
 import math
 import resource
 import shutil
@@ -68,6 +69,27 @@ def test_the_numbers_go_on_after_the_files_are_deleted(tmp_path):
     shutil.rmtree(tmp_path / "rollouts")
     steps.BatchSaver(tmp_path).save([Group(id="b", prompt="a")], staleness=0)
     assert list(saved(tmp_path)) == ["step-2.jsonl"]
+
+
+def test_a_resume_keeps_the_steps_of_its_checkpoint_with_their_own_fields(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    for step in (1, 2):
+        steps.RolloutWriter(tmp_path).write(step, [Group(id="a", prompt="a")])
+        steps.StepMetrics(step=step, reward=None, kl=math.inf, seconds=1, later="x").append_to(path)
+    steps.discard(tmp_path, after=1)
+    assert json.loads(path.read_text()) == {
+        "step": 1,
+        "reward": None,
+        "kl": math.inf,
+        "seconds": 1,
+        "later": "x",
+    }
+    assert list(saved(tmp_path)) == ["step-1.jsonl"]
+
+    path.write_text("mine\n")
+    with pytest.raises(InvalidRequest, match="line 1 is damaged"):
+        steps.discard(tmp_path, after=1)
+    assert path.read_text() == "mine\n"
 
 
 def test_any_meta_is_saved_and_logprobs_keep_their_bits(tmp_path):

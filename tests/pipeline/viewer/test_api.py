@@ -259,7 +259,8 @@ async def test_a_folder_joins_its_ranks_and_reads_only_the_steps_that_are_asked_
     assert await api.ids(**overview["problems"][0]["filter"]) == "d"
     assert (await api.whole("groups", start=3))["indexed"] == 3
 
-    steps.discard(tmp_path / "rollouts", after=1)
+    for path in tmp_path.glob("rollouts/step-[23].*"):
+        path.unlink()
     steps.RolloutWriter(tmp_path).write(2, [group("y")])
     assert await api.ids(sort="id") == "1dxy"
     await api.get("group", 404, key="../metrics.jsonl:0", id="a")

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling
+from pipeline.files.steps import discard
 from tests.pipeline.client.test_consumer import generator
 from tests.support.models import oracle, plain
 from tests.support.processes import rollstream
 from tests.support.serving import Scripted, serving
 from tests.workers.training.test_grpo import flags as flags
 from tests.workers.training.test_grpo import train_on_two_ranks
-from workers.training.held_out import HeldOut, _teacher_kl, discard_evaluations
+from workers.training.held_out import HeldOut, _teacher_kl
 
 
 def lines(path):
@@ -50,10 +51,10 @@ async def test_a_resume_keeps_the_evaluations_that_its_checkpoint_holds(fake_url
     assert due(held_out(tmp_path, resumed_at=2)) == [4, 5]
     with pytest.raises(InvalidRequest, match="another --eval file"):
         held_out(tmp_path, resumed_at=2, fingerprint="b")
-    discard_evaluations(tmp_path, after=2)
+    discard(tmp_path, after=2)
     assert [line["step"] for line in lines(summary)] == [0, 2]
     assert sorted(path.name for path in (tmp_path / "eval").iterdir()) == ["step-0.jsonl", "step-2.jsonl"]
-    discard_evaluations(tmp_path, after=None)
+    discard(tmp_path, after=None)
     assert (lines(summary), list((tmp_path / "eval").iterdir())) == ([], [])
 
 
