@@ -3,9 +3,12 @@
 import asyncio
 import hashlib
 from collections.abc import Collection
+from functools import partial
 
+from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import EncodeOnly, Group
 from pipeline.protocol.samples import Chat
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.samples import new_sample
@@ -13,7 +16,6 @@ from workers.text.protocol import TokenizerLike, check_text_size
 from workers.text.response_templates import ResponseTemplate
 
 _MAX_TOKEN_CHARS = 256  # text that is only encoded need not fit the context, but for one of such tokens
-_INLINE_CHARS = 20_000  # longer text, and any chat, is encoded on a thread, so that the event loop stays free
 
 
 async def prepare(tokenizer: TokenizerLike, job: Group) -> None:
@@ -29,25 +31,28 @@ async def prepare(tokenizer: TokenizerLike, job: Group) -> None:
         check_ids(tokenizer.vocab_size, sample.token_ids)
 
 
-async def encode_prompt(tokenizer: TokenizerLike, job: Group) -> None:
+async def encode_prompt(tokenizer: TokenizerLike, job: Group, encode_only: EncodeOnly | None = None) -> None:
     """Fill `job.prompt_ids` from the job's text or chat, unless it has ids already, and check them."""
     if not job.prompt_ids and job.prompt:
-        if isinstance(job.prompt, str) and (given := list(job.chat_options.given())):
+        encode = partial(_encode, tokenizer, job.prompt, job.chat_options, encode_only)
+        if not isinstance(job.prompt, str):  # a template may be slow however short the chat is
+            job.prompt_ids = await asyncio.to_thread(encode)
+        elif given := list(job.chat_options.given()):
             raise InvalidRequest(f"{given[0]} needs chat messages, and the prompt is text")
-        if isinstance(job.prompt, str) and len(job.prompt) < _INLINE_CHARS:
-            job.prompt_ids = _encode(tokenizer, job.prompt, job)
         else:
-            job.prompt_ids = await asyncio.to_thread(_encode, tokenizer, job.prompt, job)
+            job.prompt_ids = await run_by_size(encode, num_items=len(job.prompt))
     if not job.prompt_ids:
         raise InvalidRequest("the prompt is empty")
     check_ids(tokenizer.vocab_size, job.prompt_ids)
 
 
-def _encode(tokenizer: TokenizerLike, prompt: str | Chat, job: Group) -> list[int]:
-    is_bare = job.encode_only == "bare"
-    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, job.chat_options, not is_bare)
+def _encode(
+    tokenizer: TokenizerLike, prompt: str | Chat, options: ChatOptions, encode_only: EncodeOnly | None
+) -> list[int]:
+    is_bare = encode_only == "bare"
+    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, options, not is_bare)
     context = tokenizer.max_model_len
-    if not job.encode_only:
+    if not encode_only:
         check_text_size(tokenizer.encode, text, context)
     elif len(text) > _MAX_TOKEN_CHARS * context:
         raise PromptTooLong(f"{len(text)} characters; the model's context is {context} tokens")
@@ -58,10 +63,12 @@ def _encode(tokenizer: TokenizerLike, prompt: str | Chat, job: Group) -> list[in
 
 async def encode_completion(tokenizer: TokenizerLike, text: str) -> list[int]:
     """Encode a completion that was given as text."""
-    if len(text) < _INLINE_CHARS:
+
+    def encode() -> list[int]:
+        check_text_size(tokenizer.encode, text, tokenizer.max_model_len)
         return tokenizer.encode(text)
-    await asyncio.to_thread(check_text_size, tokenizer.encode, text, tokenizer.max_model_len)
-    return await asyncio.to_thread(tokenizer.encode, text)
+
+    return await run_by_size(encode, num_items=len(text))
 
 
 def text_settings(tokenizer: TokenizerLike) -> WorkerInfo:

@@ -17,7 +17,7 @@ from pipeline.client.batching import BatchBuffer, BatchOptions, Outcome
 from pipeline.client.commit_log import CommitLog
 from pipeline.client.no_workers import NoWorkersTimer
 from pipeline.client.state import TrainerState
-from pipeline.protocol.codec import decode_outcome
+from pipeline.protocol.codec import decode_outcome, run_by_size
 from pipeline.protocol.errors import JobTimeout, RedisUnavailable, Stale, VersionUnavailable
 from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import is_group_stage
@@ -36,7 +36,6 @@ _RESUBMIT_SECONDS = 5.0  # after an outage, how long producers may need to send 
 _REPUBLISH_SECONDS = 30.0  # after a step back, how long another rank may need to publish the restored weights
 _MAX_REGENERATIONS = 8  # of one group; pacing needs one, unless versions come faster than full batches
 _MAX_TAKE = 256  # results in one call
-_INLINE_BYTES = 1 << 18  # a take up to this size is decoded at once, which is cheaper than on a thread
 
 
 class Consumer:
@@ -305,9 +304,7 @@ async def _decode(deliveries: list[Delivery]) -> list[Outcome]:
     def decode_all() -> list[Outcome]:
         return [decode_outcome(one.id, one.body, one.code, one.message) for one in deliveries]
 
-    if sum(len(delivery.body) for delivery in deliveries) > _INLINE_BYTES:
-        return await asyncio.to_thread(decode_all)
-    return decode_all()
+    return await run_by_size(decode_all, num_bytes=sum(len(one.body) for one in deliveries))
 
 
 def _check_workers(snapshot: RunSnapshot, timer: NoWorkersTimer) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pipeline.client.batching import Outcome
+from pipeline.protocol.chat import CHAT_OPTION_NAMES
 from pipeline.protocol.errors import InvalidRequest, VersionUnavailable
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Prompt, Sampling
@@ -25,16 +26,7 @@ log = logging.getLogger(__name__)
 HeldOut = Prompt | Mapping[str, Any]  # a prompt, or a dict with some of `_KEYS`
 RunJob = Callable[..., Awaitable[Outcome]]  # takes the keywords of `Pipeline.submit`
 
-_KEYS = (
-    "prompt",
-    "meta",
-    "id",
-    "sampling",
-    "tools",
-    "chat_template_kwargs",
-    "continue_final_message",
-    "chat_template",
-)
+_KEYS = ("prompt", "meta", "id", "sampling", *CHAT_OPTION_NAMES)
 _MAX_STARTS = 3
 _POLL_SECONDS = 0.5
 _REANNOUNCE_SECONDS = 5.0  # how long a publisher may need to restore its version after Redis lost its data

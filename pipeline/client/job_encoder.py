@@ -1,19 +1,19 @@
 """Checks and encodes a client's jobs, without holding up its event loop."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import length_hint
 from typing import Any
 
 from pipeline.client.jobs import check_final_turn, job_to_rescore, make_job, prompt_digest, route_for, wrap
 from pipeline.client.result_size import ResultSizeCheck
+from pipeline.protocol.codec import count_ids, run_by_size
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Prompt, Sampling
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob
 
 _JOBS_PER_LOOP_ITERATION = 64
-_INLINE_IDS = 1 << 14  # a job with more is encoded on a thread
 
 
 class JobEncoder:
@@ -36,24 +36,23 @@ class JobEncoder:
         prompt: Prompt,
         sampling: Sampling | None,
         stages: Sequence[str] | None,
-        *,
-        allow_final_assistant: bool = False,
-        **fields: Any,
+        options: Mapping[str, Any],
+        allow_final_assistant: bool,
     ) -> EncodedJob:
-        """Build and encode a job, or raise `InvalidRequest`. `fields` are the keywords of `make_job`."""
+        """Build and encode a job, or raise `InvalidRequest`. `options` are the keywords of `make_job`."""
 
         def build() -> tuple[Group, EncodedJob]:
-            group = make_job(prompt, sampling, **fields)
+            group = make_job(prompt, sampling, **options)
             route = route_for(group, stages)
             if not allow_final_assistant:
                 check_final_turn(group, route)
             encoded = wrap(group, route)
-            if fields.get("id") is not None:  # a random id is never known
+            if options.get("id") is not None:  # a random id is never known
                 encoded = encoded._replace(prompt_digest=prompt_digest(group))
             return group, encoded
 
-        is_large = _count_ids(prompt, fields.get("completion_ids")) > _INLINE_IDS
-        group, encoded = await asyncio.to_thread(build) if is_large else build()
+        num_ids = _count_given_ids(prompt, options.get("completion_ids"))
+        group, encoded = await run_by_size(build, num_items=num_ids)
         await self._result_size.check(group, len(encoded.body))
         return encoded
 
@@ -61,13 +60,12 @@ class JobEncoder:
         """Encode a finished group for `Pipeline.rescore`, or raise `InvalidRequest`."""
         job = job_to_rescore(group, stages, score_top_logprobs)
         route = route_for(job, stages)
-        is_large = sum(sequence.num_tokens for sequence in job.sequences) > _INLINE_IDS
-        encoded = await asyncio.to_thread(wrap, job, route) if is_large else wrap(job, route)
+        encoded = await run_by_size(wrap, job, route, num_items=count_ids(job))
         await self._result_size.check(job, len(encoded.body))
         return encoded
 
 
-def _count_ids(prompt: Prompt, completion_ids: Any) -> int:
+def _count_given_ids(prompt: Prompt, completion_ids: Any) -> int:
     """Return about how many token ids a job has. The arguments are not validated yet."""
     completions = completion_ids if length_hint(completion_ids) else ()
     return length_hint(prompt) + sum(map(length_hint, completions))

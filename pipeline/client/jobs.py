@@ -3,78 +3,91 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import length_hint
-from typing import Any
+from typing import Any, Unpack
 
-from pipeline.protocol.chat import Tools, is_chat
+from pipeline.protocol.chat import ChatKeywords, is_chat
 from pipeline.protocol.codec import encode, pack
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import EncodeOnly, Group
+from pipeline.protocol.messages import EncodeOnly, GenerateJob, Group
 from pipeline.protocol.samples import DEFAULT_SAMPLING, Prompt, Sampling, Span
 from pipeline.protocol.stages import STAGES, Stage, after_sampling, is_group_stage, teacher_names
 from pipeline.streams.job_queue import EncodedJob
 
 
+class JobOptions(ChatKeywords, total=False):
+    """The keywords of `Pipeline.submit`. Each sets the `Group` field of its name, or one of its samples."""
+
+    id: str | None
+    """The job's id, random by default."""
+    meta: dict[str, Any] | None
+    """Plain data that comes back with the result. Reward functions get it as columns."""
+    completions: Sequence[str] | None
+    """The texts of rollouts made elsewhere. The job then skips generation."""
+    completion_ids: Sequence[Sequence[int]] | None
+    """The same as token ids."""
+    rewards: Sequence[float | None] | None
+    """A reward for each of those completions."""
+    logprobs: Sequence[Sequence[float]] | None
+    """The sampler's logprobs for each of `completion_ids`."""
+    loss_masks: Sequence[Sequence[int]] | None
+    """For each of `completion_ids`, 1 on the tokens that the policy sampled, else 0."""
+    versions: Sequence[int | Sequence[Span]] | None
+    """For each completion, the policy version that sampled it, or its spans. For staleness."""
+    min_version: int
+    """Generation waits for this policy version."""
+    skip_uniform: bool | str
+    """Drop the group before the reference stage if its rewards, or the parts of this name, are all equal."""
+    score_top_logprobs: int
+    """How many of its most likely tokens each named reference in `stages` returns."""
+
+
+class GenerateOptions(JobOptions, total=False):
+    """The keywords of `Pipeline.generate`. The gateway alone uses these, which `GenerateJob` describes."""
+
+    score_prompt: int | None
+    parse_replies: bool
+    watcher: str | None
+    encode_only: EncodeOnly | None
+
+
+# The options that bring rollouts made elsewhere, and the field that each fills in a sample
+_SAMPLE_FIELDS = {
+    "completions": "text",
+    "completion_ids": "token_ids",
+    "rewards": "reward",
+    "logprobs": "logprobs",
+    "loss_masks": "loss_mask",
+    "versions": "versions",
+}
+
+
+def check_keywords(options: Mapping[str, object], kind: type[JobOptions]) -> None:
+    """Raise `TypeError` for a keyword that `kind` lacks, as a function that named each of them would."""
+    if not kind.__optional_keys__.issuperset(options):
+        raise TypeError(f"unexpected keyword argument {min(options.keys() - kind.__optional_keys__)!r}")
+
+
 def make_job(
-    prompt: Prompt,
-    sampling: Sampling | None = None,
-    *,
-    id: str | None = None,
-    meta: dict[str, Any] | None = None,
-    completions: Sequence[str] | None = None,
-    completion_ids: Sequence[Sequence[int]] | None = None,
-    rewards: Sequence[float | None] | None = None,
-    logprobs: Sequence[Sequence[float]] | None = None,
-    loss_masks: Sequence[Sequence[int]] | None = None,
-    versions: Sequence[int | Sequence[Span]] | None = None,
-    min_version: int = 0,
-    skip_uniform: bool | str = False,
-    tools: Tools | None = None,
-    chat_template_kwargs: dict[str, Any] | None = None,
-    continue_final_message: bool = False,
-    chat_template: str | None = None,
-    score_top_logprobs: int = 0,
-    score_prompt: int | None = None,
-    watcher: str | None = None,
-    parse_replies: bool = False,
-    encode_only: EncodeOnly | None = None,
-) -> Group:
-    """Build a job, or raise `InvalidRequest`. `Pipeline.submit` and `Group` describe the arguments."""
-    samples = _samples(
-        text=completions,
-        token_ids=completion_ids,
-        reward=rewards,
-        logprobs=logprobs,
-        loss_mask=loss_masks,
-        versions=versions,
-    )
+    prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[GenerateOptions]
+) -> GenerateJob:
+    """Build a job, or raise `InvalidRequest`."""
+    fields: dict[str, Any] = dict(options)
+    columns = {field: fields.pop(name) for name, field in _SAMPLE_FIELDS.items() if name in fields}
+    samples = _samples(columns)
     sampling = sampling or DEFAULT_SAMPLING
     if not isinstance(sampling, Sampling):
         raise InvalidRequest("sampling: expected a Sampling")
     seed_is_random = sampling.seed is None and not samples
     if seed_is_random:
         sampling = sampling.model_copy(update={"seed": random_seed()})
-    prompt_field = "prompt" if is_chat(prompt) or isinstance(prompt, str) else "prompt_ids"
-    return Group.checked(
-        id=secrets.token_hex(16) if id is None else id,
-        sampling=sampling,
-        meta={} if meta is None else meta,
-        samples=samples,
-        min_version=min_version,
-        skip_uniform=skip_uniform,
-        tools=tools,
-        chat_template_kwargs=chat_template_kwargs,
-        continue_final_message=continue_final_message,
-        chat_template=chat_template,
-        seed_is_random=seed_is_random,
-        score_top_logprobs=score_top_logprobs,
-        score_prompt=score_prompt,
-        watcher=watcher,
-        parse_replies=parse_replies,
-        encode_only=encode_only,
-        **{prompt_field: prompt},
-    )
+    fields["prompt" if is_chat(prompt) or isinstance(prompt, str) else "prompt_ids"] = prompt
+    if fields.get("id") is None:
+        fields["id"] = secrets.token_hex(16)
+    if fields.get("meta") is None:
+        fields["meta"] = {}
+    return GenerateJob.checked(**fields, sampling=sampling, samples=samples, seed_is_random=seed_is_random)
 
 
 def random_seed() -> int:
@@ -82,7 +95,7 @@ def random_seed() -> int:
     return secrets.randbits(53)
 
 
-def _samples(**columns: Any) -> list[dict[str, Any]]:
+def _samples(columns: dict[str, Any]) -> list[dict[str, Any]]:
     """Turn the columns of rollouts made elsewhere into each sample's fields. A NaN reward becomes None."""
     given = {name: column for name, column in columns.items() if column is not None}
     if not given:
@@ -183,7 +196,7 @@ def prompt_digest(job: Group) -> str:
     return hashlib.blake2b(pack(job.prompt_columns()), digest_size=8).hexdigest()
 
 
-def check_final_turn(job: Group, route: Sequence[str]) -> None:
+def check_final_turn(job: GenerateJob, route: Sequence[str]) -> None:
     """Refuse a chat whose last message is the assistant's and is not continued: it may be the answer."""
     is_answered = isinstance(job.prompt, list) and job.prompt and job.prompt[-1]["role"] == "assistant"
     if is_answered and not (job.continue_final_message or job.encode_only or "episode" in route):

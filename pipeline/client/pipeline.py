@@ -3,25 +3,24 @@
 import asyncio
 import itertools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from pipeline.client.batching import BatchOptions
 from pipeline.client.consumer import Consumer
 from pipeline.client.evaluation import Evaluation, Evaluator, HeldOut, held_out_jobs
 from pipeline.client.job_encoder import JobEncoder
-from pipeline.client.jobs import check_stages
+from pipeline.client.jobs import GenerateOptions, JobOptions, check_keywords, check_stages
 from pipeline.client.producer import Producer, QueueLimits
 from pipeline.client.results import Results, State
 from pipeline.files.steps import BatchSaver
-from pipeline.protocol.chat import Tools
-from pipeline.protocol.codec import decode_outcome
+from pipeline.protocol.codec import decode_outcome, run_by_size
 from pipeline.protocol.errors import InvalidRequest, JobTimeout, PipelineError
-from pipeline.protocol.messages import EncodeOnly, Failure, Group
-from pipeline.protocol.samples import Prompt, Sampling, Span
+from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.samples import Prompt, Sampling
 from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.summary import PassMark
 from pipeline.runtime.loop_thread import LoopThread
@@ -29,18 +28,6 @@ from pipeline.streams.affinity import affinity_of
 from pipeline.streams.connection import DEFAULT_URL, RESULTS, Connection
 from pipeline.streams.job_queue import EncodedJob, Reply
 from pipeline.streams.versions import VersionRegistry
-
-_INLINE_BYTES = 1 << 18  # a larger outcome is decoded on a thread, to keep the event loop free
-
-
-class GatewayOptions(TypedDict, total=False):
-    """The keywords of `generate` that the HTTP gateway needs. Most set the `Group` field of their name."""
-
-    score_prompt: int | None
-    parse_replies: bool
-    watcher: str | None
-    encode_only: EncodeOnly | None
-    allow_final_assistant: bool  # a chat may end with the assistant's message, and then gets another turn
 
 
 class Pipeline:
@@ -132,23 +119,9 @@ class Pipeline:
         *,
         stages: Sequence[str] | None = None,
         timeout: float | None = None,
-        id: str | None = None,
-        meta: dict[str, Any] | None = None,
-        completions: Sequence[str] | None = None,
-        completion_ids: Sequence[Sequence[int]] | None = None,
-        rewards: Sequence[float | None] | None = None,
-        logprobs: Sequence[Sequence[float]] | None = None,
-        loss_masks: Sequence[Sequence[int]] | None = None,
-        versions: Sequence[int | Sequence[Span]] | None = None,
-        min_version: int = 0,
-        skip_uniform: bool | str = False,
-        tools: Tools | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        continue_final_message: bool = False,
-        chat_template: str | None = None,
-        score_top_logprobs: int = 0,
         session: str | None = None,
-        **gateway_options: Unpack[GatewayOptions],
+        allow_final_assistant: bool = False,
+        **options: Unpack[GenerateOptions],
     ) -> Group:
         """Run one job and return its group, or raise its `PipelineError`.
 
@@ -156,29 +129,11 @@ class Pipeline:
         the job too. The other arguments are those of `submit`, except that `id` need not be unique.
 
         Calls with the same `session`, from any client, go to the worker that has their prefix cached, unless
-        that one is full, slow or gone. It changes no result.
+        that one is full, slow or gone. It changes no result. With `allow_final_assistant`, a chat may end
+        with the assistant's message, and then gets another turn.
         """
-        encoded = await self._encode(
-            prompt,
-            sampling,
-            stages,
-            id=id,
-            meta=meta,
-            completions=completions,
-            completion_ids=completion_ids,
-            rewards=rewards,
-            logprobs=logprobs,
-            loss_masks=loss_masks,
-            versions=versions,
-            min_version=min_version,
-            skip_uniform=skip_uniform,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-            continue_final_message=continue_final_message,
-            chat_template=chat_template,
-            score_top_logprobs=score_top_logprobs,
-            **gateway_options,
-        )
+        check_keywords(options, GenerateOptions)
+        encoded = await self._encode(prompt, sampling, stages, options, allow_final_assistant)
         return await self._wait_for(encoded._replace(affinity=affinity_of(session)), timeout)
 
     async def rescore(
@@ -264,68 +219,21 @@ class Pipeline:
         prompt: Prompt,
         sampling: Sampling | None = None,
         *,
-        id: str | None = None,
-        meta: dict[str, Any] | None = None,
         stages: Sequence[str] | None = None,
-        completions: Sequence[str] | None = None,
-        completion_ids: Sequence[Sequence[int]] | None = None,
-        rewards: Sequence[float | None] | None = None,
-        logprobs: Sequence[Sequence[float]] | None = None,
-        loss_masks: Sequence[Sequence[int]] | None = None,
-        versions: Sequence[int | Sequence[Span]] | None = None,
-        min_version: int = 0,
-        skip_uniform: bool | str = False,
-        tools: Tools | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        continue_final_message: bool = False,
-        chat_template: str | None = None,
-        score_top_logprobs: int = 0,
+        **options: Unpack[JobOptions],
     ) -> str:
         """Queue a job whose outcome goes to `results`, and return its id once Redis has it.
 
         Args:
             prompt: Token ids, text or chat messages.
             sampling: The sampling parameters.
-            id: The job's id, random by default. An id that the run already knows is not run again, and with
-                another prompt it raises `InvalidRequest`.
-            meta: Plain data that comes back with the result. Reward functions get it as columns.
             stages: The stages to visit, in order. The default is `generate`, or `reference` for a job that
                 brings its completions.
-            completions: The texts of rollouts made elsewhere. The job then skips generation.
-            completion_ids: The same as token ids.
-            rewards: A reward for each of those completions.
-            logprobs: The sampler's logprobs for each of `completion_ids`.
-            loss_masks: For each of `completion_ids`, 1 on the tokens that the policy drew, else 0.
-            versions: For each completion, the policy version that drew it, or its spans. For staleness.
-            min_version: Generation waits for this policy version.
-            skip_uniform: Drop the group before the reference stage if its rewards are all equal. With the
-                name of a part, only that part is compared.
-            tools: The JSON schemas of the functions that a chat's template shows to the model.
-            chat_template_kwargs: Variables for that template, such as `enable_thinking`.
-            continue_final_message: Continue the chat's last message, and open no new turn.
-            chat_template: The text of a Jinja template, to use in place of the model's own.
-            score_top_logprobs: How many of its most likely tokens each named reference in `stages` returns.
+            options: See `JobOptions`. An `id` that the run already knows is not run again, and with another
+                prompt it raises `InvalidRequest`.
         """
-        encoded = await self._encode(
-            prompt,
-            sampling,
-            stages,
-            id=id,
-            meta=meta,
-            completions=completions,
-            completion_ids=completion_ids,
-            rewards=rewards,
-            logprobs=logprobs,
-            loss_masks=loss_masks,
-            versions=versions,
-            min_version=min_version,
-            skip_uniform=skip_uniform,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-            continue_final_message=continue_final_message,
-            chat_template=chat_template,
-            score_top_logprobs=score_top_logprobs,
-        )
+        check_keywords(options, JobOptions)
+        encoded = await self._encode(prompt, sampling, stages, options)
         await self._streamed.submit(encoded)
         return encoded.id
 
@@ -364,11 +272,14 @@ class Pipeline:
         consumer, thread = self._consuming
         return Results(consumer, thread, options, state, saver)
 
-    async def _run_held_out(self, *, id: str, **job: Any) -> Group | Failure:
+    async def _run_held_out(
+        self, prompt: Prompt, sampling: Sampling | None, stages: Sequence[str], **options: Unpack[JobOptions]
+    ) -> Group | Failure:
+        id = options["id"] or ""
         try:
-            encoded = await self._encode(id=id, **job)
+            encoded = await self._encode(prompt, sampling, stages, options)
         except InvalidRequest as error:
-            return Failure(id, error.code, str(error), job.get("meta", {}))
+            return Failure(id, error.code, str(error), options.get("meta") or {})
         outcome = await _decode(await self._evaluated.ask(encoded._replace(id=str(next(self._request_ids)))))
         return replace(outcome, id=id) if isinstance(outcome, Failure) else outcome
 
@@ -388,12 +299,17 @@ class Pipeline:
         return outcome
 
     async def _encode(
-        self, prompt: Prompt, sampling: Sampling | None, stages: Sequence[str] | None, **fields: Any
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        stages: Sequence[str] | None,
+        options: Mapping[str, Any],
+        allow_final_assistant: bool = False,
     ) -> EncodedJob:
         """Encode a job, unless the pipeline is closed before or meanwhile."""
         await self._encoder.throttle()
         self._check_open()
-        encoded = await self._encoder.encode(prompt, sampling, stages, **fields)
+        encoded = await self._encoder.encode(prompt, sampling, stages, options, allow_final_assistant)
         self._check_open()
         return encoded
 
@@ -402,7 +318,5 @@ class Pipeline:
             raise PipelineError("the pipeline was closed")
 
 
-async def _decode(reply: Reply) -> Group | Failure:
-    if len(reply.body) > _INLINE_BYTES:
-        return await asyncio.to_thread(decode_outcome, *reply)
-    return decode_outcome(*reply)
+def _decode(reply: Reply) -> Awaitable[Group | Failure]:
+    return run_by_size(decode_outcome, *reply, num_bytes=len(reply.body))

@@ -1,15 +1,13 @@
 """Refuses a job whose result could outgrow a message, before any work is spent on it."""
 
 import asyncio
-import math
-import time
 
 from pipeline.protocol import limits
 from pipeline.protocol.errors import TooLarge
 from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import teacher_names
 from pipeline.streams.connection import Connection
-from pipeline.streams.status import read_snapshot
+from pipeline.streams.status import Fleet
 
 _BYTES_PER_TOKEN = 24  # an id, up to three logprobs and some text
 _BYTES_PER_SCORE = 4  # a named reference's logprob
@@ -23,9 +21,7 @@ class ResultSizeCheck:
     """Compares a job's largest result with the message limit. It asks Redis only about jobs that are over."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._max_model_len: int | None = None
-        self._read_at = -math.inf
+        self._fleet = Fleet(connection, ["generate"], brief=True)
         self._read_lock = asyncio.Lock()
 
     async def check(self, job: Group, job_bytes: int) -> None:
@@ -65,12 +61,11 @@ class ResultSizeCheck:
     async def _read_max_model_len(self) -> int | None:
         """Return the context of a live generate worker, if it reports one."""
         async with self._read_lock:
-            if time.monotonic() - self._read_at > _CONTEXT_MAX_AGE or self._max_model_len is None:
-                snapshot = await read_snapshot(self._connection, ["generate"], brief=True)
-                workers = snapshot.stages["generate"].live
-                self._max_model_len = workers[0].info.context if workers else None
-                self._read_at = time.monotonic()
-            return self._max_model_len
+            for max_age in (_CONTEXT_MAX_AGE, 0):  # a cached snapshot may miss a worker that has just started
+                workers = (await self._fleet.snapshot(max_age)).workers()
+                if workers and workers[0].context:
+                    return workers[0].context
+            return None
 
 
 def _bytes_per_token(job: Group) -> int:

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, Self
 
-from pipeline.client.blocking import BackgroundPipeline
+from pipeline.client.blocking import BackgroundPipeline, signature_of
 from pipeline.client.pipeline import Pipeline
 from pipeline.compat import sglang
 from pipeline.compat.parameters import sampling_from
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import Prompt
-from pipeline.streams.connection import DEFAULT_URL
 
 
 class Array(Protocol):
@@ -99,31 +98,9 @@ class Executor:
     It takes the arguments of `Pipeline`. Call `join` at the end, or use it in a `with` block.
     """
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        run: str = "default",
-        *,
-        max_jobs: int = 10_000,
-        max_bytes: int = 1 << 30,
-        wait_when_full: bool = True,
-        worker_timeout: float | None = 300.0,
-        redis_timeout: float = 120.0,
-        reply_ttl: float = 300.0,
-        lease: float = 10.0,
-    ) -> None:
-        pipe = Pipeline(
-            url,
-            run,
-            max_jobs=max_jobs,
-            max_bytes=max_bytes,
-            wait_when_full=wait_when_full,
-            worker_timeout=worker_timeout,
-            redis_timeout=redis_timeout,
-            reply_ttl=reply_ttl,
-            lease=lease,
-        )
-        self._background = BackgroundPipeline(pipe)
+    @signature_of(Pipeline.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._background = BackgroundPipeline(Pipeline(*args, **kwargs))
         self._requests = _Requests()
         self._default_keys = itertools.count()
 

@@ -51,7 +51,7 @@ class ChatColumns:
                 )
         system_columns = self.system_columns(fields)
         if not (self._format.wraps_text if isinstance(prompt, str) else is_chat(prompt)):
-            if unused := [*system_columns, *self._options(filled, DEFAULT_CHAT_OPTIONS).given()]:
+            if unused := [*system_columns, *self._options(filled).given()]:
                 needed = "--chat" if isinstance(prompt, str) else "a chat, not token ids"
                 raise InvalidRequest(
                     f"{unused[0]}: it needs {needed}; if the model need not see this column, rename it"
@@ -62,7 +62,7 @@ class ChatColumns:
                 f"{system_columns[0]}: --system is given too; name this column with --system-column, "
                 "or rename it"
             )
-        options = self._options(filled, self._format.options).given()
+        options = self._options(filled).over(self._format.options).given()
         return {"prompt": self._with_system(prompt, system_columns, filled), **options}
 
     def system_columns(self, fields: Fields) -> list[str]:
@@ -84,8 +84,8 @@ class ChatColumns:
                 raise InvalidRequest(f"the chat has a system message, and the column {column!r} has another")
         return in_chat(prompt, self._format.system)
 
-    def _options(self, filled: Fields, defaults: ChatOptions) -> ChatOptions:
-        """Return the row's options over `defaults`."""
+    def _options(self, filled: Fields) -> ChatOptions:
+        """Return the options that the row's own columns give."""
         variables = json_cell(
             self.as_written(filled.get("chat_template_kwargs")), "chat_template_kwargs", dict
         )
@@ -94,9 +94,8 @@ class ChatColumns:
             raise InvalidRequest("continue_final_message: expected true or false")
         return ChatOptions(
             tools=json_cell(self.as_written(filled.get("tools")), "tools", list),
-            chat_template_kwargs=defaults.variables_with(variables),
+            chat_template_kwargs=variables,
             continue_final_message=continues in ("true", "1"),
-            chat_template=defaults.chat_template,
         )
 
 

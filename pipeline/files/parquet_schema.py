@@ -7,25 +7,29 @@ import pyarrow.parquet as pq
 
 from pipeline.files.columns import Fields
 from pipeline.files.output_rows import ROW_JSON, SAMPLE_JSON
+from pipeline.protocol.chat import ChatKeywords
+from pipeline.protocol.samples import COLUMNS, SCORE_COLUMNS
 from pipeline.protocol.strict_json import strict_json
 
 Batches = Callable[[], Iterator[list[Fields]]]  # reads all rows from the start, as JSONL holds them
 
 _IDS = pa.list_(pa.int32())
-_FLOATS = pa.list_(pa.float64())
 _ERROR = pa.struct(dict.fromkeys(["code", "message"], pa.string()))
 _SIMPLE_CHAT = pa.list_(pa.struct(dict.fromkeys(["role", "content"], pa.string())))
-_TOP = {"top_token_ids": pa.list_(_IDS), "top_logprobs": pa.list_(_FLOATS)}
-_SCORE = pa.struct({"logprobs": _FLOATS, **_TOP})
+_VECTORS = {"float": pa.list_(pa.float64()), "id": _IDS, "mask": pa.list_(pa.int8())}
+_COLUMNS = {
+    name: pa.list_(_VECTORS[column.kind]) if column.has_rows else _VECTORS[column.kind]
+    for name, column in COLUMNS.items()
+}
+_SCORE = pa.struct({name: _COLUMNS[name] for name in SCORE_COLUMNS})
 _SEQUENCE = {
     "token_ids": _IDS,
     **dict.fromkeys(["text", "finish_reason", "logprobs_kind", "reward_error"], pa.string()),
-    **dict.fromkeys(["logprobs", "kept_logmass", "ref_logprobs"], _FLOATS),
-    **_TOP,
+    **{name: vector for name, vector in _COLUMNS.items() if name != "loss_mask"},
     "reward": pa.float64(),
     **dict.fromkeys(["kept_kv", "starts_in_thinking"], pa.bool_()),
     "versions": pa.list_(pa.struct(dict.fromkeys(["version", "start", "end"], pa.int64()))),
-    "loss_mask": pa.list_(pa.int8()),
+    "loss_mask": _COLUMNS["loss_mask"],  # here, as in the files that users already have
     **dict.fromkeys(SAMPLE_JSON, pa.string()),
 }
 _SAMPLING = {
@@ -67,7 +71,7 @@ def schema_for(batches: Batches) -> pa.Schema:
             "prompt": pa.json_() if len(prompt_types) > 1 else next(iter(prompt_types), pa.string()),
             "sampling": pa.struct(_SAMPLING),
             **dict.fromkeys([*ROW_JSON, "chat_template", "tokenizer"], pa.string()),
-            "continue_final_message": pa.bool_(),
+            **{name: pa.bool_() for name, kind in ChatKeywords.__annotations__.items() if kind is bool},
         }
     )
 

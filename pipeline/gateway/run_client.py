@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.client.pipeline import Pipeline
 from pipeline.gateway.gate import PauseGate
 from pipeline.protocol import limits
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions, is_chat
+from pipeline.protocol.chat import CHAT_OPTION_NAMES, DEFAULT_CHAT_OPTIONS, ChatOptions, is_chat
 from pipeline.protocol.errors import (
     BadWeights,
     NoWorkers,
@@ -27,7 +27,7 @@ from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, cancel
 from pipeline.streams.channel import Channel
 from pipeline.streams.connection import Connection
-from pipeline.streams.status import RunSnapshot, read_snapshot
+from pipeline.streams.status import Fleet
 
 _SNAPSHOT_MAX_AGE = 0.5  # seconds
 _POLL_SECONDS = 0.1
@@ -61,8 +61,7 @@ class RunClient:
         self._chat_options = chat_options  # the operator's
         self._channel = Channel(self.connection)
         self._updates: dict[str, asyncio.Queue[Progress | None]] = {}  # by job id; None ends a stream
-        self._snapshot: RunSnapshot | None = None
-        self._snapshot_time = 0.0
+        self._fleet = Fleet(self.connection)
 
     async def receive_updates(self) -> None:
         """Pass the progress records that workers send to their `stream` calls, until cancelled."""
@@ -91,10 +90,10 @@ class RunClient:
     async def require_version(self, version: int) -> None:
         """Let later jobs sample from no older weights than `version`, and wait until a worker holds it."""
         self._min_version = max(self._min_version, version)
-        await self._read_snapshot(max_age=0)
+        await self._fleet.snapshot(0)
         deadline = time.monotonic() + _VERSION_TIMEOUT
         while time.monotonic() < deadline:
-            live = [worker.info for worker in (await self._read_snapshot()).stages["generate"].live]
+            live = (await self._fleet.snapshot(_SNAPSHOT_MAX_AGE)).workers("generate")
             if any((info.version or 0) >= version for info in live):
                 return
             if live and all(info.refused == version for info in live):
@@ -122,26 +121,17 @@ class RunClient:
     async def _ready_workers(
         self, stages: Sequence[str], max_age: float = _SNAPSHOT_MAX_AGE
     ) -> list[WorkerInfo]:
-        snapshot = await self._read_snapshot(max_age)
-        live = [worker.info for stage in stages for worker in snapshot.stages[stage].live]
+        snapshot = await self._fleet.snapshot(max_age)
+        for stage in stages:
+            if snapshot.stages[stage].consumers or snapshot.counts.get(f"finished:stage:{stage}"):
+                self._served_stages.add(stage)
+        live = snapshot.workers(*stages)
         return [info for info in live if info.model_fields_set and not (info.refusing or info.starting)]
-
-    async def _read_snapshot(self, max_age: float = _SNAPSHOT_MAX_AGE) -> RunSnapshot:
-        now = time.monotonic()
-        if self._snapshot is None or now - self._snapshot_time > max_age:
-            snapshot = await read_snapshot(self.connection)
-            if self._snapshot is None or now >= self._snapshot_time:  # a later read may have ended first
-                self._snapshot = snapshot
-                self._snapshot_time = now
-            for stage, queue in snapshot.stages.items():
-                if queue.consumers or snapshot.counts.get(f"finished:stage:{stage}"):
-                    self._served_stages.add(stage)
-        return self._snapshot
 
     def with_chat_defaults(self, job: dict[str, Any]) -> dict[str, Any]:
         """Return the keywords of a chat's job, with the operator's template and variables."""
-        variables = self._chat_options.variables_with(job.get("chat_template_kwargs"))
-        return job | {"chat_template": self._chat_options.chat_template, "chat_template_kwargs": variables}
+        options = ChatOptions(**{name: job[name] for name in CHAT_OPTION_NAMES if name in job})
+        return job | vars(options.over(self._chat_options))
 
     async def generate(self, prompts: list[Prompt], samplings: list[Sampling], **job: Any) -> list[Group]:
         """Generate a group for each prompt. Takes the keywords of `Pipeline.generate`."""
@@ -160,7 +150,7 @@ class RunClient:
         with self._count_waiting():
             await self.gate.opened()
         # A run that was deleted and begun again counts its versions from 0.
-        job["min_version"] = min(self._min_version, self._snapshot.version if self._snapshot else 0)
+        job["min_version"] = min(self._min_version, self._fleet.latest.version if self._fleet.latest else 0)
         with self.gate.running():
             jobs = (self.pipe.generate(prompt, sampling, **job) for prompt, sampling in pairs)
             return await all_of(*jobs)

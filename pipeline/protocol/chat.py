@@ -1,30 +1,45 @@
 """What decides a chat's prompt, besides its messages."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypedDict
 
 Tools = list[dict[str, Any]]  # JSON schemas of functions, as in OpenAI's API
 
 
+class ChatKeywords(TypedDict, total=False):
+    """The options of a chat, as keywords of `Pipeline.submit`."""
+
+    tools: Tools | None
+    """The JSON schemas of the functions that the chat template shows to the model."""
+    chat_template_kwargs: dict[str, Any] | None
+    """Variables for that template, such as `enable_thinking`."""
+    continue_final_message: bool
+    """Continue the chat's last message, and open no new turn."""
+    chat_template: str | None
+    """The text of a Jinja template, to use in place of the model's own."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
-    """How a chat is rendered. Each field is also a field of `Group`, and a keyword of `Pipeline.submit`."""
+    """How a chat is rendered: the `ChatKeywords` as one value. Each is also a field of `Group`."""
 
     tools: Tools | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
-    chat_template: str | None = None  # Jinja text, in place of the model's own
+    chat_template: str | None = None
 
     def given(self) -> dict[str, Any]:
         """Return the options that are set, by name."""
         return {name: value for name, value in vars(self).items() if value}
 
-    def variables_with(self, overrides: dict[str, Any] | None) -> dict[str, Any]:
-        """Return a command's `chat_template_kwargs`, with those of a row or a request over them."""
-        return {**(self.chat_template_kwargs or {}), **(overrides or {})}
+    def over(self, defaults: "ChatOptions") -> Self:
+        """Return these options with the template of `defaults`, and with its variables under their own."""
+        variables = (defaults.chat_template_kwargs or {}) | (self.chat_template_kwargs or {})
+        return replace(self, chat_template=defaults.chat_template, chat_template_kwargs=variables or None)
 
 
 DEFAULT_CHAT_OPTIONS = ChatOptions()
+CHAT_OPTION_NAMES = tuple(vars(DEFAULT_CHAT_OPTIONS))
 
 
 def is_chat(prompt: object) -> bool:

@@ -1,7 +1,7 @@
 """Encodes and decodes messages. Each is a msgpack map with the format version under `v`."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import msgpack
@@ -22,11 +22,12 @@ from pipeline.protocol.messages import Failure, Group
 
 FORMAT = 1
 _BIG_INTEGER = 1  # a msgpack extension type, as an answer in `meta` may be an integer over 64 bits
-# Up to these sizes, the work costs less than handing it to a thread.
-_INLINE_IDS = 4096
-_INLINE_BYTES = 1 << 16
+# Up to this many token ids or characters, work costs less than handing it to a thread.
+_INLINE_ITEMS = 1 << 14
+_BYTES_PER_ITEM = 16  # decoding this many bytes of a message costs about as much as one of those
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 
 def _pack_extension(value: Any) -> Any:
@@ -113,18 +114,24 @@ def decode_log(log: bytes, kind: type[M]) -> Iterator[M]:
         start = reader.tell()
 
 
-async def encode_async(message: Message) -> bytes:
+async def run_by_size(function: Callable[..., T], *args: Any, num_items: int = 0, num_bytes: int = 0) -> T:
+    """Call `function`, on a thread if its input is large enough to hold up the event loop.
+
+    The input is `num_items` token ids or characters, or `num_bytes` of encoded messages.
+    """
+    if num_items + num_bytes // _BYTES_PER_ITEM > _INLINE_ITEMS:
+        return await asyncio.to_thread(function, *args)
+    return function(*args)
+
+
+def encode_async(message: Message) -> Awaitable[bytes]:
     """Like `encode`, but a large message does not hold up the event loop. It must not change meanwhile."""
-    if isinstance(message, Group) and _count_ids(message) > _INLINE_IDS:
-        return await asyncio.to_thread(encode, message)
-    return encode(message)
+    return run_by_size(encode, message, num_items=count_ids(message) if isinstance(message, Group) else 0)
 
 
-async def decode_async(body: bytes, kind: type[M]) -> M:
+def decode_async(body: bytes, kind: type[M]) -> Awaitable[M]:
     """Like `decode`, but a large message does not hold up the event loop."""
-    if len(body) > _INLINE_BYTES:
-        return await asyncio.to_thread(decode, body, kind)
-    return decode(body, kind)
+    return run_by_size(decode, body, kind, num_bytes=len(body))
 
 
 def decode_outcome(id: str, body: bytes, code: str, message: str) -> Group | Failure:
@@ -139,7 +146,7 @@ def decode_outcome(id: str, body: bytes, code: str, message: str) -> Group | Fai
     return Failure(id, code, message, group.meta) if code else group
 
 
-def _count_ids(group: Group) -> int:
+def count_ids(group: Group) -> int:
     """Return about how many token ids a group holds, with those of its top logprobs."""
     sampled = sum(sequence.num_tokens for sequence in group.sequences) * (1 + group.top_logprobs_per_token)
     return sampled + group.num_prompt_tokens * (1 + (group.score_prompt or 0))

@@ -13,7 +13,7 @@ from pydantic import (
 from pipeline.protocol import limits
 from pipeline.protocol.arrays import Ids
 from pipeline.protocol.base import Message
-from pipeline.protocol.chat import ChatOptions, Tools
+from pipeline.protocol.chat import CHAT_OPTION_NAMES, ChatOptions, Tools
 from pipeline.protocol.errors import PipelineError, error_for
 from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, Sample, Sampling
 from pipeline.protocol.stages import check_group_stage, teacher_names
@@ -98,12 +98,7 @@ class Group(Message):
     @property
     def chat_options(self) -> ChatOptions:
         """The fields that say how a chat is rendered."""
-        return ChatOptions(
-            tools=self.tools,
-            chat_template_kwargs=self.chat_template_kwargs,
-            continue_final_message=self.continue_final_message,
-            chat_template=self.chat_template,
-        )
+        return ChatOptions(**{name: getattr(self, name) for name in CHAT_OPTION_NAMES})
 
     @property
     def num_prompt_tokens(self) -> int:

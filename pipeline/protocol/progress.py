@@ -14,9 +14,9 @@ from pipeline.protocol.base import Message
 from pipeline.protocol.codec import decode_log, encode
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import DRAWN_COLUMNS, Sample, Span
+from pipeline.protocol.samples import SAMPLED_COLUMNS, Sample, Span
 
-_COLUMNS = ("token_ids", *DRAWN_COLUMNS)
+_COLUMNS = ("token_ids", *SAMPLED_COLUMNS)
 _FLAGS = ("finish_reason", "logprobs_kind", "kept_kv")
 
 

@@ -1,6 +1,8 @@
 """Prompts, sampling parameters and samples: the part of the protocol that engines know."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     ConfigDict,
@@ -28,11 +30,6 @@ from pipeline.protocol.errors import InvalidRequest, explain
 Chat = list[dict[str, Any]]
 Prompt = str | list[int] | Chat
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
-
-# The fields that have an item for each token
-_SCORE_COLUMNS = ("logprobs", "top_token_ids", "top_logprobs")
-DRAWN_COLUMNS = ("logprobs", "kept_logmass", "top_token_ids", "top_logprobs")  # an engine fills these
-_SAMPLE_COLUMNS = (*_SCORE_COLUMNS, "kept_logmass", "ref_logprobs", "loss_mask")
 
 
 class Sampling(Message):
@@ -97,6 +94,33 @@ class Sampling(Message):
 DEFAULT_SAMPLING = Sampling()
 
 
+class Column(NamedTuple):
+    """A field of `Sample` that has an item for each token."""
+
+    kind: Literal["float", "id", "mask"]
+    has_rows: bool = False  # each item is a list
+    token_field: str | None = (
+        None  # where an engine's `SampledToken` has the item, if engines fill the column
+    )
+    is_wanted: Callable[[Sampling], object] = lambda _: True  # whether they do for these parameters
+
+
+# Validation, saved progress, episodes, engines' samples, Parquet and `to_tensors` all follow this table.
+COLUMNS = {
+    "logprobs": Column("float", token_field="logprob"),
+    "kept_logmass": Column("float", token_field="kept_logmass", is_wanted=attrgetter("truncated")),
+    "ref_logprobs": Column("float"),
+    "top_token_ids": Column(
+        "id", has_rows=True, token_field="top_token_ids", is_wanted=attrgetter("top_logprobs")
+    ),
+    "top_logprobs": Column(
+        "float", has_rows=True, token_field="top_logprobs", is_wanted=attrgetter("top_logprobs")
+    ),
+    "loss_mask": Column("mask"),
+}
+SAMPLED_COLUMNS = {name: column for name, column in COLUMNS.items() if column.token_field}
+
+
 class Span(Message):
     """Tokens `start` to `end` (exclusive) were sampled from policy `version`."""
 
@@ -121,6 +145,9 @@ class Scores(Message):
     """Its most likely tokens at each position, if the job's `score_top_logprobs` is set."""
     top_logprobs: FloatRows | None = None
     """The logprobs of `top_token_ids`."""
+
+
+SCORE_COLUMNS = tuple(Scores.model_fields)
 
 
 class Sample(Message):
@@ -196,9 +223,9 @@ class Sample(Message):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        _check_columns(self, _SAMPLE_COLUMNS, self.num_tokens)
+        _check_columns(self, COLUMNS, self.num_tokens)
         for scores in (self.scores or {}).values():
-            _check_columns(scores, _SCORE_COLUMNS, self.num_tokens)
+            _check_columns(scores, SCORE_COLUMNS, self.num_tokens)
         return self
 
     @model_validator(mode="after")
@@ -210,7 +237,7 @@ class Sample(Message):
         return self
 
 
-def _check_columns(message: Sample | Scores, names: tuple[str, ...], num_tokens: int) -> None:
+def _check_columns(message: Sample | Scores, names: Iterable[str], num_tokens: int) -> None:
     """Refuse a column that lacks an item for each token, and top logprobs whose rows differ in length."""
     for name in names:
         values = message.peek(name)

@@ -47,8 +47,6 @@ class WorkerInfo(ConsumerInfo):
     backend: str | None = None  # the code that runs the model
     slow_path: str | None = None  # why a faster backend is not in use
     context: int | None = None  # the model's maximum length, in tokens
-    parses_replies: bool = False  # it takes jobs with `parse_replies`
-    keeps_prefixes: bool = False  # it reads jobs that have a `turn`
     reward: str | None = None
     reward_digest: str | None = None  # of the rewards' code and weights
     agent_digest: str | None = None  # of the agent's code and its limit on turns

@@ -3,24 +3,24 @@
 from typing import Any
 
 from pipeline.protocol.arrays import as_list
-from pipeline.protocol.samples import DRAWN_COLUMNS, Sample, Span
+from pipeline.protocol.samples import COLUMNS, SAMPLED_COLUMNS, Sample, Span
 from pipeline.protocol.turns import common_length
 
 
-def build_sequence(token_ids: list[int], draws: list[tuple[int, Sample]]) -> Sample:
-    """Return a sequence that has loss on `draws`, each given with its position in `token_ids`."""
-    last = draws[-1][1]
+def build_sequence(token_ids: list[int], turns: list[tuple[int, Sample]]) -> Sample:
+    """Return a sequence that has loss on `turns`, each given with its position in `token_ids`."""
+    last = turns[-1][1]
     sequence = Sample(text=last.text, finish_reason=last.finish_reason)
     sequence.token_ids = list(token_ids)
     sequence.loss_mask = [0] * len(token_ids)
-    for start, drawn in draws:
-        sequence.loss_mask[start : start + drawn.num_tokens] = [1] * drawn.num_tokens
-        sequence.versions += _shifted(drawn.versions, start)
-        sequence.logprobs_kind = sequence.logprobs_kind or drawn.logprobs_kind
-        sequence.kept_kv = sequence.kept_kv or drawn.kept_kv
-    for name in DRAWN_COLUMNS:
-        if all(drawn.peek(name) for _, drawn in draws):
-            parts = [(start, as_list(drawn.peek(name))) for start, drawn in draws]
+    for start, sampled in turns:
+        sequence.loss_mask[start : start + sampled.num_tokens] = [1] * sampled.num_tokens
+        sequence.versions += _shifted(sampled.versions, start)
+        sequence.logprobs_kind = sequence.logprobs_kind or sampled.logprobs_kind
+        sequence.kept_kv = sequence.kept_kv or sampled.kept_kv
+    for name in SAMPLED_COLUMNS:
+        if all(sampled.peek(name) for _, sampled in turns):
+            parts = [(start, as_list(sampled.peek(name))) for start, sampled in turns]
             setattr(sequence, name, _column(len(token_ids), parts))
     return sequence
 
@@ -33,10 +33,10 @@ def share_prompt(samples: list[Sample]) -> list[int]:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     prompt_ids = sequences[0].token_ids if sequences else []
     for sequence in sequences:
-        first_drawn = sequence.loss_mask.index(1) if sequence.loss_mask else 0
-        prompt_ids = prompt_ids[: min(first_drawn, common_length(prompt_ids, sequence.token_ids))]
+        first_sampled = sequence.loss_mask.index(1) if sequence.loss_mask else 0
+        prompt_ids = prompt_ids[: min(first_sampled, common_length(prompt_ids, sequence.token_ids))]
     for sequence in sequences:
-        for name in ("token_ids", "loss_mask", *DRAWN_COLUMNS):
+        for name in ("token_ids", *COLUMNS):
             if (column := getattr(sequence, name)) is not None:
                 setattr(sequence, name, column[len(prompt_ids) :])
         sequence.versions = _shifted(sequence.versions, -len(prompt_ids))
@@ -46,7 +46,7 @@ def share_prompt(samples: list[Sample]) -> list[int]:
 def _column(length: int, parts: list[tuple[int, list[Any]]]) -> list[Any]:
     """Return a column with each part at its position, and zeros or rows of zeros between them."""
     item = parts[0][1][0]
-    zero = [type(item[0])(0)] * len(item) if isinstance(item, list) else 0.0
+    zero = [type(item[0])(0)] * len(item) if isinstance(item, list) else type(item)(0)
     column = [zero] * length
     for start, values in parts:
         column[start : start + len(values)] = values

@@ -7,7 +7,7 @@ others. So an agent that sends several at once is replayed in any order, and dra
 import asyncio
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline.client.sessions import Session
@@ -62,9 +62,7 @@ class TurnRequest:
             "stop": list(dict.fromkeys(given.stop + asked.stop)),
             "stop_token_ids": list(dict.fromkeys(given.stop_token_ids + asked.stop_token_ids)),
         }
-        options = request.chat_options
-        kwargs = (job.chat_template_kwargs or {}) | (options.chat_template_kwargs or {})
-        options = replace(options, chat_template=job.chat_template, chat_template_kwargs=kwargs or None)
+        options = request.chat_options.over(job.chat_options)
         return TurnRequest(request.messages, options, Sampling(**dict(given) | changes))
 
 

@@ -63,9 +63,10 @@ class Generate(Role[Group]):
     async def _complete(self, job: Group, context: JobContext) -> Group:
         tokenizer = self._engine.tokenizer
         with self._preparing():
-            await (encode_prompt if job.encode_only else prepare)(tokenizer, job)
-        if job.encode_only:
-            return job
+            if job.encode_only:
+                await encode_prompt(tokenizer, job, job.encode_only)
+                return job
+            await prepare(tokenizer, job)
         if job.parse_replies:
             check_tools(tokenizer, job.chat_options)
         job.tokenizer = tokenizer.fingerprint
@@ -123,9 +124,7 @@ class Generate(Role[Group]):
             await self._engine.run()
 
     def report(self) -> WorkerInfo:
-        info = self._engine.report() | WorkerInfo(
-            context=self._engine.tokenizer.max_model_len, parses_replies=True, keeps_prefixes=True
-        )
+        info = self._engine.report() | WorkerInfo(context=self._engine.tokenizer.max_model_len)
         info |= self._text_settings
         return info | self._weights.report() if self._weights else info
 

@@ -15,10 +15,15 @@ from torch import Tensor
 from pipeline import Batch, Group, InvalidRequest, Sample
 from pipeline.protocol.advantages import advantages as advantages
 from pipeline.protocol.advantages import floored_rewards
-from pipeline.protocol.arrays import Array, PackedArray
+from pipeline.protocol.arrays import Array, PackedArray, row_lengths
+from pipeline.protocol.samples import COLUMNS, SCORE_COLUMNS
 from pipeline.protocol.stages import Stage
 
 log = logging.getLogger(__name__)
+
+_DTYPES: dict[str, type[np.generic]] = {"float": np.float32, "id": np.int64, "mask": np.bool_}
+# These have a field of their own in `Tensors`, or like the policy's top logprobs are of no use to a loss.
+_KNOWN_COLUMNS = {"kept_logmass", "ref_logprobs", "loss_mask", *SCORE_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -59,12 +64,14 @@ class Tensors:
     kept_logmass: Tensor | None
     cu_seqlens: Tensor
     """`[sequences + 1]`: where each sequence begins when they are packed."""
-    rewards: Tensor | None = None
+    rewards: Tensor
     """`[sequences]`: each sequence's reward, or NaN if it has none. Branches have their episode's."""
-    reward_parts: dict[str, Tensor] | None = None
+    reward_parts: dict[str, Tensor] | None
     """The same for each named part. None if no sample has parts."""
-    scores: dict[str, ScoreTensors] | None = None
+    scores: dict[str, ScoreTensors] | None
     """The scores of each named reference that has scored every sequence. None if there is none."""
+    other_columns: dict[str, Tensor | None]
+    """The per-token columns of `Sample` that have no field above, by name."""
 
     def to(self, device: torch.device | str) -> "Tensors":
         """Return a copy with every column on `device`."""
@@ -102,16 +109,14 @@ def to_tensors(
         raise InvalidRequest(
             f"these logprobs are {min(kinds)}; set `logprobs_kind` to None to use them anyway"
         )
-    layout = _Layout([len(prompt) for prompt in prompts], [one.num_tokens for one in sequences], packed)
     masks = [_per_token(sequence, "loss_mask") for sequence in sequences]
+    layout = _Layout(
+        [len(prompt) for prompt in prompts], [one.num_tokens for one in sequences], masks, packed
+    )
 
-    def float_column(rows: Sequence[Any]) -> Tensor | None:
-        if any(row is None for row in rows):
-            return None
-        masked = (
-            row if mask is None else np.where(mask, row, 0) for row, mask in zip(rows, masks, strict=True)
-        )
-        return layout.column(np.float32, completions=masked)
+    def column(name: str) -> Tensor | None:
+        rows = [_per_token(sequence, name) for sequence in sequences]
+        return layout.masked_column(_DTYPES[COLUMNS[name].kind], rows)
 
     token_ids = [_per_token(sequence, "token_ids") for sequence in sequences]
     kept_logmass = [  # sampling without truncation keeps the whole mass, whose log is 0
@@ -127,14 +132,15 @@ def to_tensors(
         position_ids=layout.column(np.int64, sequences=[positions[:length] for length in layout.lengths]),
         attention_mask=layout.column(np.int64, sequences=[1] * len(sequences)),
         completion_mask=layout.column(np.bool_, completions=[1 if mask is None else mask for mask in masks]),
-        advantages=float_column(row_advantages) if _has_advantages(groups) else None,
-        old_logprobs=float_column([_per_token(sequence, "logprobs") for sequence in sequences]),
-        ref_logprobs=float_column([_per_token(sequence, "ref_logprobs") for sequence in sequences]),
-        kept_logmass=float_column(kept_logmass),
+        advantages=layout.masked_column(np.float32, row_advantages) if _has_advantages(groups) else None,
+        old_logprobs=column("logprobs"),
+        ref_logprobs=column("ref_logprobs"),
+        kept_logmass=layout.masked_column(np.float32, kept_logmass),
         cu_seqlens=torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32),
         rewards=_reward_column(sample.reward for sample in row_samples),
         reward_parts=_reward_parts(row_samples),
         scores=_score_columns(sequences, layout),
+        other_columns={name: column(name) for name in COLUMNS if name not in _KNOWN_COLUMNS},
     )
 
 
@@ -163,33 +169,21 @@ def _reward_parts(samples: list[Sample]) -> dict[str, Tensor] | None:
 
 
 def _score_columns(sequences: list[Sample], layout: "_Layout") -> dict[str, ScoreTensors] | None:
-    masks = [_per_token(sequence, "loss_mask") for sequence in sequences]
-
-    def column(name: str, field: str, dtype: type[np.generic]) -> Tensor | None:
-        arrays = [(sequence.scores or {})[name].peek(field) for sequence in sequences]
-        if any(array is None for array in arrays):
-            return None
-        rows = [np.asarray(_view(array)) for array in arrays]
-        item_shapes = {row.shape[1:] for row in rows if len(row)}
-        if len(item_shapes) > 1:
-            raise InvalidRequest(f"the scores of {name!r} differ in their jobs' score_top_logprobs")
-        item_shape = item_shapes.pop() if item_shapes else ()
-        shaped = (row.reshape(-1, *item_shape) for row in rows)
-        masked = (
-            row if mask is None else np.where(mask, row.T, 0).T
-            for row, mask in zip(shaped, masks, strict=True)
-        )
-        return layout.column(dtype, completions=masked, item_shape=item_shape)
-
-    columns = {}
+    tensors = {}
     for name in sequences[0].scores or {}:
         if all(name in (sequence.scores or {}) for sequence in sequences):
-            logprobs = column(name, "logprobs", np.float32)
-            assert logprobs is not None
-            columns[name] = ScoreTensors(
-                logprobs, column(name, "top_token_ids", np.int64), column(name, "top_logprobs", np.float32)
-            )
-    return columns or None
+            scores = [(sequence.scores or {})[name] for sequence in sequences]
+            tops = [one.peek("top_token_ids") for one in scores]
+            if None not in tops and len({width for top in tops if top for width in row_lengths(top)}) > 1:
+                raise InvalidRequest(f"the scores of {name!r} differ in their jobs' score_top_logprobs")
+            columns: dict[str, Any] = {
+                field: layout.masked_column(
+                    _DTYPES[COLUMNS[field].kind], [_view(one.peek(field)) for one in scores]
+                )
+                for field in SCORE_COLUMNS
+            }
+            tensors[name] = ScoreTensors(**columns)
+    return tensors or None
 
 
 def _row_advantages(group: Group, scale: bool) -> list[float]:
@@ -201,7 +195,10 @@ def _row_advantages(group: Group, scale: bool) -> list[float]:
 class _Layout:
     """Where each sequence lies in a column, padded or packed."""
 
-    def __init__(self, prompt_lengths: list[int], completion_lengths: list[int], packed: bool) -> None:
+    def __init__(
+        self, prompt_lengths: list[int], completion_lengths: list[int], masks: list[Any], packed: bool
+    ) -> None:
+        self._masks = masks
         self.lengths = [sum(pair) for pair in zip(prompt_lengths, completion_lengths, strict=True)]
         self._shape = (1, sum(self.lengths)) if packed else (len(self.lengths), max(self.lengths))
         self._prompts: list[slice] = []  # these three index the flattened column
@@ -232,6 +229,19 @@ class _Layout:
             for place, row in zip(places, rows, strict=False):
                 flat[place] = row
         return torch.as_tensor(flat.reshape(*self._shape, *item_shape))
+
+    def masked_column(self, dtype: type[np.generic], completions: Sequence[Any]) -> Tensor | None:
+        """Build a column that is 0 on the tokens without loss. None if some sequence lacks its values."""
+        if any(values is None for values in completions):
+            return None
+        arrays = [np.asarray(values) for values in completions]
+        item_shape = next((array.shape[1:] for array in arrays if array.size), ())
+        shaped = (array.reshape(-1, *item_shape) for array in arrays)
+        masked = (
+            row if mask is None else np.where(mask, row.T, 0).T
+            for row, mask in zip(shaped, self._masks, strict=True)
+        )
+        return self.column(dtype, completions=masked, item_shape=item_shape)
 
 
 def _per_token(sample: Sample, name: str) -> Any:

@@ -182,5 +182,5 @@ async def test_top_logprobs_count_towards_encoding_on_a_thread(monkeypatch):
     samples = [Sample(token_ids=[1] * 1000)]
     await encode_async(Group(id="small", prompt_ids=[1], samples=samples))
     await encode_async(Group(id="wide", prompt_ids=[1], samples=samples, sampling=Sampling(top_logprobs=20)))
-    await encode_async(Group(id="long prompt", prompt_ids=[1] * 10_000))
+    await encode_async(Group(id="long prompt", prompt_ids=[1] * 20_000))
     assert offloaded == ["wide", "long prompt"]

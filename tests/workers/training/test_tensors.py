@@ -9,7 +9,7 @@ from pipeline import Group, InvalidRequest, Sample, Sampling
 from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.samples import EpisodeError
-from workers import Tensors, advantages, to_tensors
+from workers import advantages, to_tensors
 
 
 def test_equal_rewards_give_exactly_no_advantage():
@@ -105,10 +105,6 @@ def test_each_row_has_its_reward_and_parts_and_a_missing_one_is_nan(packed):
     torch.testing.assert_close({"all": tensors.rewards, **tensors.reward_parts}, expected, equal_nan=True)
     moved = tensors.to("meta")
     assert (moved.rewards.is_meta, moved.reward_parts["b"].is_meta) == (True, True)
-
-
-def test_the_released_constructor_needs_no_rewards():
-    assert Tensors(*[torch.zeros(1)] * 9).to("cpu").rewards is None
 
 
 @pytest.mark.expect_log("no sample has a reward")
