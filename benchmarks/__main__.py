@@ -12,7 +12,6 @@ from benchmarks import (
     hybrid,
     many_workers,
     plumbing,
-    release,
     rollout,
     scoring,
     size,
@@ -26,7 +25,7 @@ from workers.model.loading import quiet
 USUAL = [rollout.rollout, rollout.direct, rollout.generate, rollout.single, scoring.scoring]
 USUAL += [rollout.two_workers, hybrid.hybrid, plumbing.scaling, plumbing.queue, split.split, weights.weights]
 USUAL += [weights.large_update, weights.frequent_versions, size.size, stragglers.stragglers]
-USUAL += [bfloat16.bfloat16_small, bfloat16.bfloat16_large, bfloat16.bfloat16_scoring, release.release]
+USUAL += [bfloat16.bfloat16_small, bfloat16.bfloat16_large, bfloat16.bfloat16_scoring]
 USUAL += [host.host, episodes.episode_prefill, episodes.episode_bytes, episodes.episode_time]
 USUAL += [plumbing.history, viewer.viewer]
 USUAL += [many_workers.many_workers]
@@ -50,7 +49,6 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender; the median counts")
     parser.add_argument("--vllm-python", help="the Python of an environment with vLLM")
-    parser.add_argument("--baseline", type=Path, help="a checkout of an earlier release")
     parser.add_argument("--vllm-dtypes", default="bfloat16,float32", help="the faster one is the peer")
     parser.add_argument(
         "--questions", type=Path, help="JSONL with a `question` column, for the chat workload"

@@ -1,4 +1,4 @@
-"""Times weight updates through the public surface only, so that it runs on an earlier release too.
+"""Times weight updates as a trainer sees them, in a process of its own.
 
 Arguments: the model's folder, a run, a weight store and the number of rounds. Redis is `ROLLSTREAM_REDIS`. It
 starts one worker, and prints the seconds from each `publish` to the first token of that version, as JSON.

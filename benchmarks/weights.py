@@ -94,26 +94,18 @@ async def weights(options):
     yield Line("A delta against a full update", "", "", f"{ratio:.0f}x smaller")
 
 
-async def update_seconds(checkout, model, rounds):
-    """The median seconds of a full and of a delta update, with the code in `checkout`."""
+async def large_update(options):
+    """Publishing and loading a 0.6B model."""
     async with redis_or_private(None) as url:
         with scratch_folder() as store:
-            script = ROOT / "benchmarks/update_trainer.py"
-            command = [sys.executable, "-P", script, model, RUN, store, str(rounds)]
-            environment = os.environ | {"PYTHONPATH": str(checkout), "ROLLSTREAM_REDIS": url}
-            output = await asyncio.to_thread(subprocess.check_output, command, cwd=checkout, env=environment)
-    print(f"  {checkout}: {output.decode().strip()}", file=sys.stderr)
-    return {kind: statistics.median(seconds) for kind, seconds in json.loads(output).items()}
-
-
-async def large_update(options):
-    """Publishing and loading a 0.6B model, beside the release in `--baseline`."""
-    folder = shapes.qwen3_checkpoint()
-    ours = await update_seconds(ROOT, folder, options.rounds)
-    peer = options.baseline and await update_seconds(options.baseline.resolve(), folder, options.rounds)
-    for kind, seconds in ours.items():
-        compared = (f"{peer[kind]:.2f} s", f"{seconds / peer[kind]:.2f}x") if peer else ("", "")
-        yield Line(f"A {kind} update of a 0.6B model, until it is served", f"{seconds:.2f} s", *compared)
+            arguments = [shapes.qwen3_checkpoint(), RUN, store, str(options.rounds)]
+            command = [sys.executable, "-m", "benchmarks.update_trainer", *arguments]
+            environment = os.environ | {"ROLLSTREAM_REDIS": url}
+            output = await asyncio.to_thread(subprocess.check_output, command, cwd=ROOT, env=environment)
+    print(f"  {output.decode().strip()}", file=sys.stderr)
+    for kind, seconds in json.loads(output).items():
+        measure = f"A {kind} update of a 0.6B model, until it is served"
+        yield Line(measure, f"{statistics.median(seconds):.2f} s", "", "")
 
 
 async def publish_every_second(publisher, model):
