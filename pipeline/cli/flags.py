@@ -1,13 +1,21 @@
-"""Flags that several commands share. The workers' own options are declared in `WorkerConfig`."""
+"""Makes a command's flags from pydantic models, and declares the single flags that commands share."""
 
-from typing import Annotated
+import functools
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Annotated, Any, TypeVar, get_args
 
 import typer
+from pydantic import BaseModel
 
+from pipeline.launch.config import OPTIONS, Flag, WorkerConfig, flag_name, variable_name
 from pipeline.protocol import limits
+from pipeline.protocol.errors import InvalidRequest
 
-SAMPLING = "Sampling"
-PROMPTS = "Prompts"
+T = TypeVar("T")
 
 Redis = Annotated[str, typer.Option(metavar="URL", help="The Redis server.")]
 RedisOrPrivate = Annotated[
@@ -25,30 +33,120 @@ ScoreTopLogprobs = Annotated[
     int, typer.Option(min=0, max=limits.TOP_LOGPROBS, help="How many top tokens each teacher gives.")
 ]
 
-PromptColumn = Annotated[
-    str | None, typer.Option(help="The column that holds the prompt.", rich_help_panel=PROMPTS)
-]
-Encoding = Annotated[
-    str | None,
-    typer.Option(help="Default: UTF-8, or UTF-16 with a byte-order mark.", rich_help_panel=PROMPTS),
-]
-Chat = Annotated[
-    bool, typer.Option("--chat", help="Wrap text in the model's chat template.", rich_help_panel=PROMPTS)
-]
-System = Annotated[
-    str | None, typer.Option(help="A system message. Implies --chat.", rich_help_panel=PROMPTS)
-]
 
-MaxTokens = Annotated[int, typer.Option(help="The longest sample.", rich_help_panel=SAMPLING)]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.", rich_help_panel=SAMPLING)]
-TopP = Annotated[float, typer.Option(help="1 is off.", rich_help_panel=SAMPLING)]
-TopK = Annotated[int, typer.Option(help="0 is off.", rich_help_panel=SAMPLING)]
-Seed = Annotated[
-    int | None, typer.Option(help="Default: a new one for each prompt.", rich_help_panel=SAMPLING)
-]
-Stop = Annotated[
-    list[str] | None, typer.Option(help="End a sample at this text. Repeatable.", rich_help_panel=SAMPLING)
-]
-IgnoreEos = Annotated[
-    bool, typer.Option("--ignore-eos", help="Go on past the model's stop tokens.", rich_help_panel=SAMPLING)
-]
+@dataclass(frozen=True)
+class Fields:
+    """Chooses the fields of a model that a command takes as flags. By default it takes all."""
+
+    only: Collection[str] | None = None
+    without: Collection[str] = ()
+
+    def of(self, model: type[BaseModel]) -> list[str]:
+        return [name for name in self.only or model.model_fields if name not in self.without]
+
+
+def sampling_fields(*, without: Collection[str] = ()) -> Fields:
+    """Choose the fields of `Sampling` that have flags. The others come from a row's `sampling` column."""
+    return Fields(without=["stop_token_ids", "top_logprobs", "skip_special_tokens", *without])
+
+
+def stage_fields(*, without: Collection[str]) -> Fields:
+    """Choose the options of all workers but split ones. A command gives each its model and name."""
+    names = [name for name, option in OPTIONS.items() if set(option.roles) != {"split"}]
+    return Fields(names, without=["model", "name", *without])
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """The names of the flags that were typed, for refusing those that would have no effect.
+
+    Environment variables are exempt, since one environment serves many commands.
+    """
+
+    names: Sequence[str]
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Raise if one of these flags was typed."""
+        if given := [flag_name(name) for name in names if name in self.names]:
+            raise InvalidRequest(f"{' and '.join(given)} would have no effect: {reason}")
+
+    def refuse_unused(self, options: Collection[str], workers: Sequence[WorkerConfig]) -> None:
+        """Raise if one of these worker options was typed, and applies to none of `workers`."""
+        typed = [name for name in self.names if name in options]
+        if unused := [flag_name(name) for name in typed if not any(one.uses(name) for one in workers)]:
+            started = ", ".join(dict.fromkeys(map(_describe, workers))) or "none"
+            raise InvalidRequest(
+                f"no worker that this command starts uses {' or '.join(unused)}; it starts {started}"
+            )
+
+
+def _describe(worker: WorkerConfig) -> str:
+    return f"{worker.role} ({worker.engine} engine)" if worker.uses("engine") else worker.role
+
+
+def from_models(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn each parameter of a command that is a pydantic model into a flag for each of the model's fields.
+
+    The command gets the model, with only those fields set that a flag or a variable gave. A parameter named
+    `command_line` gets the `CommandLine`. Typer handles the others as usual.
+    """
+    own = inspect.signature(command).parameters
+    models: dict[str, tuple[type[BaseModel], list[str]]] = {}
+    flags: list[Parameter] = []
+    for name, parameter in own.items():
+        model, *metadata = get_args(parameter.annotation) or [parameter.annotation]
+        if inspect.isclass(model) and issubclass(model, BaseModel):
+            fields = _find(Fields, metadata).of(model)
+            models[name] = model, fields
+            flags += [_parameter(model, field) for field in fields]
+        elif name != "command_line":
+            flags.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command)
+    def wrapper(context: typer.Context, **arguments: Any) -> None:
+        if "command_line" in own:
+            typed = [flag.name for flag in flags if _source(context, flag.name) == "COMMANDLINE"]
+            arguments["command_line"] = CommandLine(typed)
+        for name, (model, fields) in models.items():
+            arguments[name] = _build(model, {field: arguments.pop(field) for field in fields}, context)
+        command(**arguments)
+
+    # Typer reads a command's flags from its signature.
+    context = Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    vars(wrapper)["__signature__"] = inspect.Signature([context, *flags])
+    return wrapper
+
+
+def _parameter(model: type[BaseModel], name: str) -> Parameter:
+    field = model.model_fields[name]
+    flag = _find(Flag, field.metadata)
+    negative = f"/{flag_name(f'no_{name}')}" if flag.negatable and field.annotation is bool else ""
+    option = typer.Option(
+        ... if field.is_required() else None if field.default_factory else field.default,
+        flag_name(name) + negative,
+        help=field.description,
+        min=flag.min,
+        max=flag.max,
+        metavar=flag.metavar,
+        rich_help_panel=flag.group or model.model_config.get("title") or model.__name__,
+    )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=field.annotation)
+
+
+def _build(model: type[BaseModel], values: dict[str, Any], context: typer.Context) -> BaseModel:
+    given = {name: value for name, value in values.items() if _source(context, name) != "DEFAULT"}
+    for name in given:
+        if _source(context, name) == "ENVIRONMENT" and _find(Flag, model.model_fields[name].metadata).lines:
+            given[name] = os.environ[variable_name(name)].splitlines()
+    return model(**given)
+
+
+def _find(kind: type[T], metadata: Iterable[object]) -> T:
+    """Return the annotation of this kind, or a default one."""
+    return next((one for one in metadata if isinstance(one, kind)), kind())
+
+
+def _source(context: typer.Context, name: str) -> str:
+    """Say where a flag's value came from: COMMANDLINE, ENVIRONMENT or DEFAULT."""
+    source = context.get_parameter_source(name)
+    return source.name if source else "DEFAULT"

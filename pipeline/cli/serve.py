@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import chat_flags, flags, terminal
+from pipeline.cli import flags, terminal
+from pipeline.cli.chat_flags import PromptFlags
 from pipeline.cli.listening import listen
 from pipeline.files.vocabulary import require_vocabulary
 from pipeline.protocol.errors import InvalidRequest
@@ -16,7 +17,9 @@ from pipeline.streams.connection import DEFAULT_URL, check_reachable
 _DEFAULT_MAX_BODY = 16 << 20
 
 
+@flags.from_models
 def serve(
+    prompts: Annotated[PromptFlags, flags.Fields(["chat_template", "chat_template_kwargs"])],
     host: Annotated[
         str, typer.Option(help="Beyond loopback, it needs --api-key or --no-auth.")
     ] = "127.0.0.1",
@@ -37,13 +40,11 @@ def serve(
         Path | None,
         typer.Option(metavar="DIR", help="The folder under which /update_weights may read checkpoints."),
     ] = None,
-    chat_template: chat_flags.ChatTemplate = None,
-    chat_template_kwargs: chat_flags.ChatTemplateKwargs = None,
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",
 ) -> None:
     """Serve the OpenAI, vLLM, SGLang, Atropos and simple_GRPO dialects, and Prometheus metrics."""
-    # Imported here, so that the other commands start without FastAPI.
+    # Imported here, so that the other commands start without the HTTP server.
     import uvicorn
 
     from pipeline.gateway.app import create
@@ -57,7 +58,7 @@ def serve(
     if bool(weight_store) != bool(weights_from):
         raise InvalidRequest("--weight-store and --weights-from go together")
     updates = WeightUpdates(root=weights_from, store=weight_store) if weights_from and weight_store else None
-    chat_options = chat_flags.chat_options(chat_template, chat_template_kwargs)
+    chat_options = prompts.chat_options
     asyncio.run(check_reachable(redis, run))
     terminal.say(f"rollstream: serving run {run!r} on {url_of(listener, host)}")
     config = GatewayConfig(max_body=max_body, tokenizer=tokenizer, api_key=api_key, weight_updates=updates)

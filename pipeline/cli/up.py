@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli import flags, terminal
-from pipeline.cli.worker_flags import WorkerFlags, stage_options, with_worker_flags
+from pipeline.launch.config import WorkerConfig
 from pipeline.launch.placement import assign_devices, parse_devices, stage_workers
 from pipeline.launch.supervisor import Supervisor
 from pipeline.launch.teachers import parse_teachers
@@ -14,10 +14,11 @@ from pipeline.protocol.errors import InvalidRequest
 from pipeline.streams.connection import DEFAULT_URL, check_reachable
 
 
-# --devices replaces --device. An attached server takes one worker, so `rollstream worker` attaches to it.
-@with_worker_flags(stage_options(without=["device", "engine_url", "engine_model"]))
+@flags.from_models
 def up(
-    options: WorkerFlags,
+    # --devices replaces --device. An attached server takes one worker, so `rollstream worker` attaches to it.
+    config: Annotated[WorkerConfig, flags.stage_fields(without=["device", "engine_url", "engine_model"])],
+    command_line: flags.CommandLine,
     model: Annotated[str | None, typer.Option(help="The model of the generate workers.")] = None,
     reference: Annotated[str | None, typer.Option(help="The model of the reference workers.")] = None,
     teacher: flags.Teacher = None,
@@ -30,13 +31,13 @@ def up(
     run: flags.Run = "default",
 ) -> None:
     """Start one worker on each device, and restart those that die."""
-    stages = stage_workers(options.config, model=model, reference=reference, teachers=parse_teachers(teacher))
+    stages = stage_workers(config, model=model, reference=reference, teachers=parse_teachers(teacher))
     workers = assign_devices(stages, parse_devices(devices), reference_workers)
     if not workers:
         raise InvalidRequest("give --model, --agent, --reference, --teacher or --reward")
-    options.refuse_unused(workers)
+    command_line.refuse_unused(config.model_fields_set, workers)
     if not reference and not teacher:
-        options.refuse_given(["reference_workers"], "there is no --reference or --teacher")
+        command_line.refuse(["reference_workers"], "there is no --reference or --teacher")
 
     def announce() -> None:
         placed = ", ".join(f"{worker.stage} on {worker.device or 'cpu'}" for worker in workers)

@@ -27,7 +27,7 @@ def view(
     run: flags.Run = "default",
 ) -> None:
     """Serve a web page to watch a run and read its rollouts."""
-    # Imported here, so that the other commands start without FastAPI.
+    # Imported here, so that the other commands start without the HTTP server.
     import uvicorn
 
     from pipeline.viewer.app import create

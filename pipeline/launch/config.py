@@ -5,7 +5,8 @@ command line, and the worker builds its role from it.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -19,50 +20,46 @@ EngineName = Literal["native", "transformers", "vllm", "sglang", "stub"]
 
 LOCAL_ENGINES: tuple[EngineName, ...] = ("native", "transformers")  # they run a model in the worker
 REMOTE_ENGINES: tuple[EngineName, ...] = ("vllm", "sglang")
+_REAL_ENGINES = (*LOCAL_ENGINES, *REMOTE_ENGINES)
 MODEL_ROLES: tuple[RoleName, ...] = ("generate", "reference", "split")
 REWARD_MODEL_OPTIONS = ("device", "dtype", "step_tokens", "memory_share", "threads", "stall_timeout")
 
-# Headings in `--help`
-_MODEL = "Model"
-_CAPACITY = "KV cache and batching"
-_SERVER = "vLLM and SGLang"
-_EPISODES = "Episodes"
-_REWARD = "Reward"
-_HISTORY = "History"
-_FAULTS = "Timeouts"
-
 
 @dataclass(frozen=True)
-class Option:
-    """Describes one field of `WorkerConfig`: its flag, and the workers that use it."""
+class Flag:
+    """Says more about the flag of a pydantic field. Its name, type, default and help are the field's."""
 
-    group: str
-    help: str
-    roles: Collection[RoleName] = get_args(RoleName)
-    engines: Collection[EngineName] = get_args(EngineName)
+    group: str | None = None  # its heading in `--help`; by default the model's title
+    _: KW_ONLY
     min: float | None = None
     max: float | None = None
     metavar: str | None = None
+    negatable: bool = False  # a switch that also has the form `--no-NAME`
+    lines: bool = False  # its variable has one value a line, since values may have spaces
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option(Flag):
+    """The flag of a field of `WorkerConfig`, and the workers that use it."""
+
+    roles: Collection[RoleName] = get_args(RoleName)
+    engines: Collection[EngineName] = get_args(EngineName)
     secret: bool = False  # it reaches a child by environment, since anyone can read a command line
+    negatable: bool = True  # so that a command can override the environment that its workers inherit
 
 
-def _server_option(help: str, *, min: float | None = None, secret: bool = False) -> Option:
-    return Option(_SERVER, help, roles=["generate"], engines=REMOTE_ENGINES, min=min, secret=secret)
+_model = partial(Option, "Model", roles=MODEL_ROLES)
+_capacity = partial(Option, "KV cache and batching", roles=MODEL_ROLES)
+_server = partial(Option, "vLLM and SGLang", roles=["generate"], engines=REMOTE_ENGINES)
+_episode = partial(Option, "Episodes", roles=["episode"])
+_reward = partial(Option, "Reward", roles=["reward"])
+_timeout = partial(Option, "Timeouts")
 
 
-def _episode_option(help: str, *, min: float | None = None, metavar: str | None = None) -> Option:
-    return Option(_EPISODES, help, roles=["episode"], min=min, metavar=metavar)
-
-
-def _native_option(group: str, help: str, *, min: float, max: float | None = None) -> Option:
-    return Option(group, help, roles=MODEL_ROLES, engines=["native"], min=min, max=max)
-
-
-def _listed(value: object) -> object:
-    """Let a repeatable option be given as one text. An empty text is no value."""
-    if isinstance(value, str):
-        return [value] if value else None
-    return value
+def _listed(values: str | list[str] | None) -> list[str] | None:
+    """Let a repeatable option be given as one text. A blank text is no value."""
+    texts = [values] if isinstance(values, str) else values or []
+    return [text.strip() for text in texts if text.strip()] or None
 
 
 class WorkerConfig(BaseModel):
@@ -72,177 +69,101 @@ class WorkerConfig(BaseModel):
     from the defaults here.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     role: RoleName = "generate"
 
-    model: Annotated[str | None, Option(_MODEL, "A model's name on the hub, or a folder.")] = None
-    name: Annotated[
-        str | None, Option(_MODEL, "Serve the stage reference:NAME, as a teacher.", roles=["reference"])
-    ] = None
-    engine: Annotated[EngineName, Option(_MODEL, "What generates.", roles=MODEL_ROLES)] = "native"
-    layers: Annotated[
-        str | None, Option(_MODEL, "A split worker's layers.", roles=["split"], metavar="A:B")
-    ] = None
-    device: Annotated[
-        str | None, Option(_MODEL, "cpu, cuda:1, or cuda:0,cuda:1 to spread one model.", roles=MODEL_ROLES)
-    ] = None
-    dtype: Annotated[
-        str | None, Option(_MODEL, "Default: float32 on a CPU, bfloat16 on CUDA.", roles=MODEL_ROLES)
-    ] = None
-    response_template: Annotated[
-        str | None,
-        Option(
-            _MODEL,
-            "A JSON file that says how replies mark reasoning and tool calls. Default: the model's.",
-            roles=["generate", "episode"],
-            metavar="FILE",
-        ),
-    ] = None
+    model: Annotated[str | None, Option("Model")] = None
+    """A model's name on the hub, or a folder."""
+    name: Annotated[str | None, _model(roles=["reference"])] = None
+    """Serve the stage reference:NAME, as a teacher."""
+    engine: Annotated[EngineName, _model()] = "native"
+    """What generates."""
+    layers: Annotated[str | None, _model(roles=["split"], metavar="A:B")] = None
+    """A split worker's layers."""
+    device: Annotated[str | None, _model()] = None
+    """cpu, cuda:1, or cuda:0,cuda:1 to spread one model."""
+    dtype: Annotated[str | None, _model()] = None
+    """Default: float32 on a CPU, bfloat16 on CUDA."""
+    response_template: Annotated[str | None, _model(roles=["generate", "episode"], metavar="FILE")] = None
+    """A JSON file that says how replies mark reasoning and tool calls. Default: the model's."""
     # Passed on with any engine, so that one that cannot keep the promise refuses it.
-    deterministic: Annotated[
-        bool,
-        Option(
-            _MODEL,
-            "Give a logprob the same bits in any batch, or refuse the model. Slower on a GPU.",
-            roles=MODEL_ROLES,
-        ),
-    ] = False
-    threads: Annotated[
-        int | None,
-        Option(
-            _MODEL,
-            "CPU threads. Default: all cores, shared by a command's workers.",
-            roles=MODEL_ROLES,
-            engines=LOCAL_ENGINES,
-            min=1,
-        ),
-    ] = None
+    deterministic: Annotated[bool, _model()] = False
+    """Give a logprob the same bits in any batch, or refuse the model. Slower on a GPU."""
+    threads: Annotated[int | None, _model(engines=LOCAL_ENGINES, min=1)] = None
+    """CPU threads. Default: all cores, shared by a command's workers."""
 
-    memory_share: Annotated[
-        float | None,
-        Option(
-            _CAPACITY,
-            "The share of a GPU's total memory for weights, activations and cache. Default: planned.",
-            roles=MODEL_ROLES,
-            engines=[*LOCAL_ENGINES, *REMOTE_ENGINES],
-            min=0.01,
-            max=1,
-        ),
-    ] = None
-    cache_gib: Annotated[
-        float | None, _native_option(_CAPACITY, "The KV cache's size on each device.", min=0)
-    ] = None
-    cache_share: Annotated[
-        float | None,
-        _native_option(
-            _CAPACITY,
-            "Or this share of the spare memory. Default: 1, shared by a command's workers on a CPU.",
-            min=0,
-            max=1,
-        ),
-    ] = None
-    max_sequences: Annotated[
-        int | None, Option(_CAPACITY, "The most samples at once.", roles=MODEL_ROLES, min=1)
-    ] = None
+    memory_share: Annotated[float | None, _capacity(engines=_REAL_ENGINES, min=0.01, max=1)] = None
+    """The share of a GPU's total memory for weights, activations and cache. Default: planned."""
+    cache_gib: Annotated[float | None, _capacity(engines=["native"], min=0)] = None
+    """The KV cache's size on each device."""
+    cache_share: Annotated[float | None, _capacity(engines=["native"], min=0, max=1)] = None
+    """Or this share of the spare memory. Default: 1, shared by a command's workers on a CPU."""
+    max_sequences: Annotated[int | None, _capacity(min=1)] = None
+    """The most samples at once."""
     step_tokens: Annotated[
-        int | None,
-        Option(
-            _CAPACITY,
-            "The most tokens in one step.",
-            roles=["generate", "reference"],
-            engines=LOCAL_ENGINES,
-            min=1,
-        ),
+        int | None, _capacity(roles=["generate", "reference"], engines=LOCAL_ENGINES, min=1)
     ] = None
-    keep_kv: Annotated[
-        bool,
-        Option(
-            _CAPACITY,
-            "On new weights, running samples keep their old keys and values, and are marked kept_kv.",
-            roles=["generate"],
-            engines=["native"],
-        ),
-    ] = False
-    step_seconds: Annotated[
-        float,
-        Option(_CAPACITY, "The stub engine's time for a step.", roles=MODEL_ROLES, engines=["stub"], min=0),
-    ] = 0.0
+    """The most tokens in one step."""
+    keep_kv: Annotated[bool, _capacity(roles=["generate"], engines=["native"])] = False
+    """On new weights, running samples keep their old keys and values, and are marked kept_kv."""
+    step_seconds: Annotated[float, _capacity(engines=["stub"], min=0)] = 0.0
+    """The stub engine's time for a step."""
 
     # Passed on with any engine, so that a worker with the wrong one says which it needs.
-    engine_url: Annotated[
-        str | None,
-        Option(_SERVER, "Attach to this server, and launch none.", roles=["generate"], secret=True),
-    ] = None
-    engine_model: Annotated[str | None, _server_option("That server's name for --model.")] = None
-    engine_key: Annotated[str | None, _server_option("That server's API key.", secret=True)] = None
-    engine_python: Annotated[str | None, _server_option("Launch the server with this Python.")] = None
-    engine_args: Annotated[str, _server_option("More flags for the server, as one string.")] = ""
-    engine_timeout: Annotated[float, _server_option("Seconds that the server has to start.", min=0)] = 900
-    engine_weights: Annotated[str | None, _server_option("A folder that the server can read too.")] = None
+    engine_url: Annotated[str | None, _server(engines=get_args(EngineName), secret=True)] = None
+    """Attach to this server, and launch none."""
+    engine_model: Annotated[str | None, _server()] = None
+    """That server's name for --model."""
+    engine_key: Annotated[str | None, _server(secret=True)] = None
+    """That server's API key."""
+    engine_python: Annotated[str | None, _server()] = None
+    """Launch the server with this Python."""
+    engine_args: Annotated[str, _server()] = ""
+    """More flags for the server, as one string."""
+    engine_timeout: Annotated[float, _server(min=0)] = 900
+    """Seconds that the server has to start."""
+    engine_weights: Annotated[str | None, _server()] = None
+    """A folder that the server can read too."""
 
-    agent: Annotated[
-        str | None, _episode_option("file.py:function, or an environment class.", metavar="NAME")
-    ] = None
-    max_episodes: Annotated[int, _episode_option("Episodes at once, each in a process.", min=1)] = 256
-    max_turns: Annotated[int, _episode_option("The most model calls in an episode.", min=1)] = 100
-    episode_timeout: Annotated[
-        float, _episode_option("Seconds for an agent, less its waits for the model.", min=0.01)
-    ] = 3600
-    replay: Annotated[
-        bool, _episode_option("Give a restarted agent its recorded replies, or else begin anew.")
-    ] = True
-    episode_host: Annotated[
-        str, _episode_option("This machine's address at which agents call the model.", metavar="HOST")
-    ] = "127.0.0.1"
+    agent: Annotated[str | None, _episode(metavar="NAME")] = None
+    """file.py:function, or an environment class."""
+    max_episodes: Annotated[int, _episode(min=1)] = 256
+    """Episodes at once, each in a process."""
+    max_turns: Annotated[int, _episode(min=1)] = 100
+    """The most model calls in an episode."""
+    episode_timeout: Annotated[float, _episode(min=0.01)] = 3600
+    """Seconds for an agent, less its waits for the model."""
+    replay: Annotated[bool, _episode()] = True
+    """Give a restarted agent its recorded replies, or else begin anew."""
+    episode_host: Annotated[str, _episode(metavar="HOST")] = "127.0.0.1"
+    """This machine's address at which agents call the model."""
 
-    reward: Annotated[
-        list[str] | None,
-        BeforeValidator(_listed),
-        Option(
-            _REWARD,
-            "exact_match, last_number, math_verify, model:PATH or file.py:function, as in "
-            "format=my.py:tidy@0.2 with a name and a weight. Repeatable.",
-            roles=["reward"],
-            metavar="SOURCE",
-        ),
-    ] = None
-    reward_timeout: Annotated[
-        float, Option(_REWARD, "Seconds for one call of the reward.", roles=["reward"], min=0.01)
-    ] = 30
-    reward_processes: Annotated[
-        int | None, Option(_REWARD, "Processes for each reward function.", roles=["reward"], min=1)
-    ] = None
-    reward_concurrency: Annotated[
-        int | None,
-        Option(_REWARD, "Groups graded at once. Default: 512 with an async reward.", roles=["reward"], min=1),
-    ] = None
+    reward: Annotated[list[str] | None, BeforeValidator(_listed), _reward(metavar="SOURCE", lines=True)] = (
+        None
+    )
+    """exact_match, last_number, math_verify, model:PATH or file.py:function, as in format=my.py:tidy@0.2
+    with a name and a weight. Repeatable."""
+    reward_timeout: Annotated[float, _reward(min=0.01)] = 30
+    """Seconds for one call of the reward."""
+    reward_processes: Annotated[int | None, _reward(min=1)] = None
+    """Processes for each reward function."""
+    reward_concurrency: Annotated[int | None, _reward(min=1)] = None
+    """Groups graded at once. Default: 512 with an async reward."""
 
-    history_mib: Annotated[
-        float, Option(_HISTORY, "Redis's memory for the rollouts that `view` shows. 0 keeps none.", min=0)
-    ] = limits.HISTORY_MIB
+    history_mib: Annotated[float, Option("History", min=0)] = limits.HISTORY_MIB
+    """Redis's memory for the rollouts that `view` shows. 0 keeps none."""
 
-    lease: Annotated[
-        float | None, Option(_FAULTS, "Seconds until a dead worker's jobs move: 30, or 5 for split.", min=0.2)
-    ] = None
-    grace: Annotated[float, Option(_FAULTS, "Seconds to finish jobs after SIGTERM.", min=0)] = 20
-    outage_timeout: Annotated[
-        float,
-        Option(_FAULTS, "Seconds that a job waits for a service.", roles=["reward", "episode"], min=0),
-    ] = limits.OUTAGE_SECONDS
-    session_timeout: Annotated[
-        float, Option(_FAULTS, "Seconds until an idle session ends.", roles=["split"], min=0.1)
-    ] = 300
-    stall_timeout: Annotated[
-        float,
-        Option(
-            _FAULTS,
-            "Seconds until a step counts as hung.",
-            roles=MODEL_ROLES,
-            engines=[*LOCAL_ENGINES, *REMOTE_ENGINES],
-            min=0.2,
-        ),
-    ] = 300
+    lease: Annotated[float | None, _timeout(min=0.2)] = None
+    """Seconds until a dead worker's jobs move: 30, or 5 for split."""
+    grace: Annotated[float, _timeout(min=0)] = 20
+    """Seconds to finish jobs after SIGTERM."""
+    outage_timeout: Annotated[float, _timeout(roles=["reward", "episode"], min=0)] = limits.OUTAGE_SECONDS
+    """Seconds that a job waits for a service."""
+    session_timeout: Annotated[float, _timeout(roles=["split"], min=0.1)] = 300
+    """Seconds until an idle session ends."""
+    stall_timeout: Annotated[float, _timeout(roles=MODEL_ROLES, engines=_REAL_ENGINES, min=0.2)] = 300
+    """Seconds until a step counts as hung."""
 
     @property
     def stage(self) -> str:
@@ -293,8 +214,8 @@ OPTIONS: dict[str, Option] = {
 
 
 def flag_name(option: str) -> str:
-    """Return an option's flag: `cache_gib` is `--cache-gib`."""
-    return "--" + option.replace("_", "-")
+    """Return an option's flag: `cache_gib` is `--cache-gib`, and `n` is `-n`."""
+    return ("-" if len(option) == 1 else "--") + option.replace("_", "-")
 
 
 def _flags(option: str, value: object) -> list[str]:

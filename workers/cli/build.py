@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from pipeline.launch.config import MODEL_ROLES, REMOTE_ENGINES, REWARD_MODEL_OPTIONS, WorkerConfig
+from pipeline.launch.reward_specs import parse_rewards
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.stages import reference_stage
 from pipeline.serving.role import Role
@@ -31,6 +32,7 @@ def check_config(config: WorkerConfig) -> None:
     """Refuse options that contradict the worker's role or engine."""
     role = config.role
     remote = config.engine in REMOTE_ENGINES
+    parse_rewards(config.reward or [])  # refuses a malformed one
     if (role == "split") != bool(config.layers):
         raise InvalidRequest("a split worker needs --layers, and no other role takes it")
     if config.name is not None:

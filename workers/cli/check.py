@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli import terminal
-from pipeline.cli.worker_flags import WorkerFlags, with_worker_flags
+from pipeline.cli import flags, terminal
 from pipeline.launch.config import OPTIONS, WorkerConfig
 from pipeline.protocol.errors import BadWeights, InvalidRequest, Requeue, WorkerError
 from pipeline.protocol.status import WorkerInfo
@@ -26,16 +25,15 @@ _UNKNOWN_DTYPE = "bfloat16"  # assumed of a server that we did not give one
 
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
-@with_worker_flags(_GENERATE_OPTIONS)
+@flags.from_models
 def check(
-    options: WorkerFlags,
+    config: Annotated[WorkerConfig, flags.Fields(_GENERATE_OPTIONS)],
     prompt_tokens: Annotated[int, typer.Option(min=2, help="The length of the longer prompt.")] = 320,
 ) -> None:
     """Compare a worker's logprobs with a plain float32 forward pass, before and after a trial update.
 
     It needs no Redis. The exit status is 1 if they lie too far apart for the dtype.
     """
-    config = options.config
     check_config(config)
     if not config.model or config.engine == "stub":
         raise InvalidRequest("check needs --model, and an engine that runs it")

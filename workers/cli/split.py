@@ -7,8 +7,9 @@ import typer
 
 from pipeline import InvalidRequest, Sampling
 from pipeline.cli import flags, terminal
-from pipeline.cli.worker_flags import WorkerFlags, with_worker_flags
+from pipeline.cli.chat_flags import PromptFlags
 from pipeline.files.chats import in_chat
+from pipeline.launch.config import WorkerConfig
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.strict_json import strict_json
@@ -18,21 +19,14 @@ app = terminal.new_app()
 
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
-@with_worker_flags(["device", "dtype"])
+@flags.from_models
 def split(
-    options: WorkerFlags,
+    sampling: Annotated[Sampling, flags.sampling_fields(without=["n"])],
+    prompts: Annotated[PromptFlags, flags.Fields(["chat", "system"])],
+    config: Annotated[WorkerConfig, flags.Fields(["device", "dtype"])],
     prompt: str,
     model: Annotated[str, typer.Option(help="A model's name on the hub, or a folder.")],
     layers: Annotated[str, typer.Option(metavar=":K", help="The layers that run here.")],
-    max_tokens: flags.MaxTokens = 256,
-    temperature: flags.Temperature = 1.0,
-    top_p: flags.TopP = 1.0,
-    top_k: flags.TopK = 0,
-    seed: flags.Seed = None,
-    stop: flags.Stop = None,
-    ignore_eos: flags.IgnoreEos = False,
-    chat: flags.Chat = False,
-    system: flags.System = None,
     as_json: flags.Json = False,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for the layers here.")] = None,
     redis: flags.RedisOrPrivate = None,
@@ -42,16 +36,7 @@ def split(
     local_layers = parse_layers(layers)
     if local_layers.start or not local_layers.stop:
         raise InvalidRequest(f"layers {layers!r}: the client keeps the first ones, as in :3")
-    sampling = Sampling(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        seed=seed,
-        stop=stop or [],
-        ignore_eos=ignore_eos,
-    )
-    config = options.config.for_role("split", model=model, layers=f"{local_layers.stop}:")
+    config = config.for_role("split", model=model, layers=f"{local_layers.stop}:")
     workers = [] if redis else [config]
     if workers and not threads:
         threads = 1  # the client's idle threads would take cores from the worker beside it
@@ -60,7 +45,8 @@ def split(
 
     async def decode(client: SplitClient, supervisor: Supervisor) -> None:
         await supervisor.ready()
-        async for token in client.stream(in_chat(prompt, system) if chat or system else prompt, sampling):
+        asked = in_chat(prompt, prompts.system) if prompts.chat or prompts.system else prompt
+        async for token in client.stream(asked, sampling):
             if not as_json:
                 print(terminal.printable(token.text), end="", flush=True)
         print(strict_json(token.sample.model_dump(exclude_none=True), ascii=True) if as_json else "")

@@ -10,10 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from pipeline import Failure, InvalidRequest, Sampling
-from pipeline.cli import chat_flags, flags, terminal
-from pipeline.cli.worker_flags import WorkerFlags, stage_options, with_worker_flags
+from pipeline.cli import flags, terminal
+from pipeline.cli.chat_flags import PromptFlags
 from pipeline.client.jobs import check_final_turn, make_job
-from pipeline.files.chats import ChatFormat
 from pipeline.files.rows import Rows
 from pipeline.launch.config import WorkerConfig
 from pipeline.launch.placement import stage_workers
@@ -23,59 +22,26 @@ from pipeline.protocol.chat import is_chat
 from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
 from workers.training import tasks
+from workers.training.options import TrainOptions
 
 app = terminal.new_app()
 
+# Worker options that count with --redis too: they choose the published dtype and the route.
+_TRAINER_READS = {"device", "dtype", "agent", "reward"}
+
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
-@with_worker_flags(stage_options(without=["grace"]))  # its workers get no SIGTERM
+@flags.from_models
 def train(
-    options: WorkerFlags,
-    model: Annotated[str, typer.Option(help="The model to start from, and the reference.")],
-    steps: Annotated[int, typer.Option(min=1)],
+    options: TrainOptions,
+    sampling: Annotated[Sampling, flags.Fields(["temperature"])],
+    prompts: PromptFlags,
+    config: Annotated[WorkerConfig, flags.stage_fields(without=["grace"])],  # its workers get no SIGTERM
+    command_line: flags.CommandLine,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Started again, it resumes from here.")],
     file: Annotated[str | None, typer.Argument(help="The prompts. Default: single-digit sums.")] = None,
-    groups: Annotated[int, typer.Option(min=1, help="Prompts in a step, for each rank.")] = 4,
-    micro_batch_tokens: Annotated[
-        int, typer.Option(min=1, help="Tokens in a forward pass. A longer sample runs alone.")
-    ] = 4096,
-    n: Annotated[
-        int, typer.Option("-n", min=1, help="Samples for each prompt.", rich_help_panel=flags.SAMPLING)
-    ] = 8,
-    max_tokens: Annotated[
-        int | None,
-        typer.Option(min=1, help="Default: 256, and 16 for the sums.", rich_help_panel=flags.SAMPLING),
-    ] = None,
-    temperature: flags.Temperature = 1.0,
-    learning_rate: Annotated[float, typer.Option(min=0)] = 2e-5,
-    beta: Annotated[float, typer.Option(min=0, help="The KL term's weight. 0 needs no reference.")] = 0.01,
     teacher: flags.Teacher = None,
-    teacher_weight: Annotated[float, typer.Option(min=0, help="The weight of the KL to the teachers.")] = 1.0,
     score_top_logprobs: flags.ScoreTopLogprobs = 8,
-    max_staleness: Annotated[int, typer.Option(min=0, help="Versions that a rollout may lag.")] = 0,
-    skip_uniform: Annotated[
-        bool, typer.Option("--skip-uniform", help="Drop groups whose rewards are all equal.")
-    ] = False,
-    skip_uniform_on: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The same, comparing only this part of the reward.")
-    ] = None,
-    save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 4,
-    rollouts: Annotated[bool, typer.Option(help="Write each step's groups to DIR/rollouts.")] = True,
-    seed: Annotated[int, typer.Option(min=0, max=2**20)] = 0,
-    eval_file: Annotated[
-        str | None,
-        typer.Option("--eval", metavar="FILE", help="Held-out prompts, for before and after training."),
-    ] = None,
-    eval_every: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Evaluate after every N steps too.")
-    ] = None,
-    prompt_column: flags.PromptColumn = None,
-    encoding: flags.Encoding = None,
-    chat: flags.Chat = False,
-    system: flags.System = None,
-    system_column: chat_flags.SystemColumn = None,
-    chat_template: chat_flags.ChatTemplate = None,
-    chat_template_kwargs: chat_flags.ChatTemplateKwargs = None,
     store: Annotated[str | None, typer.Option(metavar="DIR_OR_URL", help="Default: DIR/weights.")] = None,
     redis: flags.RedisOrPrivate = None,
     run: flags.Run = "default",
@@ -85,46 +51,42 @@ def train(
     --device and --dtype are the workers'. The trainer keeps its weights in float32. On a GPU it computes in
     bfloat16, unless the workers use float32.
     """
-    config = options.config
-    if eval_every and not eval_file:
+    model, steps = options.model, options.steps
+    if options.eval_every and not options.eval:
         raise InvalidRequest("--eval-every needs --eval FILE")
     teachers = parse_teachers(teacher)
     if not teachers:
-        options.refuse_given(["teacher_weight", "score_top_logprobs"], "there is no --teacher")
+        command_line.refuse(["teacher_weight", "score_top_logprobs"], "there is no --teacher")
     if not file:
-        options.refuse_given(["system", "system_column"], "the sums have a system message of their own")
-    if not file and not eval_file:
-        options.refuse_given(["prompt_column", "encoding"], "there is no prompt file")
+        command_line.refuse(["system", "system_column"], "the sums have a system message of their own")
+    if not file and not options.eval:
+        command_line.refuse(["prompt_column", "encoding"], "there is no prompt file")
     has_signal = bool(config.reward or config.agent or teachers)
     if file and not has_signal and not redis:
         raise InvalidRequest("a prompt file needs --reward, --teacher, or an --agent that returns a reward")
-    if n == 1 and (config.reward or not teachers):
+    if options.n == 1 and (config.reward or not teachers):
         raise InvalidRequest("-n: rewards are compared within a group, which needs at least 2 samples")
+    check_served = partial(_check_served, reward_identity(config.reward), config.agent, teachers)
     if not file and not has_signal:
         config = config.replace(reward=tasks.ARITHMETIC_REWARD)
-    reference = model if beta else None
+    reference = model if options.beta else None
     workers = [] if redis else stage_workers(config, model=model, reference=reference, teachers=teachers)
-    # With --redis, the first two still choose the published dtype, and the others are checked.
-    options.refuse_unused(workers, allow=["device", "dtype", "agent", "reward"])
+    command_line.refuse_unused(config.model_fields_set - _TRAINER_READS, workers)
 
-    stages = _stages(config, beta=beta, teachers=teachers)
-    sampling = Sampling(n=n, max_tokens=max_tokens or (256 if file else 16), temperature=temperature)
-    chat_options = chat_flags.chat_options(chat_template, chat_template_kwargs)
-    chat = chat or bool(config.agent)
-    chat_format = ChatFormat(chat=chat, system=system, system_column=system_column, options=chat_options)
+    stages = _stages(config, beta=options.beta, teachers=teachers)
+    max_tokens = options.max_tokens or (sampling.max_tokens if file else 16)
+    sampling = Sampling(**dict(sampling, n=options.n, max_tokens=max_tokens))
+    prompts.chat |= bool(config.agent)
     if file:
-        rows = Rows(file, sampling, prompt_column=prompt_column, chat=chat_format, encoding=encoding)
+        rows = prompts.rows(file, sampling)
         jobs = _usable_jobs(rows, stages)
         fingerprint = rows.source.fingerprint
     else:
-        jobs = [{**job, "sampling": sampling, **vars(chat_options)} for job in tasks.arithmetic()]
+        jobs = [{**job, "sampling": sampling, **vars(prompts.chat_options)} for job in tasks.arithmetic()]
         fingerprint = None
-    if eval_file:
-        eval_rows = Rows(
-            eval_file, sampling, prompt_column=prompt_column, chat=chat_format, encoding=encoding
-        )
+    if options.eval:
+        eval_rows = prompts.rows(options.eval, sampling)
         eval_jobs = _usable_jobs(eval_rows, stages)
-
     if teachers:
         jobs = [{**job, "score_top_logprobs": score_top_logprobs} for job in jobs]
 
@@ -143,37 +105,26 @@ def train(
     loading.model_class(architecture.load_config(model))  # refuses a bad model before any worker starts
     if not redis:
         has_chats = any(is_chat(job["prompt"]) for job in jobs)
-        check_vocabularies(model, teachers, chat_options if has_chats else None)
+        check_vocabularies(model, teachers, prompts.chat_options if has_chats else None)
     folder = Folder(out)
     ranks = Ranks()
     saved = folder.saved()
     settings = Settings(
-        model=model,
-        steps=steps,
-        groups=groups,
-        micro_batch_tokens=micro_batch_tokens,
-        learning_rate=learning_rate,
-        beta=beta,
-        teacher_weight=teacher_weight,
-        stages=stages,
-        skip_uniform=skip_uniform_on or skip_uniform,
-        max_staleness=max_staleness,
-        save_every=save_every,
-        save_rollouts=rollouts,
-        seed=seed,
-        seeded_draws=not redis and config.engine != "sglang",  # SGLang takes no seed by default
+        **dict(options, skip_uniform=options.skip_uniform_on or options.skip_uniform),
         store=store or out / "weights",
-        identity=run_identity(folder, ranks, model=model, input=fingerprint, seed=seed),
+        stages=stages,
+        seeded_draws=not redis and config.engine != "sglang",  # SGLang takes no seed by default
+        identity=run_identity(folder, ranks, model=model, input=fingerprint, seed=options.seed),
         served_dtype=choose_dtype(config.dtype, choose_devices(config.device)[0]),
     )
     workers = leave_memory_for_trainer(workers, ranks)
 
     held_out = None
-    if eval_file:
+    if options.eval:
         held_out = HeldOut(
             eval_jobs,
             fingerprint=eval_rows.source.fingerprint,
-            every=eval_every,
+            every=options.eval_every,
             settings=settings,
             folder=out,
             resumed_at=saved.step if saved else None,
@@ -189,15 +140,15 @@ def train(
                 workers=workers,
                 url=redis,
                 run=run,
-                on_served=partial(_check_served, options.config, teachers),
+                on_served=check_served,
                 on_step=partial(show_step, steps=steps),
                 held_out=held_out,
             )
         )
     ranks.close()
     if ranks.first:
-        evaluations = "eval_metrics.jsonl, eval/, " if eval_file else ""
-        saved_steps = "rollouts/, " if rollouts else ""
+        evaluations = "eval_metrics.jsonl, eval/, " if options.eval else ""
+        saved_steps = "rollouts/, " if options.rollouts else ""
         terminal.say(f"{out}: checkpoint, {saved_steps}{evaluations}metrics.jsonl and reward.png")
         terminal.say(f"to read it: rollstream view {shlex.quote(str(out))}")
 
@@ -212,16 +163,16 @@ def _stages(config: WorkerConfig, *, beta: float, teachers: Collection[str]) -> 
     return [*stages, *map(reference_stage, teachers)]
 
 
-def _check_served(asked: WorkerConfig, teachers: Mapping[str, str], stage: str, worker: WorkerInfo) -> None:
+def _check_served(
+    reward: str | None, agent: str | None, teachers: Mapping[str, str], stage: str, worker: WorkerInfo
+) -> None:
     """Refuse a worker that serves another reward, agent or teacher than the flags name."""
     teacher = {reference_stage(name): model for name, model in teachers.items()}.get(stage)
-    if stage == "reward" and asked.reward and worker.reward != reward_identity(asked.reward):
-        flag, served = f"--reward {reward_identity(asked.reward)}", worker.reward
-    elif stage == "episode" and worker.model != asked.agent:
-        flag, served = f"--agent {asked.agent}", worker.model
-    elif (
-        teacher and Path(worker.model or "").name != Path(teacher).name
-    ):  # its folder may lie elsewhere there
+    if stage == "reward" and reward and worker.reward != reward:
+        flag, served = f"--reward {reward}", worker.reward
+    elif stage == "episode" and worker.model != agent:
+        flag, served = f"--agent {agent}", worker.model
+    elif teacher and Path(worker.model or "").name != Path(teacher).name:  # it may lie elsewhere there
         flag, served = f"--teacher {teacher}", worker.model
     else:
         return

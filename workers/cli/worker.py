@@ -9,7 +9,6 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from pipeline.cli import flags, terminal
-from pipeline.cli.worker_flags import WorkerFlags, with_worker_flags
 from pipeline.launch.config import OPTIONS, RoleName, WorkerConfig
 from pipeline.protocol.errors import PipelineError
 from pipeline.serving.role import Role
@@ -19,13 +18,12 @@ from workers.cli.build import build_role, check_config
 
 app = terminal.new_app()
 
-_SHARED_FLAGS = ("engine", "device", "dtype", "threads", "step_seconds")  # a script may give all roles these
-
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
-@with_worker_flags(OPTIONS)
+@flags.from_models
 def worker(
-    options: WorkerFlags,
+    config: Annotated[WorkerConfig, flags.Fields(OPTIONS)],
+    command_line: flags.CommandLine,
     role: RoleName,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings.")] = False,
     redis: flags.Redis = DEFAULT_URL,
@@ -34,9 +32,9 @@ def worker(
     """Serve one stage of a run. SIGTERM finishes the jobs held; Ctrl-C gives them back."""
     if quiet:
         terminal.set_log_level(logging.WARNING)
-    config = options.config.replace(role=role)
+    config = config.replace(role=role)
     check_config(config)
-    options.refuse_unused([config], allow=_SHARED_FLAGS)
+    command_line.refuse_unused(OPTIONS, [config])
     asyncio.run(check_reachable(redis, run))  # before a model is loaded, which can take minutes
     connection = Connection(redis, run)
     asyncio.run(_serve(connection, build_role(config, connection), config))

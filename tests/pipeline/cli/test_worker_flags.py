@@ -3,15 +3,19 @@
 import asyncio
 import json
 from contextlib import suppress
+from typing import Annotated
 
 import psutil
 import pytest
 import typer
+from pydantic import BaseModel
 from typer.testing import CliRunner
 
 from pipeline import InvalidRequest
 from pipeline.cli import main
-from pipeline.launch.config import WorkerConfig
+from pipeline.cli.flags import from_models
+from pipeline.launch.config import Flag
+from pipeline.launch.reward_specs import reward_identity
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import cores
 from tests.support.processes import ROLLSTREAM, rollstream, until
@@ -77,6 +81,7 @@ async def test_the_flags_of_train_reach_the_workers_that_use_them(tiny, tmp_path
         (main.app, "run in -o out --redis URL --stages generate --engine-url u", "--engine-url"),
         (main.app, "up --reward r --dtype x", "--dtype"),
         (worker.app, "generate --engine stub --reward r", "--reward"),
+        (worker.app, "reward --reward r --device cpu", "--device"),
         (train.app, "--model m --steps 1 --out o --redis URL --dtype x --lease 3", "--lease"),
     ],
 )
@@ -119,7 +124,7 @@ def test_a_flag_that_would_be_dropped_is_refused_by_name(app, command, words):
     ],
 )
 def test_train_compares_its_flags_with_what_the_workers_serve(stage, same, other, flag):
-    asked = WorkerConfig(reward=["b.py:g", "a.py:f"], agent="a.py:solve"), {"big": "org/32B"}
+    asked = reward_identity(["b.py:g", "a.py:f"]), "a.py:solve", {"big": "org/32B"}
     train._check_served(*asked, stage, WorkerInfo(**same))
     with pytest.raises(InvalidRequest, match=f"{flag} .* workers serve"):
         train._check_served(*asked, stage, WorkerInfo(**other))
@@ -135,6 +140,39 @@ async def test_train_refuses_workers_with_another_reward(any_url, run, tiny, tmp
     processes.worker(any_url, run, "reward", "--reward=last_number")
     done = await training
     assert (done.returncode, "reward workers serve last_number" in done.stderr) == (2, True), done.stderr
+
+
+def test_each_field_of_a_model_is_a_flag_and_only_given_ones_are_set():
+    class Drink(BaseModel):
+        n: int
+        spoons_of_sugar: Annotated[int, Flag(max=3)] = 1
+        iced: bool = False
+
+    orders = []
+
+    def order(drink: Drink):
+        orders.append(drink)
+
+    app = typer.Typer()
+    app.command()(from_models(order))
+    lines = ["-n 2 --iced", "-n 1 --spoons-of-sugar 3", "-n 1 --spoons-of-sugar 4", "--iced"]
+    assert [CliRunner().invoke(app, line).exit_code for line in lines] == [0, 0, 2, 2]
+    given = [drink.model_dump(exclude_unset=True) for drink in orders]
+    assert given == [{"n": 2, "iced": True}, {"n": 1, "spoons_of_sugar": 3}]
+
+
+@pytest.mark.parametrize(
+    ("app", "command", "words"),
+    [
+        (main.app, "up --reward a@x", "the weight after @"),
+        (worker.app, "reward --reward a@x", "the weight after @"),
+        (train.app, f"{TRAIN} --redis URL --reward a@x", "the weight after @"),
+        (main.app, "run in -o out --model m --top-p 0", "top_p"),
+    ],
+)
+def test_a_bad_value_is_refused_before_anything_starts(app, command, words):
+    with pytest.raises(InvalidRequest, match=words):
+        CliRunner().invoke(app, command, catch_exceptions=False)
 
 
 def test_help_lists_each_flag_once_under_a_heading():

@@ -1,11 +1,14 @@
 """The syntax of `--reward`."""
 
+from typing import Annotated
+
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from pipeline import InvalidRequest
-from pipeline.cli.worker_flags import with_worker_flags
+from pipeline.cli.flags import Fields, from_models
+from pipeline.launch.config import WorkerConfig
 from pipeline.launch.reward_specs import parse_rewards, reward_identity
 
 
@@ -52,6 +55,11 @@ def test_an_output_begun_with_one_reward_keeps_its_setting():
 def test_rewards_reach_a_worker_from_flags_or_from_lines_of_the_variable(flags, expected):
     app = typer.Typer(context_settings={"auto_envvar_prefix": "ROLLSTREAM"})
     arguments = []
-    app.command()(with_worker_flags(["reward"])(lambda options: arguments.extend(options.config.arguments())))
+
+    @app.command()
+    @from_models
+    def command(config: Annotated[WorkerConfig, Fields(["reward"])]):
+        arguments.extend(config.arguments())
+
     done = CliRunner().invoke(app, flags, env={"ROLLSTREAM_REWARD": "my file.py:f\nb@2\n"})
     assert arguments[1:] == [f"--reward={one}" for one in expected], done.exception
