@@ -15,6 +15,7 @@ from pipeline.runtime.tasks import first_of
 from pipeline.serving.context import JobContext
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
+from workers.engine.protocol import ModelInput
 from workers.model.loading import quiet
 from workers.roles.reference import Reference
 
@@ -48,7 +49,9 @@ def loaded(folder):
     """What a bfloat16 engine holds before its cache fills, and the size of its checkpoint."""
     before = baseline()
     engine = NativeEngine(ModelRunner(folder, "cpu", "bfloat16"))
-    asyncio.run(first_of(engine.score(workloads.ids(8), [workloads.ids(8)], Sampling()), engine.run()))
+    asyncio.run(
+        first_of(engine.score(ModelInput(workloads.ids(8)), [workloads.ids(8)], Sampling()), engine.run())
+    )
     return resident() - before, sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
 
 

@@ -13,7 +13,7 @@ import psutil
 from benchmarks import workloads
 from benchmarks.harness import Line
 from pipeline import Group, Sample
-from pipeline.files.output import encode_row
+from pipeline.files.output_rows import encode_row
 from pipeline.runtime.child import Child, scratch_folder
 from pipeline.runtime.sockets import free_port
 

@@ -89,8 +89,8 @@ class RunProgress:
 
     def every_reward_failed(self) -> bool:
         """True if the output has reward errors, and no reward."""
-        figures = self._summary.report()
-        return figures.reward_errors > 0 and figures.mean_reward is None
+        metrics = self._summary.report()
+        return metrics.reward_errors > 0 and metrics.mean_reward is None
 
     def _seconds(self) -> float:
         return self._last_outcome_at - self._started_at

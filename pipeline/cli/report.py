@@ -1,4 +1,4 @@
-"""`rollstream report`: the figures of one output, or of several side by side."""
+"""`rollstream report`: the metrics of one output, or of several side by side."""
 
 import json
 import math
@@ -67,13 +67,13 @@ def _read_columns(files: list[str], mark: PassMark, ks: list[int]) -> Iterator[_
             summary.add(outcome)
             if len(files) > 1:
                 results.add(outcome)
-        figures = summary.report(ks)
+        metrics = summary.report(ks)
         if baseline is None:
-            baseline = figures, results
-            yield _Column(file, figures, None)
+            baseline = metrics, results
+            yield _Column(file, metrics, None)
         else:
-            first_figures, first_results = baseline
-            yield _Column(file, figures, results.minus(first_results, figures, first_figures))
+            first_metrics, first_results = baseline
+            yield _Column(file, metrics, results.minus(first_results, metrics, first_metrics))
 
 
 def _table(columns: list[_Column]) -> Iterator[list[str]]:
@@ -118,18 +118,18 @@ def _difference_lines(comparisons: list[Comparison]) -> Iterator[list[str]]:
 
 
 def _notes(column: _Column, ks: list[int], pass_reward: str | None) -> Iterator[str]:
-    """Yield what a reader must know before trusting a file's figures."""
-    figures = column.report
-    if not figures.rows:
+    """Yield what a reader must know before trusting a file's metrics."""
+    metrics = column.report
+    if not metrics.rows:
         yield "it has no rows"
-    elif figures.pass_mark:
-        if figures.failed or figures.reward_errors or figures.failed_episodes:
+    elif metrics.pass_mark:
+        if metrics.failed or metrics.reward_errors or metrics.failed_episodes:
             yield "failed rows and samples count as no pass, and the mean reward leaves them out"
-        for k in sorted(k for k in set(ks) if str(k) not in figures.pass_at):
+        for k in sorted(k for k in set(ks) if str(k) not in metrics.pass_at):
             yield f"no pass@{k}, as no prompt has {k} samples"
     elif pass_reward is not None:
         yield f"no pass@k, as no sample's reward has a part named {pass_reward!r}"
-    elif figures.ungraded == figures.samples:
+    elif metrics.ungraded == metrics.samples:
         yield "no pass@k, as no sample has a reward"
     else:
         yield "no pass@k, as the reward has several parts; give --pass-reward NAME or --pass-threshold"
@@ -142,34 +142,34 @@ def _notes(column: _Column, ks: list[int], pass_reward: str | None) -> Iterator[
             yield f"the comparison leaves out {comparison.repeated_ids:,} ids that are repeated"
 
 
-def short_form(figures: Report) -> Iterator[str]:
+def short_form(metrics: Report) -> Iterator[str]:
     """Yield the phrases with which `run` ends."""
-    if figures.truncated:
-        yield f"{figures.truncated:.1%} truncated"
-    if set(figures.versions) - {"0"}:  # version 0 is the model as it was loaded
-        yield f"policy version{'s' if len(figures.versions) > 1 else ''} {version_range(figures)}"
-    if figures.mean_reward is not None:
-        parts = ", ".join(f"{name} {mean:.3f}" for name, mean in figures.rewards.items())
-        yield f"mean reward {figures.mean_reward:.3f}" + (f" ({parts})" if len(figures.rewards) > 1 else "")
-    if figures.reward_errors:
-        yield f"the reward failed on {figures.reward_errors:,} samples"
-    if figures.failed_episodes:
-        yield f"{figures.failed_episodes:,} episodes failed"
-    if ks := list(figures.pass_at):
-        rates = ", ".join(f"pass@{k} {_pass_at(figures, k)}" for k in dict.fromkeys([ks[0], ks[-1]]))
-        yield f"{rates} for {figures.pass_mark}"
+    if metrics.truncated:
+        yield f"{metrics.truncated:.1%} truncated"
+    if set(metrics.versions) - {"0"}:  # version 0 is the model as it was loaded
+        yield f"policy version{'s' if len(metrics.versions) > 1 else ''} {version_range(metrics)}"
+    if metrics.mean_reward is not None:
+        parts = ", ".join(f"{name} {mean:.3f}" for name, mean in metrics.rewards.items())
+        yield f"mean reward {metrics.mean_reward:.3f}" + (f" ({parts})" if len(metrics.rewards) > 1 else "")
+    if metrics.reward_errors:
+        yield f"the reward failed on {metrics.reward_errors:,} samples"
+    if metrics.failed_episodes:
+        yield f"{metrics.failed_episodes:,} episodes failed"
+    if ks := list(metrics.pass_at):
+        rates = ", ".join(f"pass@{k} {_pass_at(metrics, k)}" for k in dict.fromkeys([ks[0], ks[-1]]))
+        yield f"{rates} for {metrics.pass_mark}"
 
 
-def version_range(figures: Report) -> str:
-    first, *later = figures.versions
+def version_range(metrics: Report) -> str:
+    first, *later = metrics.versions
     return f"{first} to {later[-1]}" if later else first
 
 
-def _pass_at(figures: Report, k: str) -> str | None:
-    if k not in figures.pass_at:
+def _pass_at(metrics: Report, k: str) -> str | None:
+    if k not in metrics.pass_at:
         return None
-    spread = _spread(figures.pass_at_stderr[k], figures.pass_at_prompts[k], figures.rows)
-    return f"{figures.pass_at[k]:.3f}{spread}"
+    spread = _spread(metrics.pass_at_stderr[k], metrics.pass_at_prompts[k], metrics.rows)
+    return f"{metrics.pass_at[k]:.3f}{spread}"
 
 
 def _difference(difference: Difference | None, shared_ids: int) -> str:
@@ -184,8 +184,8 @@ def _spread(stderr: float | None, prompts: int, all_prompts: int) -> str:
     return text if prompts == all_prompts else f"{text} ({prompts:,} of {all_prompts:,} prompts)"
 
 
-def _length_quantiles(figures: Report) -> str | None:
-    length = figures.length
+def _length_quantiles(metrics: Report) -> str | None:
+    length = metrics.length
     return f"{length.median}, {length.p95}, {length.max}" if length else None
 
 

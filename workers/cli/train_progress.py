@@ -1,8 +1,7 @@
 """The lines that `rollstream train` prints after each step and each evaluation."""
 
 from pipeline.cli import terminal
-from workers.training.folder import StepMetrics
-from workers.training.held_out import EvalMetrics
+from pipeline.files.steps import StepMetrics
 
 _PROBLEMS = ("truncated", "errors", "failed", "dropped")  # shares, which are shown only above 0
 
@@ -12,7 +11,7 @@ def show_step(line: StepMetrics, steps: int) -> None:
     losses = {name: line.metrics[name] for name in ("errors", "failed", "dropped") if name in line.metrics}
     _say(
         f"step {line.step}/{steps}",
-        *_figures(rewards | losses),
+        *_phrases(rewards | losses),
         f"kl {line.kl:.4f}",
         *_teacher_kls(line.teacher_kl),
         f"staleness {line.staleness}",
@@ -21,11 +20,11 @@ def show_step(line: StepMetrics, steps: int) -> None:
     )
 
 
-def show_evaluation(line: EvalMetrics) -> None:
+def show_evaluation(line: StepMetrics) -> None:
     rewards = {name: mean for name, mean in line.metrics.items() if name.startswith(("reward", "pass@"))}
     _say(
         f"eval at step {line.step}",
-        *_figures(rewards | line.metrics),
+        *_phrases(rewards | line.metrics),
         *_teacher_kls(line.teacher_kl),
         f"{line.seconds:.1f} s",
     )
@@ -33,7 +32,7 @@ def show_evaluation(line: EvalMetrics) -> None:
         terminal.say(f"  first error, in prompt {line.problem}")
 
 
-def _figures(metrics: dict[str, float]) -> list[str]:
+def _phrases(metrics: dict[str, float]) -> list[str]:
     return [f"{name} {value:.3f}" for name, value in metrics.items() if value or name not in _PROBLEMS]
 
 

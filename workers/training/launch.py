@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import InvalidRequest
+from pipeline.files.steps import StepMetrics
 from pipeline.launch.config import REMOTE_ENGINES, WorkerConfig
 from pipeline.launch.placement import share_gpus
 from pipeline.launch.private_redis import redis_or_private
@@ -15,7 +16,7 @@ from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import VersionRegistry
-from workers.training.folder import Folder, RunIdentity, StepMetrics
+from workers.training.folder import Folder, RunIdentity
 from workers.training.grpo import Trainer
 from workers.training.held_out import HeldOut
 from workers.training.ranks import Ranks

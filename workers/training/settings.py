@@ -24,5 +24,5 @@ class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
         return self.rollouts
 
     def seed_for(self, number: int) -> int | None:
-        """Return the sampling seed of the prompt with this number, or None if draws are not seeded."""
+        """Return the sampling seed of the prompt with this number, or None if sampling is not seeded."""
         return (self.seed << 32) | number if self.seeded_draws else None
