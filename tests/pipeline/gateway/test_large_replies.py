@@ -120,7 +120,8 @@ def chat_content(sample):
 
 @pytest.fixture(scope="module")
 def group():
-    return GenerateJob(**dict(make_group(n=2, tokens=700)), prompt_scores=make_sample(700, seed=9))
+    samples = make_group(n=2, tokens=700).samples
+    return GenerateJob(id="a", prompt_ids=[1, 2], samples=samples, prompt_scores=make_sample(700, seed=9))
 
 
 @pytest.mark.parametrize(
