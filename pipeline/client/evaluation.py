@@ -17,7 +17,6 @@ from pipeline.protocol.errors import InvalidRequest, VersionUnavailable
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Prompt, Sampling
 from pipeline.protocol.summary import PassMark, Summary
-from pipeline.protocol.tally import Tally
 from pipeline.runtime.tasks import all_of, first_of
 from pipeline.streams.versions import PolicySnapshot, VersionRegistry
 
@@ -170,4 +169,4 @@ def _metrics(outcomes: list[Outcome], mark: PassMark) -> dict[str, float]:
     if mark.part is not None and mark.part not in report.rewards and all_graded:
         found = ", ".join(report.rewards) or "none"
         raise InvalidRequest(f"pass_reward: no reward is named {mark.part!r}; found: {found}")
-    return Tally.of(outcomes).metrics() | {f"pass@{k}": rate for k, rate in report.pass_at.items()}
+    return summary.tally.metrics() | {f"pass@{k}": rate for k, rate in report.pass_at.items()}

@@ -16,9 +16,9 @@ from pipeline.files.columns import (
     json_cell,
     tidy,
 )
-from pipeline.files.output_rows import CHAT_OPTION_COLUMNS, is_output_row, meta_of, plain_row
+from pipeline.files.output_rows import is_output_row, lacks_sampling, meta_of, plain_row
 from pipeline.files.source import Source
-from pipeline.protocol.chat import is_chat
+from pipeline.protocol.chat import CHAT_OPTION_NAMES, is_chat
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure
 from pipeline.protocol.samples import Sampling
@@ -107,8 +107,7 @@ class Rows:
                 if (id := _pop_id(fields)) is not None:
                     self._given_ids.add(id)
                 if self.is_output:
-                    sampling = fields.get("sampling", {})
-                    self.lacks_sampling |= "samples" in fields and "temperature" not in sampling
+                    self.lacks_sampling |= lacks_sampling(fields)
                     fields = meta_of(fields)
                 if missing_column and tidy(missing_column) in map(tidy, fields):
                     missing_column = None
@@ -175,7 +174,7 @@ class Rows:
         is_token_ids = isinstance(prompt, list) and not is_chat(prompt)  # they hold what `meta` gave a chat
         job = self._chats.job(prompt, {} if is_token_ids else meta)
         if is_chat(job["prompt"]):
-            job.update({name: fields[name] for name in CHAT_OPTION_COLUMNS if name in fields})
+            job.update({name: fields[name] for name in CHAT_OPTION_NAMES if name in fields})
             if template := self._chat_options.chat_template:
                 job["chat_template"] = template
             if variables := self._chat_options.chat_template_kwargs:

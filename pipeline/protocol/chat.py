@@ -1,7 +1,9 @@
-"""What decides a chat's prompt, besides its messages."""
+"""The options of a chat, and the text of its messages."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypedDict
+
+from pipeline.protocol.errors import InvalidRequest
 
 Tools = list[dict[str, Any]]  # JSON schemas of functions, as in OpenAI's API
 
@@ -45,3 +47,25 @@ CHAT_OPTION_NAMES = tuple(vars(DEFAULT_CHAT_OPTIONS))
 def is_chat(prompt: object) -> bool:
     """True if a prompt is a list of messages, and not text or token ids. It need not be valid."""
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+
+def is_text_part(part: object) -> bool:
+    """True if a part of a message's content is text, in the form of any of OpenAI's APIs."""
+    return (
+        isinstance(part, dict)
+        and part.get("type", "text") in ("text", "input_text", "output_text")
+        and isinstance(part.get("text"), str)
+    )
+
+
+def content_text(content: object, separator: str = "") -> str:
+    """Return a message's content as one text. Raises `InvalidRequest` for a part that is not text."""
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    for part in content:
+        if not is_text_part(part):
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind in (None, "text"):
+                raise InvalidRequest('each part of content must be {"type": "text", "text": TEXT}')
+            raise InvalidRequest(f"only text is supported, not content of the type {kind!r:.80}")
+    return separator.join(part["text"] for part in content)

@@ -35,7 +35,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
 class Sampling(Message):
     """Sampling parameters. The defaults sample from the model's own distribution, unchanged."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     n: int = Field(default=1, ge=1, le=limits.SAMPLES)
     """The number of samples in the group."""

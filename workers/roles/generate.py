@@ -15,7 +15,7 @@ from pipeline.serving.context import JobContext
 from pipeline.serving.prefixes import PrefixStore
 from pipeline.serving.role import Role
 from pipeline.streams.connection import Connection
-from workers.engine.protocol import Engine, GenerateRequest, TokenOutput
+from workers.engine.protocol import Engine, EngineRequest, ModelInput, TokenOutput
 from workers.engine.samples import SampleWriter
 from workers.engine.stop import StopChecker
 from workers.engine.text_stream import TextStream
@@ -72,7 +72,7 @@ class Generate(Role[Group]):
         job.tokenizer = tokenizer.fingerprint
         await self._wait_for_version(job)
         if job.score_prompt is not None:
-            job.prompt_scores = await self._engine.score_prompt(job.prompt_ids, job.score_prompt)
+            job.prompt_scores = await self._engine.score_prompt(ModelInput(job.prompt_ids), job.score_prompt)
         await self._generate(job, context)
         stop = StopChecker(tokenizer, job.prompt_ids, job.sampling)
         prompt_end = tokenizer.decode(job.prompt_ids[-_TAG_TOKENS:], after=[], special=True) or ""
@@ -150,8 +150,8 @@ class Generate(Role[Group]):
 
     async def _generate(self, job: Group, context: JobContext) -> None:
         """Extend each unfinished sample in place, so that the worker can save the job at any time."""
-        request = GenerateRequest(
-            prompt_ids=job.prompt_ids,
+        request = EngineRequest(
+            prompt=ModelInput(job.prompt_ids),
             sampling=job.sampling,
             completions={
                 index: sample.token_ids

@@ -10,7 +10,7 @@ from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.context import JobContext
 from pipeline.serving.role import Role
-from workers.engine.protocol import Scorer
+from workers.engine.protocol import ModelInput, Scorer
 from workers.validation import check_ids, check_length, drop_if_uniform, encode_completion, encode_prompt
 
 
@@ -55,7 +55,7 @@ class Reference(Role[Group]):
         top_logprobs = job.score_top_logprobs if self._name else 0
         sampling = Sampling(temperature=job.sampling.temperature, top_logprobs=top_logprobs)
         if job.prompt_ids:
-            scored = await self._engine.score(job.prompt_ids, completions, sampling)
+            scored = await self._engine.score(ModelInput(job.prompt_ids), completions, sampling)
         else:
             scored = await asyncio.gather(*(self._score_whole(ids, sampling) for ids in completions))
         for sequence, one in zip(sequences, scored, strict=True):
@@ -75,7 +75,7 @@ class Reference(Role[Group]):
 
     async def _score_whole(self, ids: list[int], sampling: Sampling) -> Sample:
         """Score a sequence that has no prompt. Nothing predicts its first token, which gets zeros."""
-        [scored] = await self._engine.score(ids[:1], [ids[1:]], sampling)
+        [scored] = await self._engine.score(ModelInput(ids[:1]), [ids[1:]], sampling)
         scored.logprobs = [0.0, *(scored.logprobs or [])]
         if scored.top_token_ids is not None and scored.top_logprobs is not None:
             width = min(sampling.top_logprobs, self._engine.tokenizer.vocab_size)
