@@ -13,7 +13,7 @@ from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_t
 from pipeline.gateway.openai_logprobs import chat_logprobs
 from pipeline.gateway.schema import Flag, JsonRequest, TopLogprobs
 from pipeline.protocol import limits
-from pipeline.protocol.chat import ChatOptions, Tools
+from pipeline.protocol.chat import ChatOptions, Tools, content_text
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Chat, Sample, Sampling
@@ -25,19 +25,12 @@ def _check_messages(messages: object) -> Chat:
         raise ValueError("expected a list of objects")
     for turn in messages:
         if isinstance(parts := turn.get("content"), list):
-            turn["content"] = "\n".join(map(_text_of, parts))
+            turn["content"] = content_text(parts, "\n")
         if turn.get("reasoning_content") is not None:  # one of our replies, which have both names
             turn.pop("reasoning", None)
         elif isinstance(turn.get("reasoning"), str):
             turn["reasoning_content"] = turn["reasoning"]
     return messages
-
-
-def _text_of(part: Any) -> str:
-    kind = part.get("type", "text") if isinstance(part, dict) else None
-    if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-        raise ValueError(f"only text content is supported; cannot read a part of the type {kind!r:.80}")
-    return str(part["text"])
 
 
 def _check_tools(tools: Tools | None) -> Tools | None:

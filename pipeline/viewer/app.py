@@ -17,13 +17,13 @@ from starlette.staticfiles import StaticFiles
 
 from pipeline.files.vocabulary import Vocabulary, local_vocabulary
 from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
-from pipeline.protocol.strict_json import strict_json
+from pipeline.protocol.strict_json import encodable, strict_json
 from pipeline.runtime.http_server import create_app, error_response
 from pipeline.viewer.access import guard
 from pipeline.viewer.detail import GroupDetail, Tokens
 from pipeline.viewer.outcome import Outcome
 from pipeline.viewer.sources.protocol import Gone, Reading, Source
-from pipeline.viewer.table import TableQuery, TableRow, encodable
+from pipeline.viewer.table import TableQuery, TableRow
 
 _PAGE = Path(__file__).with_name("page")
 

@@ -1,4 +1,4 @@
-"""Finds where a drawn reply ends in the text of a later prompt, so that only what follows is encoded.
+"""Finds where a sampled reply ends in the text of a later prompt, so that only what follows is encoded.
 
 Each function takes `rendered`, the later prompt from where the reply should start. It returns the text after
 the reply, or None if the chat template did not keep the reply.
@@ -8,21 +8,22 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from workers.episodes.history import reasoning_of, text_of
+from workers.episodes.history import reasoning_of
+from workers.text.messages import text_of
 
 
-def after_exact(rendered: str, drawn: str) -> str | None:
-    """Find a reply that is rendered exactly as it was drawn."""
-    return rendered[len(drawn) :] if drawn and rendered.startswith(drawn) else None
+def after_exact(rendered: str, sampled: str) -> str | None:
+    """Find a reply that is rendered exactly as it was sampled."""
+    return rendered[len(sampled) :] if sampled and rendered.startswith(sampled) else None
 
 
-def after_respaced(rendered: str, drawn: str) -> str | None:
+def after_respaced(rendered: str, sampled: str) -> str | None:
     """Find a reply that is rendered with other whitespace: templates trim text, and write JSON their way."""
-    visible = _without_whitespace(drawn)
+    visible = _without_whitespace(sampled)
     match = re.match(rf"(?:\s*+\S){{{len(visible)}}}+", rendered)
     if not match or _without_whitespace(match[0]) != visible:
         return None
-    return rendered[match.end() :].removeprefix(drawn[len(drawn.rstrip()) :])
+    return rendered[match.end() :].removeprefix(sampled[len(sampled.rstrip()) :])
 
 
 def after_tool_calls(

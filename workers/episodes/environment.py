@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohttp
 
+from pipeline.protocol.chat import content_text
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, TooLarge, is_outage
 from pipeline.protocol.samples import Chat
 from workers.episodes.agent import Episode
@@ -120,11 +121,7 @@ def is_parts(value: Any) -> bool:
 
 def as_text(value: Any) -> str:
     """Return content or a tool's result as the model reads it under TRL. Only text parts are allowed."""
-    if not is_parts(value):
-        return str(value)
-    if other := {part["type"] for part in value} - {"text"}:
-        raise InvalidRequest(f"content of the type {min(other)!r} is not supported, only text")
-    return "".join(part["text"] for part in value)
+    return content_text(value) if is_parts(value) else str(value)
 
 
 def _is_part(item: Any) -> bool:

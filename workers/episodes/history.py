@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from pipeline.protocol.samples import Chat
 from pipeline.protocol.turns import common_length
+from workers.text.messages import text_of
 
 T = TypeVar("T")
 
@@ -73,14 +74,6 @@ def has_other_reasoning(sent: Chat, recorded: Chat) -> bool:
 def reasoning_of(message: dict[str, Any]) -> str:
     """Return a message's reasoning, without the whitespace around it."""
     return str(message.get("reasoning_content") or "").strip()
-
-
-def text_of(message: dict[str, Any]) -> str:
-    """Return a message's content as one text. A part that is not text stands as its JSON."""
-    content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [content]
-    texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)
-    return "".join(text if isinstance(text, str) else json.dumps(text, sort_keys=True) for text in texts)
 
 
 def _normalise(message: dict[str, Any]) -> dict[str, Any]:

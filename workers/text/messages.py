@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pipeline.protocol.chat import content_text
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import Chat
 
@@ -43,7 +44,7 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     if "function_call" in message:
         raise InvalidRequest("function_call is not supported; send tool_calls")
     _refuse_media(message)
-    message["content"] = _text(message.get("content", ""))
+    message["content"] = text_of(message)
     # Templates test whether the key is there, so an empty list must go.
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
@@ -58,26 +59,20 @@ def _refuse_media(item: dict[str, Any]) -> None:
         raise InvalidRequest(f"the field {min(given)!r} is not supported, only text")
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list):
-        return "\n".join(map(_part_text, content))
+def text_of(message: dict[str, Any]) -> str:
+    """Return a message's content as the text that a chat template is given."""
+    content = message.get("content")
     if isinstance(content, dict) and content.get("type") in _MEDIA:  # a part without its list
-        return _part_text(content)
+        content = [content]
     if isinstance(content, dict | int | float):  # such as a tool's result
         return json.dumps(content, ensure_ascii=False, default=str)
-    raise InvalidRequest(f"content: expected text, not {type(content).__name__}")
-
-
-def _part_text(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "text" and isinstance(text := part.get("text"), str):
-        _refuse_media(part)
-        return text
-    if kind in (None, "text"):
-        raise InvalidRequest('each part of content must be {"type": "text", "text": TEXT}')
-    raise InvalidRequest(f"content of the type {kind!r:.80} is not supported, only text")
+    if not isinstance(content, str | list | None):
+        raise InvalidRequest(f"content: expected text, not {type(content).__name__}")
+    text = content_text(content, "\n")
+    if isinstance(content, list):
+        for part in content:
+            _refuse_media(part)
+    return text
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from pipeline import Group, PromptTooLong, Sample
-from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.chat import ChatOptions, content_text
 from pipeline.protocol.samples import Chat
 from pipeline.runtime.extras import require
-from workers.episodes.environment import as_text, error_result, is_parts
+from workers.episodes.environment import error_result, is_parts
 from workers.text.protocol import TokenizerLike, check_text_size
 from workers.training import trl_internals
 
@@ -105,7 +105,7 @@ class ToolRollout:
 def with_text_content(messages: Chat) -> Chat:
     """Return messages with their content parts joined, as a template joins them. Images are refused."""
     return [
-        {**one, "content": as_text(one["content"])} if is_parts(one.get("content")) else one
+        {**one, "content": content_text(one["content"])} if is_parts(one.get("content")) else one
         for one in messages
     ]
 
