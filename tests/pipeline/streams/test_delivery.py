@@ -23,7 +23,7 @@ from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.pacing import take_paced
-from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.queue_consumer import Checkpoint, QueueConsumer
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, state, stub_tokens, stubs
 
@@ -158,6 +158,27 @@ async def test_a_silent_worker_loses_its_job_and_is_fenced(url, run, pipe, conne
     await zombie.finish([replace(old, code="worker_error", message="late")])
     assert await successor.renew(WorkerInfo()) == []
     await successor.finish([new, new])
+    assert [type(outcome).__name__ for outcome in await drain(pipe)] == ["Group"]
+
+
+@pytest.mark.parametrize("call", ["finish", "save", "release"])
+async def test_a_late_call_of_an_earlier_attempt_is_fenced_at_the_same_worker(call, pipe, connection):
+    await pipe.submit([1], id="q")
+    worker = QueueConsumer(connection, "stage:generate", 30)
+    [old] = await take_paced(worker, 1, version=0)
+    await worker.release(old, count_attempt=True)
+    [new] = await worker.take(1)
+    assert (new.entry, new.attempt) == (old.entry, old.attempt + 1)
+
+    if call == "finish":
+        await worker.finish([replace(old, code="worker_error", message="late")])
+    elif call == "save":
+        assert await worker.save([Checkpoint(old, 0, b"late", None)]) == [-1]
+    else:
+        await worker.release(old, count_attempt=False)
+
+    assert await worker.renew(WorkerInfo()) == []
+    await worker.finish([new])
     assert [type(outcome).__name__ for outcome in await drain(pipe)] == ["Group"]
 
 
