@@ -110,8 +110,8 @@ def test_a_command_has_its_flags(command):
 
 @pytest.mark.parametrize("method", ROUTES)
 def test_the_gateway_has_its_routes(method):
-    routes = [route for router in app.OPEN_ROUTERS + app.PROTECTED_ROUTERS for route in router.routes]
-    assert set(ROUTES[method].split()) - {route.path for route in routes if method in route.methods} == set()
+    documented = {f"{method} {path}" for path in ROUTES[method].split()}
+    assert documented - {*app.OPEN_ROUTES, *app.PROTECTED_ROUTES} == set()
 
 
 @pytest.mark.parametrize("package", NAMES)

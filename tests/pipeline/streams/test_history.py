@@ -6,6 +6,7 @@ import pytest
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling
 from pipeline.protocol.codec import decode
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.tally import Mean, Tally
 from pipeline.protocol.turns import Turn
 from pipeline.serving.history import HistoryWriter
@@ -102,7 +103,7 @@ async def test_a_flood_is_counted_whole_and_copied_in_part(any_url, run, size, c
         outcome, group = ended(bytes(size)), Group(id="a", prompt="a", samples=[Sample(reward=1)])
         for _ in range(2000):
             writer.add(outcome, group)
-        writer.add(outcome, Group(id="turn", turn=Turn(session="s"), samples=[Sample(reward=0)]))
+        writer.add(outcome, GenerateJob(id="turn", turn=Turn(session="s"), samples=[Sample(reward=0)]))
         await writer.send()
     jobs, intervals = await kept(any_url, run)
     assert len(jobs) == copies

@@ -8,6 +8,7 @@ import pytest
 
 from pipeline import Group, Sample, Sampling
 from pipeline.gateway.run_client import RunClient
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.status import TrainerInfo, WorkerInfo
 from pipeline.runtime.tasks import cancel
@@ -163,7 +164,7 @@ async def test_a_stream_never_joins_the_tokens_of_two_attempts(real_url, run):
 
     async def generate(*_, id, watcher):
         for token, length in ((5, 2), (7, 4)):
-            group = Group(id=id, prompt_ids=[1], watcher=watcher)
+            group = GenerateJob(id=id, prompt_ids=[1], watcher=watcher)
             progress = ProgressWriter(group, b"", lambda *_: "")
             records = b""
             for count in range(1, length + 1):
