@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import typer
 from pydantic import BaseModel
@@ -98,7 +98,11 @@ def from_models(command: Callable[..., None]) -> Callable[..., None]:
         if inspect.isclass(model) and issubclass(model, BaseModel):
             fields = _find(Fields, metadata).of(model)
             models[name] = model, fields
-            flags += [_parameter(model, field) for field in fields]
+            types = get_type_hints(model)  # without constraints, which the model checks itself
+            flags += [
+                Parameter(one, Parameter.KEYWORD_ONLY, default=_option(model, one), annotation=types[one])
+                for one in fields
+            ]
         elif name != "command_line":
             flags.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
 
@@ -117,12 +121,13 @@ def from_models(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _parameter(model: type[BaseModel], name: str) -> Parameter:
+def _option(model: type[BaseModel], name: str) -> Any:
     field = model.model_fields[name]
     flag = _find(Flag, field.metadata)
     negative = f"/{flag_name(f'no_{name}')}" if flag.negatable and field.annotation is bool else ""
-    option = typer.Option(
-        ... if field.is_required() else None if field.default_factory else field.default,
+    default = None if field.default_factory else field.default
+    return typer.Option(
+        ... if field.is_required() else default,
         flag_name(name) + negative,
         help=field.description,
         min=flag.min,
@@ -130,7 +135,6 @@ def _parameter(model: type[BaseModel], name: str) -> Parameter:
         metavar=flag.metavar,
         rich_help_panel=flag.group or model.model_config.get("title") or model.__name__,
     )
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=field.annotation)
 
 
 def _build(model: type[BaseModel], values: dict[str, Any], context: typer.Context) -> BaseModel:

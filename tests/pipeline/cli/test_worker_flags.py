@@ -168,6 +168,7 @@ def test_each_field_of_a_model_is_a_flag_and_only_given_ones_are_set():
         (worker.app, "reward --reward a@x", "the weight after @"),
         (train.app, f"{TRAIN} --redis URL --reward a@x", "the weight after @"),
         (main.app, "run in -o out --model m --top-p 0", "top_p"),
+        (main.app, "run in -o out --model m --stop=", "stop.0: String should have at least 1"),
     ],
 )
 def test_a_bad_value_is_refused_before_anything_starts(app, command, words):
