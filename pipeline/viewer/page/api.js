@@ -28,8 +28,8 @@ export async function get(route, params = {}) {
     throw new ApiError(0, error.message);
   }
   if (response.ok) return response.json();
-  const body = await response.json().catch(() => ({ message: response.statusText }));
-  throw new ApiError(response.status, body.message);
+  const body = await response.json().catch(() => ({}));
+  throw new ApiError(response.status, body.error?.message ?? response.statusText);
 }
 
 /** Return the URL of a view: "", "groups" or "group". */
