@@ -42,7 +42,7 @@ class Folder(NamedTuple):
 class Manifest(BaseModel):
     """The `manifest.json` in a version's folder. It is written last."""
 
-    format: Literal[1, 2] = 1
+    format: Literal[1, 2]
     parent: str | None = Field(pattern=f"^{_FOLDER_PATTERN}$")  # the folder that a delta builds on
     depth: int  # deltas since the last full version
     shards: int

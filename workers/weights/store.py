@@ -15,7 +15,6 @@ import secrets
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torch import Tensor
 
@@ -26,7 +25,6 @@ from workers.weights.delta import Change, Patch
 from workers.weights.files import Folder, Manifest, StoreFiles, VersionFiles
 from workers.weights.watchdog import Watchdog
 
-_FORMAT: Literal[2] = 2  # in format 1, a checksum was that of the whole tensor even after a patch
 _MAX_DELTA_SHARE = 0.9  # of a full version's size
 
 
@@ -41,7 +39,6 @@ class Version:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)
     depth: int = 0
-    format: int = _FORMAT
 
     @property
     def folder_name(self) -> str | None:
@@ -86,7 +83,7 @@ class WeightStore:
         checksums = _checksums_after(changes, parent.checksums)
         parts = list(shards.split(delta.to_entries(changes)))
         manifest = Manifest(
-            format=_FORMAT, parent=parent.folder_name, depth=depth, shards=len(parts), checksums=checksums
+            format=2, parent=parent.folder_name, depth=depth, shards=len(parts), checksums=checksums
         )
         manifest_json = manifest.model_dump_json().encode()
         url = self._files.write(number, self._mark, parts, manifest_json)
@@ -124,7 +121,6 @@ def read(
     """
     source = VersionFiles(announcement, watchdog or Watchdog())
     chain = source.chain(held.folder_name)
-    latest = chain[-1][1]
     start = held if chain[0][1].parent else Version()
     if in_place and start is not held:
         held.tensors.clear()
@@ -136,16 +132,17 @@ def read(
         return tensors[name] is start.tensors.get(name)
 
     def apply_patches(name: str) -> None:
-        if is_held(name) and not (in_place and latest.format > 1):  # format 1 is verified only afterwards
+        if is_held(name) and not in_place:
             tensors[name] = buffers.clone(tensors[name])
         for patch in patches.pop(name):
             patch.apply(tensors[name])
 
     for folder_name, manifest in chain:
         changes = delta.from_entries(source.entries(folder_name, manifest))
-        if latest.format > 1:
-            checksums = _checksums_after(changes, checksums)
-            _verify(checksums, manifest.checksums)
+        if manifest.format == 1:
+            changes = _upgrade_format_1(changes, tensors)
+        checksums = _checksums_after(changes, checksums)
+        _verify(checksums, manifest.checksums)
         for name, change in changes.items():
             if not isinstance(change, Patch):
                 tensors[name] = change
@@ -156,16 +153,22 @@ def read(
                 raise BadWeights(f"it lacks {name}")
         buffers.on_all_cores(apply_patches, {n: tensors[n].nbytes for n in patches if not is_held(n)})
     buffers.on_all_cores(apply_patches, {name: tensors[name].nbytes for name in patches})
+    return Version(announcement, tensors, checksums, depth=chain[-1][1].depth)
 
-    if latest.format == 1:
-        checksums = _checksums_after({n: tensors[n] for n in tensors if not is_held(n)}, checksums)
-        _verify(checksums, latest.checksums)
-    return Version(announcement, tensors, checksums, depth=latest.depth, format=latest.format)
+
+def _upgrade_format_1(changes: dict[str, Change], parent: dict[str, Tensor]) -> dict[str, Change]:
+    """Replace each patch with the whole tensor that it makes, which is what format 1 has the checksum of."""
+    upgraded = dict(changes)
+    for name, change in changes.items():
+        if isinstance(change, Patch) and name in parent:
+            upgraded[name] = whole = buffers.clone(parent[name])
+            change.apply(whole)
+    return upgraded
 
 
 def _changes_since(parent: Version, tensors: dict[str, Tensor]) -> Mapping[str, Change] | None:
     """Return the delta from `parent` to `tensors`, or None if there can be none or it saves too little."""
-    if parent.format != _FORMAT or parent.tensors.keys() != tensors.keys():
+    if parent.tensors.keys() != tensors.keys():
         return None
     sizes = delta.sizes(tensors)
     diffs = buffers.on_all_cores(lambda name: delta.diff(parent.tensors[name], tensors[name]), sizes)

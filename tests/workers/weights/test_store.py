@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 from pipeline import BadWeights
@@ -99,12 +98,18 @@ def test_a_delta_hashes_only_what_changed_and_copies_nothing(tmp_path, monkeypat
     assert read.checksums["frozen"] == first.checksums["frozen"]
 
 
-def test_shards_are_safetensors():
-    tensors = mixed()
-    ours = io.BytesIO()
-    shards.write(ours, tensors, lambda: None)
-    assert bits(safetensors.torch.load(ours.getvalue())) == bits(tensors)
-    assert bits(shards.read(io.BytesIO(safetensors.torch.save(tensors)), lambda: None)) == bits(tensors)
+def test_a_shard_shows_progress_after_each_block():
+    tensors, file, positions = mixed(), io.BytesIO(), []
+    shards.write(file, tensors, lambda: positions.append(file.tell()))
+    size = file.tell()
+    file.seek(0)
+    assert bits(shards.read(file, lambda: positions.append(file.tell()))) == bits(tensors)
+    assert positions == 2 * [*range(100, size, 100), size]
+
+
+def test_a_dtype_that_cannot_be_stored_is_no_fault_of_the_store(tmp_path):
+    with pytest.raises(BadWeights, match="complex128"):
+        store.WeightStore(str(tmp_path)).write(1, {"w": torch.zeros(1, dtype=torch.complex128)}, None)
 
 
 def test_no_damaged_byte_of_a_delta_reaches_the_held_weights(tmp_path):
@@ -144,8 +149,19 @@ def test_each_stored_format_is_read_and_continued(tmp_path, format):
 
     expected["w"][9] = 0
     following = store.WeightStore(str(root)).write(3, expected, held)
-    assert following.depth == {1: 0, 2: 2}[format]  # no delta builds on an older format
-    assert bits(store.read(following.announcement, store.Version()).tensors) == bits(expected)
+    assert following.depth == 2
+    for start in store.Version(), store.read(announced(full), store.Version()), held:
+        assert bits(store.read(following.announcement, start, in_place=True).tensors) == bits(expected)
+
+
+def test_a_damaged_delta_of_format_1_leaves_the_held_weights_alone(tmp_path):
+    full, patched = sorted(shutil.copytree(FIXTURES / "weights-1", tmp_path / "store").iterdir())
+    shard = patched / "0000.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    held = store.read(announced(full), store.Version())
+    with pytest.raises(BadWeights, match="checksum"):
+        store.read(announced(patched), held, in_place=True)
+    assert held.tensors["w"].tolist() == list(range(32))
 
 
 def test_a_transfer_times_out_on_silence_and_not_on_its_length():
