@@ -1,6 +1,5 @@
 """Data parallelism under `torchrun`: the few collective operations that the trainer needs."""
 
-import json
 import os
 from collections.abc import Iterable
 from datetime import timedelta
@@ -9,6 +8,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from workers.weights import distributed
 
 T = TypeVar("T")
 
@@ -35,17 +36,8 @@ class Ranks:
         return self.device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def gather(self, value: T) -> list[T]:
-        """Return every rank's value, on every rank. Values travel as JSON, as torch would pickle objects."""
-        if self.count == 1:
-            return [value]
-        encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        max_length = torch.tensor(len(encoded))
-        dist.all_reduce(max_length, dist.ReduceOp.MAX)
-        # `all_gather` needs tensors of one length, and JSON ignores trailing spaces.
-        padded = nn.functional.pad(encoded, (0, int(max_length) - len(encoded)), value=ord(" "))
-        gathered = [torch.empty_like(padded) for _ in range(self.count)]
-        dist.all_gather(gathered, padded)
-        return [json.loads(tensor.numpy().tobytes()) for tensor in gathered]
+        """Return every rank's value, on every rank. JSON must be able to hold it."""
+        return distributed.gather(value)
 
     def barrier(self) -> None:
         """Wait until every rank has got here."""

@@ -4,13 +4,12 @@ import logging
 import time
 
 from pipeline.protocol.errors import BadWeights
+from pipeline.runtime.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
 STORE_TIMEOUT = 300.0  # seconds that a store which is away or silent is waited for, before jobs fail
 _MISSING_FILE_TIMEOUT = 3.0  # a store may show new files late
-_FIRST_BACKOFF = 5.0  # seconds before a damaged version is tried again; it doubles each time
-_MAX_BACKOFF = 300.0
 
 
 class MissingFile(BadWeights):
@@ -23,7 +22,7 @@ class LoadFailures:
     def __init__(self) -> None:
         self.problem = ""  # the last failure, for `status`
         self.refused = 0  # the version that it has given up waiting for
-        self._backoff = 0.0
+        self._backoff = Backoff(5.0, 300.0)  # between the tries of a damaged version
         self._retry_at = 0.0
         self._away_since: float | None = None
         self._missing_since: float | None = None
@@ -51,9 +50,9 @@ class LoadFailures:
             self._missing_since = self._missing_since or time.monotonic()
             if time.monotonic() < self._missing_since + _MISSING_FILE_TIMEOUT:
                 return
-        backoff = 2 * self._backoff if version == self.refused else 0.0
-        self._backoff = min(max(backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
-        self._retry_at = time.monotonic() + self._backoff
+        if version != self.refused:
+            self._backoff.reset()
+        self._retry_at = time.monotonic() + self._backoff.next_delay()
         self.refused = version
         self.problem = f"refused version {version}: {error}"[:500]
         log.error("%s", self.problem)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from pipeline.protocol.errors import BadWeights, InvalidRequest, PipelineError, RedisUnavailable
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.loop_thread import LoopThread
-from pipeline.runtime.tasks import cancel
+from pipeline.runtime.tasks import Backoff, cancel
 from pipeline.streams.connection import DEFAULT_URL, Connection
 from pipeline.streams.status import read_snapshot
 from pipeline.streams.versions import Announcement, VersionRegistry
@@ -34,8 +34,6 @@ from workers.weights.store import Version, WeightStore, read
 
 log = logging.getLogger(__name__)
 
-_MIN_BACKOFF = 0.25
-_MAX_BACKOFF = 4.0
 # What a wrong path causes. In a store that has not been written to yet, these are not waited out.
 _WRONG_PATH_ERRORS = (FileExistsError, NotADirectoryError, PermissionError)
 
@@ -226,7 +224,7 @@ class Publisher:
         """Write a version. A store that is away or silent is tried again for `store_timeout` seconds."""
         self._report.writing_since = time.monotonic()
         deadline = None
-        backoff = _MIN_BACKOFF
+        backoff = Backoff(0.25, 4.0)
         try:
             while True:
                 try:
@@ -239,8 +237,7 @@ class Publisher:
                     if not self._report.store_error:
                         log.warning("waiting for the weight store: %s", one_line(error))
                     self._report.store_error = one_line(error)
-                await asyncio.sleep(backoff)
-                backoff = min(2 * backoff, _MAX_BACKOFF)
+                await asyncio.sleep(backoff.next_delay())
         finally:
             self._report.writing_since = self._report.store_error = None
 
