@@ -1,4 +1,4 @@
-"""Reads a saved PEFT adapter, and merges it into its base model."""
+"""Reads a saved PEFT adapter, and attaches it to its base model."""
 
 import hashlib
 import json
@@ -9,13 +9,12 @@ from typing import Any, Self
 
 import torch
 from safetensors import safe_open
-from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file, find_adapter_config_file
 
 from pipeline.protocol.errors import ModelRefused
 from pipeline.runtime.extras import require
-from workers.model import transformers_internals, wrappers
+from workers.model import wrappers
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _NOT_IDENTITY = {"base_model_name_or_path", "peft_version", "inference_mode", "auto_mapping"}
@@ -79,28 +78,6 @@ class AdapterFolder:
             digest = hashlib.file_digest(file, "sha256")
         digest.update(json.dumps(settings, sort_keys=True).encode())
         return digest.hexdigest()
-
-    def merge_into(self, model: Any) -> None:
-        """Merge the adapter into a whole base model. A tied head that it sets apart is untied."""
-        was_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        target = self.trained_on(model)
-        head = target.get_output_embeddings()
-        adapted = self.attach(target)
-        if not hasattr(type(adapted.base_model), "merge_and_unload"):
-            raise self.refusal("PEFT cannot merge this kind into its base model")
-        if was_tied:  # or a change to one of the two would reach the other
-            head.weight = nn.Parameter(head.weight.detach().clone())
-        with warnings.catch_warnings(action="ignore"):  # of tied weights
-            adapted.merge_and_unload()
-
-        head, embedding = target.get_output_embeddings(), target.get_input_embeddings()
-        model.set_output_embeddings(head)
-        tied = was_tied and head.weight.equal(embedding.weight)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
-        if tied:
-            head.weight = embedding.weight
-        else:
-            transformers_internals.forget_tied_weights(model)
 
     def trained_on(self, model: Any) -> Any:
         """Return the model or, for an adapter of a wrapper's text model, that model on the same modules."""

@@ -1,20 +1,20 @@
 """Loads the language model of a checkpoint: a plain one, a multimodal wrapper, or a PEFT adapter."""
 
+import copy
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 
-from pipeline.protocol.errors import ModelRefused, PipelineError
-from workers.model import architecture, transformers_internals, wrappers
+from pipeline.protocol.errors import BadWeights, ModelRefused, PipelineError
+from workers.model import adapters, architecture, torch_internals, transformers_internals, wrappers
 from workers.model.adapter_folder import AdapterFolder
 from workers.model.architecture import one_line
-from workers.model.layer_range import (
-    drop_other_layers,
-    make_embeddings_nan,
-)
+from workers.model.layer_range import drop_other_layers, make_embeddings_nan
 
 _CLASSIFIER = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$|RewardModel$")
 
@@ -51,7 +51,7 @@ def load(
         prune(model)
     else:
         pruned_class = transformers_internals.partial_model_class(parent, init)
-        model = _read(pruned_class, config.name_or_path, dtype, attention)
+        model = read(pruned_class, config.name_or_path, dtype, attention)
     if is_wrapper:
         wrappers.keep_language_model(model)
         try:
@@ -69,21 +69,51 @@ def load_whole(config: Any, dtype: torch.dtype | str, attention: str | None = "e
     """Load all of a checkpoint, with a wrapper's towers. An adapter is merged into its base."""
     name = config.name_or_path
     adapter = AdapterFolder.find(name)
-    model = _read(model_class(config), adapter.base if adapter else name, dtype, attention)
+    model = read(model_class(config), adapter.base if adapter else name, dtype, attention)
     if adapter:
         try:
-            adapter.merge_into(model)
-        except PipelineError:
-            raise
+            _merge(adapter, model)
         except Exception as error:
+            if isinstance(error, PipelineError) and not isinstance(error, BadWeights):
+                raise
             raise adapter.refusal(" ".join(str(error).split())[:300] or type(error).__name__) from error
     return model.eval()
+
+
+def _merge(adapter: AdapterFolder, model: Any) -> None:
+    """Merge an adapter into a whole base model, in place. A tied head that it sets apart is untied."""
+    target = adapter.trained_on(model)
+    # PEFT wraps a copy. That shares the weights, but for tied ones, which would be overwritten between reads.
+    uses = Counter(weight for _, weight in target.named_parameters(remove_duplicate=False))
+    shared = {id(weight): weight for weight, count in uses.items() if count == 1}
+    adapted = adapter.attach(copy.deepcopy(target, shared))
+    state = {torch_internals.strip_wrapper_names(name): one for name, one in adapted.state_dict().items()}
+
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if was_tied := is_tied(model):
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    weights = target.state_dict()
+    with torch.no_grad():
+        for name, merged in adapters.merged_weights(adapted, state):
+            weights[name].copy_(merged)
+
+    tied = was_tied and head.weight.equal(embedding.weight)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+    if tied:
+        head.weight = embedding.weight
+    else:
+        transformers_internals.forget_tied_weights(model)
+
+
+def is_tied(model: Any) -> bool:
+    """Whether a model's head and embedding are one weight."""
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def load_classifier(config: Any, dtype: torch.dtype) -> Any:
     """Load a sequence classifier with one label. Any other checkpoint would get a head of random weights."""
     name = config.name_or_path
-    refuse_quantised(config)
+    _refuse_quantised(config)
     if not any(one.endswith("ForSequenceClassification") for one in config.architectures or []):
         found = ", ".join(config.architectures or ["no architecture"])
         raise ModelRefused(f"{name} is not a sequence classifier: its config names {found}")
@@ -92,7 +122,7 @@ def load_classifier(config: Any, dtype: torch.dtype) -> Any:
             f"{name} has {config.num_labels} labels, and a reward model has one; "
             "to choose among them, call it from a reward function"
         )
-    model = _read(transformers.AutoModelForSequenceClassification, name, dtype, attention=None)
+    model = read(transformers.AutoModelForSequenceClassification, name, dtype)
     return model.eval().requires_grad_(False)
 
 
@@ -108,7 +138,7 @@ def save(model: Any, folder: Path, source: str) -> None:
 def model_class(config: Any) -> Any:
     """Return the transformers class of a checkpoint, or refuse one that we cannot run as a language model."""
     refuse_classifier(config)
-    refuse_quantised(config)
+    _refuse_quantised(config)
     found = wrappers.wrapper_class(config) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if found is None:
         raise ModelRefused(f"{config.name_or_path} ({config.model_type}) is not a causal language model")
@@ -122,7 +152,7 @@ def refuse_classifier(config: Any) -> None:
             raise ModelRefused(f"{config.name_or_path} is a classifier ({name}), not a causal language model")
 
 
-def refuse_quantised(config: Any) -> None:
+def _refuse_quantised(config: Any) -> None:
     """Refuse a quantised checkpoint before transformers sees it, which may fetch kernels from the hub."""
     if method := architecture.quantisation(config):
         raise ModelRefused(
@@ -130,17 +160,36 @@ def refuse_quantised(config: Any) -> None:
         )
 
 
-def _read(model_class: Any, name: str, dtype: torch.dtype | str, attention: str | None) -> Any:
-    """Read a checkpoint into a class, and refuse it if a weight of the language model is missing."""
+def read(
+    model_class: Any,
+    name: str,
+    dtype: torch.dtype | str,
+    attention: str | None = None,
+    *,
+    strict: bool = False,
+    state_dict: dict[str, Tensor] | None = None,
+) -> Any:
+    """Read a checkpoint into a class, and refuse it if a weight of the language model is missing.
+
+    With `strict`, an unused tensor is refused too. A `state_dict` replaces the tensors of its files.
+    """
     quiet()
+    given = {"config": architecture.load_config(name), "state_dict": state_dict} if state_dict else {}
     try:
         model, report = model_class.from_pretrained(
-            name, dtype=dtype, attn_implementation=attention, use_safetensors=True, output_loading_info=True
+            None if given else name,
+            dtype=dtype,
+            attn_implementation=attention,
+            use_safetensors=True,
+            output_loading_info=True,
+            **given,
         )
     except ModelRefused:
         raise
     except Exception as error:
         raise ModelRefused(f"cannot load the model {name!r}: {one_line(error)}") from error
+    if strict and (unused := report["unexpected_keys"]):
+        raise ModelRefused(f"{name}: the model has no weight named {min(unused)!r}")
     towers = tuple(wrappers.tower_names(model)) if wrappers.is_wrapper(model) else ()
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(towers)):
         raise ModelRefused(f"the checkpoint {name!r} lacks {len(missing)} weights: {missing[0]}")

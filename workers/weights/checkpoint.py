@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from pipeline.protocol.errors import BadWeights, ModelRefused, PipelineError
-from workers.model import wrappers
+from workers.model import architecture, loading, wrappers
 from workers.model.adapter_folder import AdapterFolder
 from workers.model.architecture import one_line
 from workers.weights.snapshot import plain_names
@@ -28,7 +27,10 @@ def read_checkpoint(name: str) -> nn.Module | dict[str, Tensor]:
             return _read_adapter(adapter)
         if path.is_dir() and not (path / "config.json").exists():
             return _read_tensors(sorted(path.glob("*.safetensors")))
-        return _read_model(name)
+        model = _read_model(name)
+        if wrappers.is_wrapper(model):  # workers hold no towers, and it may have been saved without them
+            wrappers.keep_language_model(model)
+        return model
     except ModelRefused as error:
         raise BadWeights(str(error)) from error
     except PipelineError:
@@ -49,23 +51,11 @@ def _read_tensors(files: list[Path]) -> dict[str, Tensor]:
 
 def _read_model(name: str, dtype: torch.dtype | None = None) -> Any:
     """Load a model, by default in the dtype of its files, and refuse it if a tensor is missing or left."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    model_class = wrappers.wrapper_class(config) or AutoModelForCausalLM
+    model_class = loading.model_class(architecture.load_config(name))
     stored = _read_tensors(sorted(Path(name).glob("model*.safetensors")))
-    options = {"dtype": dtype or _stored_dtype(stored), "output_loading_info": True}
-    renamed = plain_names(stored.items())
-    if renamed.keys() == stored.keys():
-        model, report = model_class.from_pretrained(name, use_safetensors=True, **options)
-    else:  # transformers would not know the names that DDP or `torch.compile` gave
-        model_class = wrappers.wrapper_class(config) or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        model, report = model_class.from_pretrained(None, config=config, state_dict=renamed, **options)
-    if unexpected := report["unexpected_keys"]:
-        raise BadWeights(f"{name}: the model has no weight named {min(unexpected)!r}")
-    if report["missing_keys"] and wrappers.is_wrapper(model):  # it may have been saved without its towers
-        wrappers.keep_language_model(model)
-    if missing := model.state_dict().keys() & report["missing_keys"]:
-        raise BadWeights(f"{name} lacks {min(missing)}")
-    return model
+    renamed = plain_names(stored.items())  # transformers would not know the names that DDP or compiling gave
+    state_dict = None if renamed.keys() == stored.keys() else renamed
+    return loading.read(model_class, name, dtype or _stored_dtype(stored), strict=True, state_dict=state_dict)
 
 
 def _stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype | str:
@@ -88,8 +78,7 @@ def _read_adapter(adapter: AdapterFolder) -> nn.Module:
         )
     base = adapter.trained_on(_read_model(adapter.base, torch.float32))
     _resize_embeddings(base, load_file(adapter.weights_file()))
-    model: nn.Module = adapter.attach(base)
-    return model
+    return adapter.attach(base)
 
 
 def _resize_embeddings(base: Any, saved: dict[str, Tensor]) -> None:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.protocol.errors import BadWeights
-from workers.model import torch_internals
-from workers.weights import adapters
+from workers.model import adapters, torch_internals
 
 
 @torch.no_grad()

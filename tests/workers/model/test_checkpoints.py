@@ -316,7 +316,7 @@ UNMERGEABLE = {
     "PREFIX_TUNING.*virtual tokens": lambda: peft.PrefixTuningConfig(
         task_type="CAUSAL_LM", num_virtual_tokens=2
     ),
-    "ADAPTION_PROMPT.*cannot merge": lambda: peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1),
+    "ADAPTION_PROMPT.*cannot be merged": lambda: peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1),
     "LORA.*invocation tokens": lambda: lora(alora_invocation_tokens=[5]),
     "LORA.*repeats layers": lambda: lora(layer_replication=[[0, 4], [2, 4]]),
     "LORA.*changed its base model": lambda: lora(init_lora_weights="pissa_niter_2"),

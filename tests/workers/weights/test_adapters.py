@@ -15,8 +15,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from pipeline import BadWeights
 from tests.support.models import build, ids, oracle_rows, save
 from tests.support.wrappers import build_wrapper
+from workers.model.adapters import MERGEABLE
 from workers.model.wrappers import keep_language_model
-from workers.weights.adapters import MERGEABLE
 from workers.weights.checkpoint import read_checkpoint
 from workers.weights.layout import Layout
 from workers.weights.snapshot import snapshot

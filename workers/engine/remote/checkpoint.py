@@ -35,16 +35,12 @@ def skeleton(config: Any) -> nn.Module:
 def write_adapter(folder: Path, model: Any, config: Any) -> None:
     """Merge an adapter into its base model, and save the result as an update for a server of that base."""
     merged = loading.load(config, torch.float32)
-    if _is_tied(model) and not _is_tied(merged):
+    if loading.is_tied(model) and not loading.is_tied(merged):
         raise ModelRefused(
             f"the adapter {config.name_or_path!r} unties its base model's head, which a server cannot do. "
             "Use the native engine, or merge it and save the model"
         )
     write(folder, model, merged.state_dict())
-
-
-def _is_tied(model: Any) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def write(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
