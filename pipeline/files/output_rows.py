@@ -7,13 +7,12 @@ from typing import IO, TypeGuard
 from pydantic_core import to_json
 
 from pipeline.files.columns import Fields, Record, json_cell
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS
+from pipeline.protocol.chat import CHAT_OPTION_NAMES
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.strict_json import strict_json
 
-CHAT_OPTION_COLUMNS = tuple(vars(DEFAULT_CHAT_OPTIONS))
-_PROMPT_COLUMNS = ("prompt", "prompt_ids", *CHAT_OPTION_COLUMNS)
+_PROMPT_COLUMNS = ("prompt", "prompt_ids", *CHAT_OPTION_NAMES)
 _GROUP_COLUMNS = (*_PROMPT_COLUMNS, "tokenizer", "samples")
 _COLUMNS = {"id", "seed", "sampling", "meta", "error", *_GROUP_COLUMNS}
 _ROW_STARTS = b'{"id": "', b'{"id":"'

@@ -163,7 +163,7 @@ def discard(folder: Path, *, after: int | None) -> None:
     """Delete the groups and the metrics that a checkpoint at this step does not hold, or with None all."""
     for subfolder, metrics in (ROLLOUTS, folder / METRICS), (EVALUATIONS, folder / EVALUATION_METRICS):
         if metrics.exists():
-            with replacing(metrics) as temporary:
+            with replacing(metrics.resolve()) as temporary:
                 temporary.write_bytes(b"".join(line.encode() for line in metrics_up_to(metrics, after)))
         for path, step in step_files(folder / subfolder).items():
             if after is None or step > after:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from pipeline import InvalidRequest
 from pipeline.files import steps
-from pipeline.files.steps import StepMetrics as StepMetrics
 from workers.model import loading
 
 

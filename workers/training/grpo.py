@@ -89,7 +89,7 @@ class Trainer:
                     batch = await anext(results, _EMPTY_BATCH)
                     seconds_waited = time.monotonic() - wait_began
 
-                    if settings.save_rollouts:  # first, so that a step that fails can be read too
+                    if settings.rollouts:  # first, so that a step that fails can be read too
                         lost = batch.failures + batch.dropped
                         rollouts.write(self._step + 1, [*batch.groups, *lost])
                     reports = self._optimize(batch)

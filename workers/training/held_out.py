@@ -19,8 +19,6 @@ from pipeline.protocol.arrays import as_list
 from pipeline.protocol.tally import Mean
 from workers.training.settings import Settings
 
-EvalMetrics = StepMetrics
-
 
 class HeldOut:
     """Evaluates before the first step, every `every` steps and after the last. Only the first rank does.

@@ -53,4 +53,5 @@ class Prompts:
         job = nth_job(self._jobs, number, settings.seed)
         sampling = job["sampling"].model_copy(update={"seed": settings.seed_for(number)})
         id = f"{settings.identity.name}/{number}"
-        return {**job, "sampling": sampling, "id": id, "skip_uniform": settings.skip_uniform}
+        skip_uniform = settings.skip_uniform_on or settings.skip_uniform
+        return {**job, "sampling": sampling, "id": id, "skip_uniform": skip_uniform}
