@@ -4,7 +4,7 @@ import asyncio
 
 from pipeline.protocol import limits
 from pipeline.protocol.errors import TooLarge
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.stages import teacher_names
 from pipeline.streams.connection import Connection
 from pipeline.streams.status import Fleet
@@ -86,7 +86,7 @@ def _prompt_growth(job: Group) -> int:
     """Return the bytes that the prompt's ids and scores may add."""
     tokens = job.num_prompt_tokens or len(str(job.prompt)) // _BYTES_PER_TEXT_TOKEN
     ids = 0 if job.num_prompt_tokens else 4 * tokens
-    if job.score_prompt is None:
+    if not isinstance(job, GenerateJob) or job.score_prompt is None:
         return ids
     return ids + tokens * _BYTES_PER_TOP_LOGPROB * (1 + job.score_prompt)
 

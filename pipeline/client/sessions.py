@@ -13,7 +13,7 @@ from contextlib import suppress
 from pipeline.client.jobs import make_job, wrap
 from pipeline.client.producer import Producer, QueueLimits
 from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.messages import Failure, GenerateJob, Group
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.turns import SessionHistory, Turn
 from pipeline.streams.affinity import affinity_of
@@ -56,7 +56,7 @@ class Session:
     """One conversation. Its turns may run at the same time, and need not extend each other."""
 
     def __init__(self, sessions: Sessions, affinity: str) -> None:
-        self.tokenizer: str | None = None  # the fingerprint of the vocabulary that drew the last turn
+        self.tokenizer: str | None = None  # the fingerprint of the vocabulary that sampled the last turn
         self._sessions = sessions
         self._affinity = affinity
         self._id = uuid.uuid4().hex
@@ -66,7 +66,7 @@ class Session:
     async def generate(
         self, prompt_ids: list[int], sampling: Sampling, *, min_version: int = 0, seed_is_random: bool = False
     ) -> Sample:
-        """Draw one sample behind the whole prompt, whatever `sampling.n` is. Cancelling cancels the job.
+        """Generate one sample behind the whole prompt, whatever `sampling.n` is. Cancelling cancels the job.
 
         On a paced run it also waits for the version that was the latest at the session's first turn.
         """
@@ -85,7 +85,7 @@ class Session:
         job.turn = turn
 
         result = await self._sessions.ask(job, self._affinity)
-        if result.turn and result.turn.missed:
+        if isinstance(result, GenerateJob) and result.turn and result.turn.missed:
             job.prompt_ids, job.turn, job.samples = prompt_ids, Turn(session=self._id), result.samples
             result = await self._sessions.ask(job, self._affinity)
         sample = result.samples[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.compat.unpacking import iter_field, iter_logprobs, iter_top_logprobs
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import Group, prompt_scores
 from pipeline.protocol.samples import Sample
 
 DEFAULT_MAX_TOKENS = 128
@@ -73,7 +73,7 @@ def _finish_reason(sample: Sample) -> dict[str, Any]:
 
 def _prompt_logprobs(group: Group, start: int, array: _MakeArray) -> dict[str, Any]:
     """Return the `input_*` fields of a reply. As in SGLang, the token at `start` has no logprob."""
-    scores = group.prompt_scores
+    scores = prompt_scores(group)
     if not scores:
         return {}
     # The scores begin at the prompt's second token, so `scores[start:]` follows the token at `start`.

@@ -20,7 +20,7 @@ from pipeline.protocol.errors import (
     TooLarge,
     VersionUnavailable,
 )
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.progress import Progress, read_records
 from pipeline.protocol.samples import Prompt, Sampling
 from pipeline.protocol.status import WorkerInfo
@@ -170,7 +170,7 @@ class RunClient:
             partial = None
             while record := await updates.get():
                 if not partial and record.prompt_ids:
-                    partial = Group(id=id, prompt_ids=record.prompt_ids, sampling=sampling)
+                    partial = GenerateJob(id=id, prompt_ids=record.prompt_ids, sampling=sampling)
                 if not partial or not record.follows(partial):
                     break  # a later record may fit by its position, and yet continue other tokens
                 record.apply(partial)

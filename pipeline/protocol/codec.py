@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgpack
 from pydantic import ValidationError
@@ -18,7 +18,7 @@ from pipeline.protocol.errors import (
     UnknownFormat,
     explain,
 )
-from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.messages import GENERATE_FIELDS, Failure, GenerateJob, Group
 
 FORMAT = 1
 _BIG_INTEGER = 1  # a msgpack extension type, as an answer in `meta` may be an integer over 64 bits
@@ -84,7 +84,10 @@ def encode_fields(**fields: Any) -> bytes:
 
 
 def decode(body: bytes, kind: type[M]) -> M:
-    """Decode and validate a message of type `kind`. Any bad input raises a `PipelineError`."""
+    """Decode and validate a message of type `kind`. Any bad input raises a `PipelineError`.
+
+    A `Group` that has any of the fields of a `GenerateJob` is decoded as one.
+    """
     _check_size(body)
     try:
         fields = msgpack.unpackb(body, ext_hook=_unpack_extension, strict_map_key=False)
@@ -95,6 +98,8 @@ def decode(body: bytes, kind: type[M]) -> M:
         raise BadMessage("the message has no format version")
     if version != FORMAT:
         raise UnknownFormat(f"the message has format {version}, and this release reads format {FORMAT}")
+    if kind is Group and not GENERATE_FIELDS.isdisjoint(fields):
+        kind = cast("type[M]", GenerateJob)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -149,7 +154,8 @@ def decode_outcome(id: str, body: bytes, code: str, message: str) -> Group | Fai
 def count_ids(group: Group) -> int:
     """Return about how many token ids a group holds, with those of its top logprobs."""
     sampled = sum(sequence.num_tokens for sequence in group.sequences) * (1 + group.top_logprobs_per_token)
-    return sampled + group.num_prompt_tokens * (1 + (group.score_prompt or 0))
+    prompt_width = 1 + (group.score_prompt or 0) if isinstance(group, GenerateJob) else 1
+    return sampled + group.num_prompt_tokens * prompt_width
 
 
 def _check_size(body: bytes) -> None:

@@ -41,20 +41,8 @@ class Group(Message):
     """The fingerprint of the vocabulary that its ids belong to, if a worker made them."""
     seed_is_random: bool = False
     """The caller gave no seed, so an engine that takes none need not refuse the job."""
-    watcher: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
-    """The channel to which partial samples are streamed."""
-    parse_replies: bool = False
-    """Fill each sample's `reply`, if the model's replies have any markup."""
-    score_prompt: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
-    """If set, the policy scores the prompt too, with this many top logprobs."""
-    encode_only: EncodeOnly | None = None
-    """If set, the generate stage only fills `prompt_ids`. "bare" adds no BOS and no generation prompt."""
-    prompt_scores: Sample | None = None
-    """The policy's logprobs of the prompt, from its second token on."""
     stages: list[GroupStage] = Field(default_factory=list)
     """The job's whole route, so that a stale group can be run again."""
-    turn: Turn | None = None
-    """Set on the generate jobs of an episode, which leave out the ids that their worker has."""
     tools: Tools | None = None
     """The JSON schemas of the functions that the chat template shows to the model."""
     chat_template_kwargs: dict[str, Any] | None = None
@@ -91,9 +79,12 @@ class Group(Message):
 
     @model_validator(mode="after")
     def _check_prompt(self) -> Self:
-        if not self.prompt and not self.num_prompt_tokens and not self.turn:
+        if not self._has_prompt():
             raise ValueError("the prompt is empty")
         return self
+
+    def _has_prompt(self) -> bool:
+        return bool(self.prompt or self.num_prompt_tokens)
 
     @property
     def chat_options(self) -> ChatOptions:
@@ -152,10 +143,29 @@ class Group(Message):
 class GenerateJob(Group):
     """A group with the fields that only the gateway or an episode's turn gives the generate stage."""
 
+    watcher: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
+    """The channel to which partial samples are streamed."""
+    parse_replies: bool = False
+    """Fill each sample's `reply`, if the model's replies have any markup."""
+    score_prompt: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
+    """If set, the policy scores the prompt too, with this many top logprobs."""
+    encode_only: EncodeOnly | None = None
+    """If set, the generate stage only fills `prompt_ids`. "bare" adds no BOS and no generation prompt."""
+    prompt_scores: Sample | None = None
+    """The policy's logprobs of the prompt, from its second token on."""
+    turn: Turn | None = None
+    """Set on the generate jobs of an episode, which leave out the ids that their worker has."""
+
+    def _has_prompt(self) -> bool:
+        return bool(self.turn) or super()._has_prompt()
+
+
+GENERATE_FIELDS = frozenset(GenerateJob.model_fields.keys() - Group.model_fields.keys())
+
 
 def prompt_scores(group: Group) -> Sample | None:
     """Return the policy's logprobs of the prompt, if the group's job had `score_prompt`."""
-    return group.prompt_scores
+    return group.prompt_scores if isinstance(group, GenerateJob) else None
 
 
 @dataclass(frozen=True)

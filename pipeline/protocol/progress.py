@@ -13,7 +13,7 @@ from pipeline.protocol.arrays import Ids
 from pipeline.protocol.base import Message
 from pipeline.protocol.codec import decode_log, encode
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.samples import SAMPLED_COLUMNS, Sample, Span
 
 _COLUMNS = ("token_ids", *SAMPLED_COLUMNS)
@@ -36,14 +36,14 @@ class Progress(Message):
     prompt_ids: Ids = Field(default_factory=list)
     prompt_scores: Sample | None = None
 
-    def follows(self, group: Group) -> bool:
+    def follows(self, group: GenerateJob) -> bool:
         """True if each tail starts where the group's sample ends."""
         lengths = [len(sample.token_ids) for sample in group.samples]
         if not lengths:
             return all((tail.index, tail.start) == (index, 0) for index, tail in enumerate(self.tails))
         return all(lengths[tail.index : tail.index + 1] == [tail.start] for tail in self.tails)
 
-    def apply(self, group: Group) -> None:
+    def apply(self, group: GenerateJob) -> None:
         """Extend a group that this record `follows`, in place."""
         group.prompt_ids = self.prompt_ids or group.prompt_ids
         group.prompt_scores = self.prompt_scores or group.prompt_scores
@@ -64,7 +64,7 @@ class ProgressWriter:
 
     def __init__(
         self,
-        group: Group,
+        group: GenerateJob,
         saved: bytes,
         new_text: Callable[[int, Sample, int], str],
         new_reply: Callable[[int, Sample, str], dict[str, Any] | None] | None = None,

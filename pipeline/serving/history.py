@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from pipeline.protocol.base import Message
-from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.messages import Failure, GenerateJob, Group
 from pipeline.protocol.tally import Tally
 from pipeline.streams import history
 from pipeline.streams.connection import RESULTS, Connection
@@ -35,7 +35,9 @@ class HistoryWriter:
     def add(self, outcome: Delivery, job: Message | None) -> None:
         """Note a job's outcome at this stage, if it is the last. An episode's turns are not noted."""
         is_last = bool(outcome.code) or not outcome.route
-        if not (self._max_bytes and is_last and isinstance(job, Group)) or job.turn or job.encode_only:
+        if not (self._max_bytes and is_last and isinstance(job, Group)):
+            return
+        if isinstance(job, GenerateJob) and (job.turn or job.encode_only):
             return
         owner: Owner = "trainer" if outcome.reply == RESULTS else "clients"
         if owner not in self._figures.tallies:

@@ -4,7 +4,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.turns import SessionHistory, Turn
 
 _MAX_TOKENS = 1 << 25  # 128 MiB
@@ -18,7 +18,9 @@ class PrefixStore:
         self._histories: OrderedDict[str, SessionHistory] = OrderedDict()  # the least recent first
         self._free_tokens = max_tokens
 
-    async def run_turn(self, job: Group, turn: Turn, generate: Callable[[Group], Awaitable[Group]]) -> Group:
+    async def run_turn(
+        self, job: GenerateJob, turn: Turn, generate: Callable[[GenerateJob], Awaitable[GenerateJob]]
+    ) -> GenerateJob:
         """Call `generate` on the job with its whole prompt. Returns the result without it, or a miss."""
         history = self._histories.get(turn.session) or SessionHistory(turn.session)
         prefix = history.prefix_of(turn)

@@ -6,7 +6,7 @@ from contextlib import aclosing, contextmanager
 from functools import partial
 
 from pipeline.protocol.errors import Requeue
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
@@ -27,16 +27,16 @@ from workers.weights.watcher import WeightWatcher
 _TAG_TOKENS = 32  # the end of a prompt, in which an opening tag is looked for
 
 
-class Generate(Role[Group]):
+class Generate(Role[GenerateJob]):
     """Fills a group's samples with an engine's tokens. With a connection, it follows published weights."""
 
     stage = "generate"
-    job_type = Group
+    job_type = GenerateJob
 
     def __init__(self, engine: Engine, connection: Connection | None = None) -> None:
         self._engine = engine
         self._prefixes = PrefixStore()
-        self._decoding: dict[JobContext, Group] = {}  # the jobs that have had a token from this worker
+        self._decoding: dict[JobContext, GenerateJob] = {}  # the jobs that have had a token from this worker
         self._num_preparing = 0  # jobs that are being resumed or encoded, which the engine does not count yet
         self._text_settings = text_settings(engine.tokenizer)
         self._weights = WeightWatcher(connection, engine.skeleton, engine.swap) if connection else None
@@ -45,7 +45,7 @@ class Generate(Role[Group]):
     def version(self) -> int:
         return self._engine.version
 
-    async def handle(self, job: Group, context: JobContext) -> Group:
+    async def handle(self, job: GenerateJob, context: JobContext) -> GenerateJob:
         with self._preparing():
             saved = bytes(context.journal)
             progress = await asyncio.to_thread(self.resume, job, saved) if saved else self.resume(job, saved)
@@ -60,7 +60,7 @@ class Generate(Role[Group]):
             return await first_of(complete(job), _stream(progress, context))
         return await complete(job)
 
-    async def _complete(self, job: Group, context: JobContext) -> Group:
+    async def _complete(self, job: GenerateJob, context: JobContext) -> GenerateJob:
         tokenizer = self._engine.tokenizer
         with self._preparing():
             if job.encode_only:
@@ -84,7 +84,7 @@ class Generate(Role[Group]):
                 sample.reply = parse_reply(tokenizer, job.prompt_ids, sample, job.chat_options)
         return job
 
-    def resume(self, job: Group, saved: bytes) -> ProgressWriter:
+    def resume(self, job: GenerateJob, saved: bytes) -> ProgressWriter:
         """Extend a job by its `saved` records, and return the writer of its next ones."""
         tokenizer = self._engine.tokenizer
         texts: dict[int, TextStream] = {}
@@ -139,7 +139,7 @@ class Generate(Role[Group]):
     def _caught_up(self) -> bool:
         return not self._weights or self._weights.caught_up
 
-    async def _wait_for_version(self, job: Group) -> None:
+    async def _wait_for_version(self, job: GenerateJob) -> None:
         """Wait until the engine holds the job's `min_version`, and no older one than its saved tokens."""
         if not self._weights:
             return
@@ -148,7 +148,7 @@ class Generate(Role[Group]):
         if waited and not self._engine.free_slots():
             raise Requeue  # waiting jobs take no slot, so more may have gathered here than can start
 
-    async def _generate(self, job: Group, context: JobContext) -> None:
+    async def _generate(self, job: GenerateJob, context: JobContext) -> None:
         """Extend each unfinished sample in place, so that the worker can save the job at any time."""
         request = EngineRequest(
             prompt=ModelInput(job.prompt_ids),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pipeline import Group, InvalidRequest, Sample, Sampling
 from pipeline.client.sessions import Sessions
 from pipeline.protocol.errors import NonFinite, PromptTooLong
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.turns import SessionHistory, Turn
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.prefixes import PrefixStore
@@ -138,7 +139,7 @@ async def test_a_miss_is_no_evidence_of_any_workers_health(url, run):
         history = await turn(session, [1] * 100)
         async with serving(url, run, Noting()) as (second,):
             await joined(url, run, 2)
-            job = Group(id="0", prompt_ids=[666], turn=session._history.turn_for([*history, 666]))
+            job = GenerateJob(id="0", prompt_ids=[666], turn=session._history.turn_for([*history, 666]))
             result = await session._sessions.ask(job, session._affinity)
             await first._queue.renew(first._report())
     assert result.turn.missed
@@ -201,7 +202,7 @@ async def test_a_worker_forgets_its_least_recent_session_when_it_has_too_many_id
         history = SessionHistory(session)
         history.add([1] * 1000)
         named = Turn(session=session) if whole else history.turn_for([1] * 1001)
-        job = Group(id="0", prompt_ids=[1] * (1001 - named.prefix_tokens), turn=named)
+        job = GenerateJob(id="0", prompt_ids=[1] * (1001 - named.prefix_tokens), turn=named)
         result = await store.run_turn(job, named, generate)
         assert result.prompt_ids == []
         return result.turn.missed

@@ -5,9 +5,10 @@ import weakref
 
 import pytest
 
-from pipeline import Executor, Group, InvalidRequest, Sample, Sampling, Span
+from pipeline import Executor, InvalidRequest, Sample, Sampling, Span
 from pipeline.compat import sglang
 from pipeline.compat.parameters import sampling_from
+from pipeline.protocol.messages import GenerateJob
 from tests.support.serving import serving, stubs
 
 
@@ -43,7 +44,7 @@ def test_prompt_logprobs_begin_at_start_with_a_token_that_has_none():
     sample = Sample(
         token_ids=[8], logprobs=[-3.0], finish_reason="stop", versions=[Span(version=2, start=0, end=1)]
     )
-    group = Group(id="a", prompt_ids=[5, 6, 7], prompt_scores=scores, samples=[sample])
+    group = GenerateJob(id="a", prompt_ids=[5, 6, 7], prompt_scores=scores, samples=[sample])
     [reply] = sglang.replies(group, start=1)
     assert reply["meta_info"] == {
         "id": "a-0",

@@ -3,7 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import Group, Sampling
+from pipeline import Sampling
+from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import ProgressWriter, read_records
 from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import SampledToken
@@ -12,7 +13,7 @@ SAMPLING = Sampling(n=3, top_p=0.5, top_logprobs=2)
 
 
 def start(saved=b"", **fields):
-    group = Group(id="q", sampling=SAMPLING, **(fields or {"prompt": "hi"}))
+    group = GenerateJob(id="q", sampling=SAMPLING, **(fields or {"prompt": "hi"}))
     log = ProgressWriter(group, saved, lambda _, sample, sent: "x" * (len(sample.token_ids) - 1 - sent))
     group.prompt_ids = group.prompt_ids or [len(saved)]  # as a template may differ on another day
     group.samples = group.samples or [new_sample(SAMPLING) for _ in range(3)]

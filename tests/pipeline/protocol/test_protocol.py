@@ -12,6 +12,7 @@ from pipeline.client.jobs import make_job, route_for
 from pipeline.protocol import limits
 from pipeline.protocol.codec import decode, decode_outcome, encode, encode_fields
 from pipeline.protocol.errors import TooLarge, UnknownFormat
+from pipeline.protocol.messages import GenerateJob
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
@@ -26,6 +27,12 @@ def test_a_group_travels_unchanged(meta, tokens):
     sample = Sample(token_ids=[id for id, _ in tokens], logprobs=[logprob for _, logprob in tokens])
     group = Group(id="a", prompt_ids=[1], meta=meta, samples=[sample])
     assert decode(encode(group), Group) == group
+
+
+def test_only_a_job_with_a_field_of_the_generate_stage_is_decoded_as_its_own():
+    assert type(decode(encode(make_job([1])), Group)) is Group
+    turn = decode(msgpack.packb({"v": 1, "id": "a", "turn": {"session": "s"}}), Group)
+    assert (type(turn), turn.turn.session) == (GenerateJob, "s")
 
 
 def test_arrays_travel_as_bytes():
@@ -48,7 +55,7 @@ def test_an_unknown_format_is_named():
 
 VALID = encode(make_job([1, 2], completion_ids=[[3]], logprobs=[[-0.5]], meta={"a": [1]}))
 FIELDS = st.sampled_from(
-    [*Group.model_fields, *Sample.model_fields, *Sampling.model_fields, "dtype", "shape"]
+    [*GenerateJob.model_fields, *Sample.model_fields, *Sampling.model_fields, "dtype", "shape"]
 )
 SHAPED = st.recursive(
     st.none() | st.integers(-(2**63), 2**63) | st.floats() | st.text(max_size=3) | st.binary(max_size=8),
