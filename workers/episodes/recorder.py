@@ -26,10 +26,10 @@ from workers.episodes.history import (
     has_other_reasoning,
     history_keys,
     prefix_digests,
-    text_of,
 )
 from workers.episodes.sequences import build_sequence
 from workers.rewards.results import total
+from workers.text.messages import text_of
 from workers.text.protocol import TokenizerLike, check_text_size
 
 Outcome = float | dict[str, float] | EpisodeError | None  # what an agent returned, or why its episode failed
