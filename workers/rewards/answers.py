@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.files.columns import json_cell, tidy
+from pipeline.protocol.chat import content_text, is_text_part
 from workers.rewards.source import NO_TEXT
 from workers.text.thinking import after_thinking, opens_thinking
 
@@ -39,23 +40,21 @@ def _response(completion: Any, row: dict[str, Any]) -> str:
     if completion is None:
         raise ValueError(NO_TEXT)
     if isinstance(reply := row.get("parsed_replies"), dict):
-        return after_thinking(content_text(reply), has_thought=bool(reply.get("reasoning_content")))
+        return after_thinking(text_parts(reply), has_thought=bool(reply.get("reasoning_content")))
     has_thought = False
     if isinstance(completion, list):
         replies = [message for message in completion if message.get("role", "assistant") == "assistant"]
         has_thought = bool(replies and replies[-1].get("reasoning_content"))
-        completion = content_text(replies[-1]) if replies else ""
+        completion = text_parts(replies[-1]) if replies else ""
     prompt = row.get("prompts")
     is_open = row.get("starts_in_thinking") or (isinstance(prompt, str) and opens_thinking(prompt))
     return after_thinking(str(completion), starts_in_thinking=bool(is_open), has_thought=has_thought)
 
 
-def content_text(message: dict[str, Any]) -> str:
+def text_parts(message: dict[str, Any]) -> str:
     """Return a message's content as text, without its parts of other types."""
     content = message.get("content") or ""
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if part.get("type", "text") == "text")
-    return str(content)
+    return content_text(list(filter(is_text_part, content)) if isinstance(content, list) else content)
 
 
 def _row_answers(row: dict[str, Any]) -> list[Answer]:

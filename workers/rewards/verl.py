@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.files.columns import tidy
-from workers.rewards.answers import ANSWER_COLUMNS, content_text
+from workers.rewards.answers import ANSWER_COLUMNS, text_parts
 from workers.rewards.source import NO_TEXT
 
 
@@ -59,7 +59,7 @@ def _text(completion: Any) -> str:
 
 def _turn_text(message: dict[str, Any]) -> str:
     """Return a message with its thinking and its calls, marked up in `hermes`, verl's default format."""
-    content = content_text(message)
+    content = text_parts(message)
     if message.get("role") == "tool":
         return f"<tool_response>\n{content}\n</tool_response>"
     thinking = message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")
