@@ -12,6 +12,6 @@ names, ratios = zip(*reversed(ROW.findall(Path(sys.argv[1]).read_text())), stric
 figure = Figure(figsize=(9, 0.32 * len(names) + 0.9), layout="constrained")
 axes = figure.add_subplot(xlabel="tokens/s as a multiple of the peer's")
 bars = axes.barh([name.replace("`", "") for name in names], list(map(float, ratios)))
-axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
+axes.bar_label(bars, fmt="%.2f", padding=3)
 axes.margins(x=0.1, y=0.01)
 figure.savefig(sys.argv[2], dpi=100)

@@ -110,7 +110,7 @@ def train(
     ranks = Ranks()
     saved = folder.saved()
     settings = Settings(
-        **dict(options, skip_uniform=options.skip_uniform_on or options.skip_uniform),
+        **dict(options),
         store=store or out / "weights",
         stages=stages,
         seeded_draws=not redis and config.engine != "sglang",  # SGLang takes no seed by default

@@ -17,11 +17,6 @@ class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
     seeded_draws: bool  # whether each job gets a sampling seed
     served_dtype: torch.dtype | None  # the dtype in which weights are published
     identity: RunIdentity
-    skip_uniform: bool | str = False  # type: ignore[assignment]
-
-    @property
-    def save_rollouts(self) -> bool:
-        return self.rollouts
 
     def seed_for(self, number: int) -> int | None:
         """Return the sampling seed of the prompt with this number, or None if sampling is not seeded."""
