@@ -63,10 +63,10 @@ _SAMPLE_FIELDS = {
 }
 
 
-def check_keywords(options: Mapping[str, object], kind: type[JobOptions]) -> None:
-    """Raise `TypeError` for a keyword that `kind` lacks, as a function that named each of them would."""
-    if not kind.__optional_keys__.issuperset(options):
-        raise TypeError(f"unexpected keyword argument {min(options.keys() - kind.__optional_keys__)!r}")
+def check_keywords(options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Raise `TypeError` for a keyword that is not `known`, as a function that named each of them would."""
+    if not known.issuperset(options):
+        raise TypeError(f"unexpected keyword argument {min(options.keys() - known)!r}")
 
 
 def make_job(

@@ -132,7 +132,7 @@ class Pipeline:
         that one is full, slow or gone. It changes no result. With `allow_final_assistant`, a chat may end
         with the assistant's message, and then gets another turn.
         """
-        check_keywords(options, GenerateOptions)
+        check_keywords(options, GenerateOptions.__optional_keys__)
         encoded = await self._encode(prompt, sampling, stages, options, allow_final_assistant)
         return await self._wait_for(encoded._replace(affinity=affinity_of(session)), timeout)
 
@@ -232,7 +232,7 @@ class Pipeline:
             options: See `JobOptions`. An `id` that the run already knows is not run again, and with another
                 prompt it raises `InvalidRequest`.
         """
-        check_keywords(options, JobOptions)
+        check_keywords(options, JobOptions.__optional_keys__)
         encoded = await self._encode(prompt, sampling, stages, options)
         await self._streamed.submit(encoded)
         return encoded.id
