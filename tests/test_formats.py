@@ -3,27 +3,78 @@
 import hashlib
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
+import httpx
+import msgpack
+import pyarrow.parquet
 import pytest
 import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from pipeline import Pipeline
+from pipeline.cli import main
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
-from tests.support.processes import Server, rollstream
+from pipeline.viewer.app import create
+from pipeline.viewer.sources.live import LiveSource
+from pipeline.viewer.sources.output import OutputSource
+from pipeline.viewer.sources.training import TrainingSource
+from tests.support.processes import Server, rollstream, until
 from tests.support.serving import serving, stub_tokens, stubs
 from workers.engine.stub import StubEngine
+from workers.episodes.runner import EpisodeOptions
+from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
 from workers.weights import store
 
 FIXTURES = Path(__file__).parent / "fixtures"
+SECOND = FIXTURES / "860be24"  # what the second release wrote
 
 
 @pytest.fixture
 def copied(tmp_path):
-    return shutil.copytree(FIXTURES, tmp_path / "fixtures")
+    return shutil.copytree(FIXTURES, tmp_path / "fixtures", symlinks=True)
+
+
+@pytest.fixture
+def second_redis(program, tmp_path):
+    """A Redis whose workers, trainer and gateway were killed at version 0. The ids say where each job was.
+
+    The expiry of its ledgers, its committed ids and its history is removed.
+    """
+    shutil.copy(SECOND / "redis.rdb", tmp_path / "dump.rdb")
+    with Server(program, tmp_path, "--appendonly", "no") as server:
+        yield server
+
+
+def rows_of(path):
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+async def viewed(source):
+    """Return the viewer's overview of a source, and the page of each group."""
+    transport = httpx.ASGITransport(create(source))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost:8800/api") as http:
+
+        async def get(route, **params):
+            return (await http.get(route, params=params)).raise_for_status().json()
+
+        while not (page := await get("groups"))["complete"]:
+            pass
+        assert page["notices"] == []
+        groups = {row["id"]: await get("group", key=row["key"], id=row["id"]) for row in page["rows"]}
+        return await get("overview"), groups
+
+
+def reported(*paths):
+    done = CliRunner().invoke(main.app, ["report", *map(str, paths), "--json"], catch_exceptions=False)
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 async def test_a_run_in_redis_goes_on_and_a_consumer_state_is_honoured(url, run):
@@ -100,6 +151,92 @@ async def test_a_redis_that_the_first_release_left_is_drained(program, tmp_path)
         assert all(sample.ref_logprobs == sample.logprobs for sample in group.samples)
 
 
+@pytest.mark.expect_log("is already known")
+async def test_a_redis_with_episodes_and_their_saved_turns_is_drained(second_redis):
+    """Of "begun", one episode had ended and the other had two of its three turns."""
+    url, run, engine = second_redis.url, "released", StubEngine()
+    engine.version = 1
+    episodes = partial(Episodes, f"{SECOND}/agent.py:solve", options=EpisodeOptions())
+    roles = Generate(engine), episodes, Reference(StubEngine()), Reference(StubEngine(), "big")
+    state = json.loads((SECOND / "consumer-state.json").read_text())
+    async with Pipeline(url, run, lease=1) as pipe, serving(url, run, *roles, lease=1):
+        results, groups = pipe.results(state=state, until_empty=True), {}
+        await pipe.submit("Hi", id="committed")
+        async for batch in results:
+            assert not batch.failures + batch.dropped
+            groups |= {group.id: group for group in batch.groups}
+            await batch.commit()
+    assert second_redis.client.keys("*:ledger:results") + second_redis.client.keys("*:saved:*") == []
+    for id, group in groups.items():
+        assert (group.meta, group.seed) == ({"name": id}, 7)
+        assert all(len(sample.ref_logprobs) == len(sample.token_ids) for sample in group.samples)
+
+    chat = groups.pop("chat")
+    assert bytes(chat.prompt_ids).endswith(b'"add"}}]\nbrief: true\nuser: Hi\nIt is')
+    assert len(chat.samples[0].scores["big"].top_token_ids[0]) == 2
+
+    def turns(sample):
+        """Each turn's policy version, and the result of the tool that it followed."""
+        tools = [message["content"] for message in sample.messages[2::2]]
+        return [span.version for span in sample.versions], tools
+
+    old, new = ([0, 0, 0], ["then", "then"]), ([1, 1, 1], ["now", "now"])
+    assert {id: list(map(turns, group.samples)) for id, group in groups.items()} == {
+        "finished": [old, old],
+        "begun": [old, ([0, 0, 1], ["then", "then"])],
+        "queued": [new, new],
+    }
+    assert all([sample.reward for sample in group.samples] == [0, 1] for group in groups.values())
+
+
+async def test_queued_jobs_of_a_turn_and_of_the_gateway_are_answered(second_redis):
+    async with Connection(second_redis.url, "released") as connection:
+
+        async def replies():
+            keys = await connection.redis.keys("*:reply:" + "?" * 32)
+            found = [fields for key in keys for _, fields in await connection.redis.xrange(key)]
+            return found if len(found) == 3 else None
+
+        async with serving(second_redis.url, "released", Generate(StubEngine()), lease=1):
+            outcomes = await until(replies)
+    assert [outcome[b"code"] for outcome in outcomes] == [b""] * 3
+    jobs = {job["id"]: job for job in (msgpack.unpackb(outcome[b"body"]) for outcome in outcomes)}
+    assert jobs["turn"]["turn"]["missed"]  # a new worker lacks the prefix that it left out
+    assert (len(jobs["scored"]["samples"]), "prompt_scores" in jobs["scored"]) == (2, True)
+    assert ("samples" in jobs["encoded"], "prompt_ids" in jobs["encoded"]) == (False, True)
+
+
+async def test_the_history_in_redis_is_viewed(second_redis):
+    async with Connection(second_redis.url, "released") as connection:
+        overview, groups = await viewed(LiveSource(connection))
+    assert groups.keys() == {"committed", "trained", "finished"}
+    assert [point["values"].get("reward") for point in overview["series"]["trainer"]][-1] == 0.5
+
+
+@pytest.mark.parametrize("name", ["episodes.jsonl", "episodes.parquet"])
+async def test_an_output_with_episodes_and_errors_is_viewed_and_reported(name):
+    _, groups = await viewed(OutputSource(SECOND / name))
+    assert [sample["reward"] for sample in groups["0"]["samples"]] == [0, 1]
+    assert "no luck" in json.dumps(groups["1"]) and "the prompt is empty" in json.dumps(groups["2"])
+    [report] = reported(SECOND / name)
+    assert (report["rows"], report["failed_by_code"]) == (3, {"invalid_request": 1, "agent_error": 1})
+    assert (report["samples"], report["rewards"], report["versions"]) == (4, {"index": 0.5}, {"0": 12})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["episodes.jsonl", "episodes.parquet"])
+def test_the_failed_episodes_of_an_output_are_retried(name, copied):
+    folder = copied / SECOND.name
+    flags = "--engine=stub", "--reference=stub", "--agent=agent.py:solve", "--max-tokens=2", "--seed=1"
+    done = rollstream(
+        "run", "episodes-input.jsonl", "-o", name, "-n", 2, *flags, "--retry-failed", cwd=folder
+    )
+    assert "3 rows (1 failed" in done.stderr, done.stderr
+    before, after = ({row["id"]: row for row in rows_of(one / name)} for one in (SECOND, folder))
+    assert after["0"] == before["0"]
+    assert [sample["reward"] for sample in after["1"]["samples"]] == [0, 1]
+
+
 def test_an_output_file_is_continued(copied):
     before = (copied / "output-1.jsonl").read_bytes()
     command = "run", "prompts.jsonl", "-o", "output-1.jsonl", "--engine=stub", "--max-tokens=2"
@@ -125,3 +262,32 @@ def test_a_training_checkpoint_resumes(copied):
     assert done.returncode == 0, done.stderr
     lines = map(json.loads, (copied / "train-1" / "metrics.jsonl").read_text().splitlines())
     assert [line["trained"] for line in lines] == [[0], [1]]
+
+
+async def test_a_training_folder_is_viewed_and_reported():
+    folder = SECOND / "train"
+    overview, groups = await viewed(TrainingSource(folder))
+    assert [len(group["samples"]) for group in groups.values()] == [2, 2, 2]  # one trained, two held out
+    assert [len(overview["series"][name]) for name in ("training", "held-out")] == [1, 2]
+    [trained] = reported(folder / "rollouts/step-1.jsonl")
+    before, after = reported(folder / "eval/step-0.jsonl", folder / "eval/step-1.jsonl")
+    assert [one["versions"] for one in (trained, before, after)] == [{"1": 4}, {"1": 8}, {"2": 8}]
+    assert after["difference"]["shared_ids"] == 2
+
+
+@pytest.mark.slow
+def test_a_training_folder_with_rollouts_and_evaluations_resumes(copied):
+    folder = copied / SECOND.name / "train"
+    shutil.copytree(folder / "step-1", copied / "model")
+    flags = "--model=model", "--reward=exact_match", "--beta=0", "--groups=1", "-n", 2, "--max-tokens=2"
+    done = rollstream(
+        "train", "prompts.jsonl", *flags, "--eval=prompts.jsonl", "--steps=2", "--out", folder, cwd=copied
+    )
+    assert done.returncode == 0, done.stderr
+    for name in ("metrics.jsonl", "eval_metrics.jsonl", "rollouts/step-1.jsonl", "eval/step-1.jsonl"):
+        before = rows_of(SECOND / "train" / name)
+        assert rows_of(folder / name)[: len(before)] == before
+    assert [line["trained"] for line in rows_of(folder / "metrics.jsonl")] == [[0], [1]]
+    assert [line["step"] for line in rows_of(folder / "eval_metrics.jsonl")] == [0, 1, 2]
+    assert len(rows_of(folder / "rollouts/step-2.jsonl")) == 1
+    assert load_file(folder / "checkpoint/optimizer.state")["0.step"] == 2
