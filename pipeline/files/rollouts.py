@@ -60,9 +60,8 @@ class Rollouts:
     def _rollout(self, id: str, where: str, fields: Fields) -> Rollout:
         row = upgrade({**fields, "id": id}, self.fallback)
         outcome = outcome_of(row)
-        return Rollout(
-            id, where, outcome, row["sampling"], outcome if isinstance(outcome, Group) else job_of(row)
-        )
+        job = outcome if isinstance(outcome, Group) else job_of(row)
+        return Rollout(id, where, outcome, known_sampling=row["sampling"], job=job)
 
     def _refuse_contradiction(self, flags: Mapping[str, Any]) -> None:
         for row in self:

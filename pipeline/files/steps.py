@@ -74,8 +74,8 @@ def read_metrics(path: Path) -> tuple[list[StepMetrics], list[int]]:
     with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
             try:
-                lines.append(StepMetrics.model_validate_json(line))
-            except ValueError:
+                lines.append(StepMetrics.model_validate(json.loads(line)))
+            except (ValueError, RecursionError):
                 if line.endswith("\n") and line.strip():
                     damaged.append(number)
     return lines, damaged

@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from pydantic import BaseModel
@@ -114,11 +115,11 @@ class Folder:
         numbers = [line.step for line in lines]
         if lines[-1].reward is None and lines[-1].teacher_kl:
             for name in lines[-1].teacher_kl:
-                kls = [line.teacher_kl.get(name) for line in lines]
+                kls = np.array([line.teacher_kl.get(name) for line in lines], float)
                 axes.plot(numbers, kls, marker=".", label=name)
             axes.set_ylabel("KL to the teacher")
             axes.legend()
         else:
-            axes.plot(numbers, [line.reward for line in lines], marker=".")
+            axes.plot(numbers, np.array([line.reward for line in lines], float), marker=".")
         axes.grid(alpha=0.3)
         figure.savefig(self.path / "reward.png", dpi=120)

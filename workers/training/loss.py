@@ -60,7 +60,7 @@ def accumulate_gradient(
             continue
         token_ids = batch.input_ids[rows][mask]
         teachers = {name: one.select(rows, mask) for name, one in scores.items()}
-        # One pass gives the logprobs of the drawn tokens, and of each teacher's top tokens.
+        # One pass gives the logprobs of the sampled tokens, and of each teacher's top tokens.
         no_ids = token_ids.new_empty(len(token_ids), 0)
         columns = [token_ids[:, None]]
         columns += [no_ids if one.top_token_ids is None else one.top_token_ids for one in teachers.values()]
@@ -74,8 +74,8 @@ def accumulate_gradient(
                 checkpoint_layers=longest > micro_batch_tokens,
                 token_ids=torch.cat(columns, 1),
             )
-        drawn, *tops = all_logprobs.split([ids.shape[1] for ids in columns], 1)
-        logprobs, old_logprobs = drawn[:, 0], batch.old_logprobs[rows][mask]
+        sampled, *tops = all_logprobs.split([ids.shape[1] for ids in columns], 1)
+        logprobs, old_logprobs = sampled[:, 0], batch.old_logprobs[rows][mask]
 
         log_ratio = logprobs - old_logprobs
         surrogate = _clipped_surrogate(log_ratio, advantages[rows][mask])
