@@ -121,10 +121,6 @@ class ModelRunner(ModelThread):
 
         return QueuedStep(self.thread.submit(execute), launched)
 
-    async def update_weights(self, weights: dict[str, Tensor]) -> None:
-        """Copy new weights into the model, on its thread."""
-        await self.call(self.model.update_weights, weights)
-
     def report(self) -> WorkerInfo:
         """Describe the model and its hardware."""
         model = self.model

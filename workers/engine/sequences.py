@@ -1,4 +1,4 @@
-"""The native engine's two kinds of sequence: one draws its tokens, and the other scores given ones."""
+"""The local engines' two kinds of sequence: one samples its tokens, and the other scores given ones."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -34,18 +34,18 @@ class EngineSequence(Sequence, ABC):
 
     @property
     def decoding(self) -> bool:
-        """Whether it draws tokens, and has the keys and values of all but its last."""
+        """Whether it samples tokens, and has the keys and values of all but its last."""
         return False
 
     @property
-    def draws_after_next(self) -> bool:
+    def samples_after_next(self) -> bool:
         """Whether it is decoding, and its length limit lets it go on after the next token."""
         return False
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class GeneratingSequence(EngineSequence):
-    """Draws tokens until its stop checker ends it."""
+    """Samples tokens until its stop checker ends it."""
 
     completion: list[int]
     rng_key: int
@@ -66,7 +66,7 @@ class GeneratingSequence(EngineSequence):
         return self.num_computed == self.next_output
 
     @property
-    def draws_after_next(self) -> bool:
+    def samples_after_next(self) -> bool:
         return self.num_computed == self.next_output and len(self.completion) + 1 < self.stop.max_tokens
 
 

@@ -1,28 +1,21 @@
 """The transformers engine: the model's own forward pass and cache, for what the native engine refuses.
 
-Running sequences take turns, one to a step, so no padding or packing can change a logprob. The event loop
-owns all state, and only the model runs on its thread.
+Running sequences take turns, one to a step, so no padding or packing can change a logprob.
+After running out of memory it runs fewer at once, so its step size counts sequences.
 """
 
-import asyncio
 import logging
-import math
-import time
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from typing import Any
 
-from pipeline.protocol.errors import CacheTooSmall, ModelRefused, NonFinite, PipelineError
+from pipeline.protocol.errors import CacheTooSmall, ModelRefused, PipelineError
 from pipeline.protocol.status import WorkerInfo
 from workers.engine import sampler
 from workers.engine.local import LocalEngine
 from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
-from workers.engine.protocol import TokenOutput
 from workers.engine.sampling import SampledToken
 from workers.engine.sequences import EngineSequence
-from workers.engine.swap_clock import SwapClock
-from workers.engine.token_stream import TokenStream
 from workers.model import architecture
 from workers.model.backends.hardware import hardware_of
 from workers.model.backends.plain_sampler import sample_logits
@@ -30,7 +23,6 @@ from workers.model.devices import dtype_name
 from workers.model.sampling_batch import SampleRequest, SamplingBatch
 from workers.model.transformers_check import CacheSupport, check_model
 from workers.model.transformers_model import TransformersModel
-from workers.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +30,10 @@ _DEFAULT_MAX_SEQUENCES = 8  # more would add caches, and no speed
 _MAX_SCORED_TOKENS = 512  # in one step: the model's own pass returns all their logits at once
 
 
-class TransformersEngine(LocalEngine):
-    """Generates and scores with any causal model that transformers loads. It is a `Scorer`."""
+class TransformersEngine(LocalEngine[EngineSequence]):
+    """Generates and scores with any causal model that transformers loads."""
+
+    model: TransformersModel
 
     def __init__(
         self,
@@ -52,78 +46,26 @@ class TransformersEngine(LocalEngine):
         threads: int | None = None,
         stall_timeout: float | None = None,
     ) -> None:
-        self._thread = ModelThread(threads, stall_timeout)
-        self.model, self._cache_support = self._thread.thread.submit(_load, name, device, dtype).result()
-        self.tokenizer = Tokenizer(name)
+        thread = ModelThread(threads, stall_timeout)
+        model, self._cache_support = thread.thread.submit(_load, name, device, dtype).result()
+        info = _describe(model, self._cache_support)
+        super().__init__(model, thread, info, max_sequences or _DEFAULT_MAX_SEQUENCES)
         self.tokenizer.max_model_len = self.model.max_model_len
-        self.skeleton = self.model.module
-        self.version = 0
-        self._info = _describe(self.model, self._cache_support) | WorkerInfo(
-            tokenizer=self.tokenizer.fingerprint
-        )
-        if self._info.slow_path:
-            log.warning("%s: %s", name, self._info.slow_path)
+        if info.slow_path:
+            log.warning("%s: %s", name, info.slow_path)
         self._hardware = hardware_of(self.model.device)
         self._step_tokens = step_tokens or self._hardware.step_tokens
-        self._max_sequences = max_sequences or _DEFAULT_MAX_SEQUENCES
-        self._max_running = self._max_sequences  # lower once memory has run out, until the engine is idle
-        self._waiting: deque[EngineSequence] = deque()
+        self._waiting = deque()
         self._running: dict[EngineSequence, Any] = {}  # each with its cache, in the order of their turns
-        self._has_work = asyncio.Event()
-        self._step_lock = asyncio.Lock()  # weights change only between two steps
-        self._tokens = 0
-        self._swap_clock = SwapClock()
-
-    async def swap(self, weights: dict[str, Any], changed: set[str], version: int) -> asyncio.Event:
-        """Load new weights between two steps. Returns an event that is set when the next swap is due.
-
-        Running sequences recompute their caches, so that each logprob is exactly that of its version.
-        """
-        async with self._step_lock:
-            paused_at = time.monotonic()
-            await self._thread.call(self.model.update_weights, {name: weights[name] for name in changed})
-            recomputing = list(self._running) if changed else []
-            for sequence in recomputing:
-                self._running[sequence] = None
-                sequence.num_computed = 0
-            self.version = version
-            return self._swap_clock.swapped(paused_at, recomputing)
 
     def free_slots(self, *, cached: bool = False) -> int:
         """Return 1 if another request would start in the next step, and else 0."""
-        return int(len(self._running) + len(self._waiting) < self._max_running)
+        return int(len(self._running) + len(self._waiting) < self._step_size.limit)
 
-    def report(self) -> WorkerInfo:
-        """Describe the model and the load, for `status`."""
-        return self._info | WorkerInfo(
-            version=self.version, tokens=self._tokens, swap_seconds=self._swap_clock.pause_seconds
-        )
-
-    async def run(self) -> None:
-        """Run steps for ever, and sleep while there is no work."""
-        while True:
-            self._has_work.clear()
-            async with self._step_lock:
-                while self._waiting and len(self._running) < self._max_running:
-                    self._running[self._waiting.popleft()] = None
-                if self._running:
-                    await self._step(next(iter(self._running)))
-            if not self._running and not self._waiting:
-                self._max_running = self._max_sequences
-                await self._has_work.wait()
-
-    async def _serve(
-        self, sequences: Sequence[EngineSequence], stream: TokenStream
-    ) -> AsyncGenerator[list[TokenOutput], None]:
-        self._waiting.extend(sequences)
-        self._has_work.set()
-        try:
-            with self._swap_clock.serving(sequences):
-                while not stream.exhausted:
-                    yield await stream.get()
-        finally:
-            for sequence in sequences:
-                self._remove(sequence)
+    def _schedule(self) -> EngineSequence | None:
+        while self._waiting and len(self._running) < self._step_size.limit:
+            self._running[self._waiting.popleft()] = None
+        return next(iter(self._running), None)
 
     async def _step(self, sequence: EngineSequence) -> None:
         """Run a sequence's next tokens, and put it last in line."""
@@ -143,7 +85,7 @@ class TransformersEngine(LocalEngine):
         del self._running[sequence]
         self._running[sequence] = cache
         sequence.num_computed = 0 if cache is None else end
-        self._record(sequence, tokens)
+        self._record([sequence] * len(tokens), tokens)
 
     def _execute(
         self, cache: Any, token_ids: list[int], requests: list[SampleRequest]
@@ -164,20 +106,6 @@ class TransformersEngine(LocalEngine):
             )
             return tokens, cache
 
-    def _record(self, sequence: EngineSequence, tokens: list[SampledToken]) -> None:
-        """Add a step's tokens to their sequence and to its request's stream."""
-        for sampled in tokens:
-            if not math.isfinite(sampled.logprob):
-                self._fail(sequence, NonFinite(f"the logits of {self.model.name} held NaN or infinity"))
-                return
-            self._tokens += 1
-            finish_reason = sequence.advance(sampled.token)
-            sequence.stream.put(TokenOutput(sequence.sample_index, sampled, self.version, finish_reason))
-            if finish_reason:
-                self._remove(sequence)
-        if tokens:
-            self._swap_clock.resumed([sequence])
-
     def _free_memory(self, sequence: EngineSequence) -> None:
         """Preempt a sequence whose step ran out of memory, and run fewer at once. Alone, it fails."""
         if sequence not in self._running:
@@ -186,17 +114,18 @@ class TransformersEngine(LocalEngine):
             problem = f"the worker ran out of memory on a sequence of {len(sequence.token_ids)} tokens"
             self._fail(sequence, CacheTooSmall(problem))
             return
+        self._step_size.step_failed(len(self._running))
         self._remove(sequence)
         self._waiting.appendleft(sequence)
-        self._max_running = len(self._running)
         self._swap_clock.resumed([sequence])
 
-    def _fail(self, sequence: EngineSequence, error: PipelineError) -> None:
-        self._remove(sequence)
-        sequence.stream.fail(error)
+    def _expire_cache(self) -> list[EngineSequence]:
+        for sequence in self._running:
+            self._running[sequence] = None
+            sequence.num_computed = 0
+        return list(self._running)
 
     def _remove(self, sequence: EngineSequence) -> None:
-        """Drop a sequence and its cache."""
         sequence.num_computed = 0
         if sequence in self._running:
             del self._running[sequence]

@@ -16,7 +16,7 @@ from tests.support.models import build, ids, oracle
 from tests.support.processes import until
 from tests.support.serving import running
 from workers.cli.build import build_role, check_config
-from workers.engine import native, swap_clock
+from workers.engine import local, swap_clock
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.swap_clock import SwapClock
@@ -60,7 +60,7 @@ async def test_the_pause_includes_recomputing_the_cache(tiny, monkeypatch):
     async with engine_for(tiny(), step_tokens=64) as engine:
         computed, forward = [], engine.model.forward
         monkeypatch.setattr(engine.model, "forward", lambda b, x: computed.append(len(x)) or forward(b, x))
-        for module in native, swap_clock:
+        for module in local, swap_clock:
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: sum(computed)))
         swapping = swap_when(engine, lambda: engine.report().tokens >= 8 * 3, updated())
         job = asyncio.create_task(generate(engine, ids(300), n=8, max_tokens=200))

@@ -170,6 +170,23 @@ async def test_a_fault_in_one_sequence_fails_only_its_job(tiny):
     assert good.token_ids == alone.token_ids
 
 
+@pytest.mark.expect_log("out of memory")
+async def test_after_running_out_of_memory_it_runs_fewer_sequences_and_then_all_again(tiny):
+    running_at_once = []
+
+    def fails_once(*_):
+        running_at_once.append(len(engine._running))
+        if len(running_at_once) == 1:
+            raise MemoryError
+
+    async with served(tiny("bloom"), max_sequences=2) as engine:
+        expected = await generate(engine, [5, 6], n=2)
+        engine.skeleton.register_forward_pre_hook(fails_once)
+        samples = await generate(engine, [5, 6], n=2)
+    assert running_at_once[:6] == [2, 1, 1, 1, 1, 2]
+    assert [sample.token_ids for sample in samples] == [sample.token_ids for sample in expected]
+
+
 async def test_the_watchdog_ends_a_hung_step(tiny):
     engine = TransformersEngine(tiny("bloom"), "cpu", stall_timeout=0.05)
     engine.skeleton.register_forward_pre_hook(lambda *_: time.sleep(0.5))
