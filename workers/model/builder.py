@@ -41,7 +41,7 @@ def build_model(
     decoder = Decoder(config, layer_range, devices, choose_dtype(dtype, devices[0]))
     try:
         with torch.inference_mode():
-            head = Head(decoder) if decoder.has_head else None
+            head = _build_head(decoder) if decoder.has_head else None
             check = LoadCheck(decoder, head)
             decoder.use_our_caches()
             backend = choose_backend(decoder, check, plain=plain, deterministic=deterministic)
@@ -57,6 +57,12 @@ def build_model(
     # A cache that leaves no memory for a step fails now, not under load.
     model.forward(ForwardBatch([Chunk([0], 0, 1)], backend.block_size), decoder.dummy_inputs([0]))
     return model
+
+
+def _build_head(decoder: Decoder) -> Head:
+    """Build the head, while the model still has its own attention: a pass shows its type of output."""
+    output = decoder.call_base_model(decoder.dummy_inputs([0]))
+    return Head(decoder.module, type(output), decoder.dtype)
 
 
 def _layer_range(config: Any, layers: slice) -> range:

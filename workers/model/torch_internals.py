@@ -15,18 +15,6 @@ _WRAPPER_NAMES = re.compile(
 _DATA_PARALLEL_NAMES = re.compile(r"^(module\.)+")
 
 
-def copy_with_children(module: nn.Module, children: dict[str, nn.Module | None]) -> nn.Module:
-    """Make a shallow copy of a module that has other children."""
-    copied = copy.copy(module)
-    copied._modules = children
-    return copied
-
-
-def share_children(source: nn.Module, target: nn.Module) -> None:
-    """Give `target` the very children of `source`, under all their names."""
-    target._modules = source._modules
-
-
 def has_child(module: nn.Module, name: str) -> bool:
     """Whether the module itself has this child. `hasattr` would also find what a wrapper passes through."""
     return name in module._modules

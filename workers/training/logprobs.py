@@ -1,18 +1,18 @@
 """The trainer's forward pass: logprobs with a gradient, without ever holding a whole sequence's logits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from workers.model import architecture, loading
 from workers.model.backends.plain_sampler import MIN_LOGPROB
+from workers.model.head import Head, replace_forward
 
 LOGITS_CHUNK_TOKENS = 512  # with a vocabulary of 150,000, their logits take 0.3 GB in float32
 
@@ -47,17 +47,15 @@ def completion_logprobs(
             for layer in base_model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     forward = partial(checkpoint, layer.forward, use_reentrant=False)
-                    stack.enter_context(_replace_forward(layer, forward))
+                    stack.enter_context(replace_forward(layer, forward))
         # Right padding needs no mask. Packing or left padding would leak into a hybrid's recurrent state.
         output = base_model(input_ids=input_ids, use_cache=False)
-    output_type = type(output)
+    head = Head(model, type(output), model.dtype)
 
     def chunk_logprobs(hidden: Tensor, token_ids: Tensor) -> Tensor:
-        # The model's own code turns hidden states into logits, since it may scale or cap them.
-        with _replace_forward(base_model, lambda *_, **__: output_type(last_hidden_state=hidden[None])):
-            logits = model(input_ids=input_ids.new_zeros(1, len(hidden)), use_cache=False).logits[0]
+        logits = head(hidden)
         last_id = logits.shape[1] - 1  # a teacher's embedding may be padded beyond it
-        logprobs = (logits.float() / temperature).log_softmax(-1).gather(1, token_ids.clamp(max=last_id))
+        logprobs = (logits / temperature).log_softmax(-1).gather(1, token_ids.clamp(max=last_id))
         return logprobs.masked_fill(token_ids > last_id, MIN_LOGPROB)
 
     hidden = output.last_hidden_state[:, :-1][completion_mask[:, 1:]]  # position t predicts token t + 1
@@ -65,13 +63,3 @@ def completion_logprobs(
     chunks = zip(hidden.split(LOGITS_CHUNK_TOKENS), columns.split(LOGITS_CHUNK_TOKENS), strict=True)
     logprobs = torch.cat([checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in chunks])
     return logprobs[:, 0] if token_ids is None else logprobs
-
-
-@contextmanager
-def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Make `module` run `forward` in place of its class's, inside the block."""
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
