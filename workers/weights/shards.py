@@ -15,11 +15,11 @@ from pipeline.protocol.errors import BadWeights
 from workers.weights.watchdog import Progress
 
 BLOCK_BYTES = 8 << 20
-_SHARD_BYTES = 256 << 20
+_SHARD_BYTES = 64 << 20  # several transfers run at once, and each copies its shard
 
 
 def split(entries: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Group entries into shards of about 256 MiB."""
+    """Group entries into shards of up to 64 MiB. A larger tensor is a shard of its own."""
     shard: dict[str, Tensor] = {}
     size = 0
     for key, tensor in entries.items():
