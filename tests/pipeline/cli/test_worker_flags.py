@@ -108,9 +108,14 @@ TRAIN = "--model m --steps 1 --out o"
         (train.app, f"{TRAIN} --teacher-weight 2", "--teacher-weight would have no"),
         (train.app, f"{TRAIN} --system Hi", "--system would have no"),
         (train.app, f"{TRAIN} --prompt-column q", "--prompt-column would have no"),
+        (main.app, "up --reward a@x", "the weight after @"),
+        (worker.app, "reward --reward a@x", "the weight after @"),
+        (train.app, f"{TRAIN} --redis URL --reward a@x", "the weight after @"),
+        (main.app, "run in -o out --model m --top-p 0", "top_p"),
+        (main.app, "run in -o out --model m --stop=", "stop.0: String should have at least 1"),
     ],
 )
-def test_a_flag_that_would_be_dropped_is_refused_by_name(app, command, words):
+def test_a_flag_that_is_bad_or_would_be_dropped_is_refused_by_name(app, command, words):
     with pytest.raises(InvalidRequest, match=words):
         CliRunner().invoke(app, command, catch_exceptions=False)
 
@@ -159,21 +164,6 @@ def test_each_field_of_a_model_is_a_flag_and_only_given_ones_are_set():
     assert [CliRunner().invoke(app, line).exit_code for line in lines] == [0, 0, 2, 2]
     given = [drink.model_dump(exclude_unset=True) for drink in orders]
     assert given == [{"n": 2, "iced": True}, {"n": 1, "spoons_of_sugar": 3}]
-
-
-@pytest.mark.parametrize(
-    ("app", "command", "words"),
-    [
-        (main.app, "up --reward a@x", "the weight after @"),
-        (worker.app, "reward --reward a@x", "the weight after @"),
-        (train.app, f"{TRAIN} --redis URL --reward a@x", "the weight after @"),
-        (main.app, "run in -o out --model m --top-p 0", "top_p"),
-        (main.app, "run in -o out --model m --stop=", "stop.0: String should have at least 1"),
-    ],
-)
-def test_a_bad_value_is_refused_before_anything_starts(app, command, words):
-    with pytest.raises(InvalidRequest, match=words):
-        CliRunner().invoke(app, command, catch_exceptions=False)
 
 
 def test_help_lists_each_flag_once_under_a_heading():
