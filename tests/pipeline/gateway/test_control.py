@@ -162,3 +162,10 @@ async def test_after_an_update_tokens_come_from_the_new_weights(real_url, run, t
     assert [span["version"] for span in choice["versions"]] == [1]
     logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
     assert logprobs == pytest.approx(oracle(step, ids(5), choice["token_ids"]), abs=1e-3)
+
+
+async def test_a_head_request_or_a_web_page_cannot_take_a_batch(fake_url, run):
+    async with gateway(fake_url, run) as (http, _):
+        assert (await http.head("/get")).status_code == 405
+        assert (await http.get("/get", headers={"Origin": "http://page.invalid"})).status_code == 403
+        assert (await http.get("/get")).content == b"empty"
