@@ -75,7 +75,7 @@ def train(
 
     stages = _stages(config, beta=options.beta, teachers=teachers)
     max_tokens = options.max_tokens or (sampling.max_tokens if file else 16)
-    sampling = Sampling(**dict(sampling) | {"n": options.n, "max_tokens": max_tokens})
+    sampling = Sampling(n=options.n, max_tokens=max_tokens, **sampling.model_dump(exclude_unset=True))
     prompts.chat |= bool(config.agent)
     if file:
         rows = prompts.rows(file, sampling)
