@@ -17,7 +17,7 @@ from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.model_thread import ModelThread
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, as_input
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput
 from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import SampledToken, rng_keys
 from workers.engine.sequences import EngineSequence, GeneratingSequence, ScoringSequence
@@ -85,7 +85,6 @@ class LocalEngine(ABC, Generic[ScheduledT]):
         self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
     ) -> list[Sample]:
         """Return each completion with its logprobs."""
-        prompt = as_input(prompt)
         fork = len(prompt.token_ids) - 1
         stream = TokenStream(sum(map(bool, completions)))
         sequences = [
@@ -111,7 +110,6 @@ class LocalEngine(ABC, Generic[ScheduledT]):
 
     async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
-        prompt = as_input(prompt)
         first, *rest = prompt.token_ids
         [scores] = await self.score(ModelInput([first]), [rest], Sampling(top_logprobs=top_logprobs))
         return scores

@@ -40,20 +40,6 @@ class EngineRequest:
     streaming: bool = False  # someone reads the tokens as they come
     seed_is_random: bool = False  # nobody chose the seed, so an engine that takes none may ignore it
 
-    @property
-    def prompt_ids(self) -> list[int]:
-        return self.prompt.token_ids
-
-
-def GenerateRequest(prompt_ids: list[int], **fields: Any) -> EngineRequest:
-    """Build an `EngineRequest` from bare ids, until the roles pass a `ModelInput`."""
-    return EngineRequest(ModelInput(prompt_ids), **fields)
-
-
-def as_input(prompt: ModelInput | list[int]) -> ModelInput:
-    """Accept bare ids, until the roles pass a `ModelInput`."""
-    return prompt if isinstance(prompt, ModelInput) else ModelInput(prompt)
-
 
 class TokenOutput(NamedTuple):
     """One new token of one sample."""

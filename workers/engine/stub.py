@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions
 from pipeline.protocol.samples import Chat, Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, as_input
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput
 from workers.engine.samples import SampleWriter, new_sample
 from workers.engine.sampling import SampledToken, rng_keys
 from workers.engine.stop import StopChecker
@@ -148,7 +148,6 @@ class StubEngine:
 
     async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         scores = SampleWriter(new_sample(Sampling(top_logprobs=top_logprobs)))
-        prompt = as_input(prompt)
         for token in prompt.token_ids[1:]:
             scores.append(_sampled(token, top_logprobs), self.version)
         return scores.sample

@@ -29,7 +29,7 @@ from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import scratch_folder
 from pipeline.runtime.tasks import all_of, cancel, first_of
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, as_input
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput
 from workers.engine.remote import checkpoint
 from workers.engine.remote.dialect import RouteRefused
 from workers.engine.remote.server import Server
@@ -117,7 +117,6 @@ class RemoteEngine:
     async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
         scores = SampleWriter(new_sample(Sampling(top_logprobs=top_logprobs)))
-        prompt = as_input(prompt)
         async with self._request():
             if len(prompt.token_ids) > 1:
                 tokens = await self._server.dialect.score(prompt.token_ids, top_logprobs)
