@@ -196,7 +196,7 @@ async def test_a_parquet_output_is_followed_to_its_end(tmp_path):
         (b'{"id": "1", "prompt": "Hello"}\n', "line 1: it is not an output row"),
         (b"prompt,answer\nHello,1\n", "it is not an output row"),
         (b"PAR1\x15 and no more", "cannot read"),
-        (bytes(range(255, -1, -1)) * 20, "cannot read"),
+        (b"\x89PNG" + bytes(range(256)) * 20, "cannot read"),
         (bytes(range(256)) * 20, "line 1: it has bytes that are not text"),  # it starts as UTF-16 does
         (None, "No such file"),
     ],
