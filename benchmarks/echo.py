@@ -7,6 +7,7 @@ import sys
 from redis.asyncio import Redis
 
 from pipeline import Group
+from pipeline.launch.config import WorkerConfig
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
@@ -38,8 +39,8 @@ async def main(url, run):
     """Serve `run`, the same without a history as the run `RUN-plain`, and the bare streams."""
     workers = []
     for stage in ("generate", "reference"):
-        workers.append(Worker(Connection(url, run), Echo(stage)))
-        workers.append(Worker(Connection(url, f"{run}-plain"), Echo(stage), history_mib=0))
+        workers.append(Worker(Connection(url, run), Echo(stage), WorkerConfig()))
+        workers.append(Worker(Connection(url, f"{run}-plain"), Echo(stage), WorkerConfig(history_mib=0)))
     await asyncio.gather(*(worker.run() for worker in workers), bare(Redis.from_url(url, protocol=2)))
 
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from benchmarks import episode_agent
 from benchmarks.harness import MODEL, RUN, Line
 from pipeline import Pipeline, Sampling
+from pipeline.launch.config import WorkerConfig
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.protocol.codec import encode
 from pipeline.protocol.status import WorkerInfo
@@ -24,7 +25,6 @@ from pipeline.streams.status import read_snapshot
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.stub import StubEngine
-from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 from workers.text import template_process
@@ -79,7 +79,7 @@ class NoModel(StubEngine):
 async def serving(url, build_role):
     """Run a worker in this process, on a connection of its own."""
     async with Connection(url, RUN) as connection:
-        worker = Worker(connection, build_role(connection))
+        worker = Worker(connection, build_role(connection), WorkerConfig())
         task = asyncio.create_task(worker.run())
         try:
             yield
@@ -125,7 +125,7 @@ async def fleet(engines):
         url = await stack.enter_async_context(redis_or_private(None))
         for engine in engines:
             await stack.enter_async_context(serving(url, lambda _, engine=engine: Generate(engine)))
-        await stack.enter_async_context(serving(url, lambda own: Episodes(agent, own, EpisodeOptions())))
+        await stack.enter_async_context(serving(url, lambda own: Episodes(own, WorkerConfig(agent=agent))))
         connection = await stack.enter_async_context(Connection(url, RUN))
         pipe = await stack.enter_async_context(Pipeline(url, RUN))
         await wait_until_ready(connection, len(engines) + 1)

@@ -11,6 +11,7 @@ import sys
 from redis.asyncio import Redis
 
 from pipeline import Group, Sample, Sampling, Span
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.arrays import pack_floats, pack_ids
 from pipeline.protocol.codec import encode
 from pipeline.serving.role import Role
@@ -75,7 +76,7 @@ async def bare(redis, hop):
 
 
 async def main(url, run, stage):
-    worker = Worker(Connection(url, run), Filler(stage))
+    worker = Worker(Connection(url, run), Filler(stage), WorkerConfig())
     await asyncio.gather(worker.run(), bare(Redis.from_url(url, protocol=2), STAGES.index(stage)))
 
 

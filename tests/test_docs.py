@@ -14,13 +14,12 @@ import pytest
 from pipeline import Pipeline, Sampling
 from tests.support.models import build, oracle
 from tests.support.processes import until
-from tests.support.serving import Sharing, serving, state
+from tests.support.serving import Sharing, rewarder, serving, state
 from tests.test_surface import COMMANDS
 from tests.workers.weights.test_weights import perturb
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.roles.generate import Generate
-from workers.roles.reward import Reward
 from workers.roles.split import Split
 
 ROOT = Path(__file__).parents[1]
@@ -90,7 +89,7 @@ async def reader(tiny, server, tmp_path):
         lambda connection: Generate(engine, connection),
         Sharing(engine),
         Sharing(engine, "big"),
-        Reward("last_number"),
+        rewarder("last_number"),
         lambda connection: Split(back, connection),
     )
     async with serving(server.url, "default", *roles):

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from pipeline import Pipeline
 from pipeline.cli import main
+from pipeline.launch.config import WorkerConfig
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from pipeline.viewer.app import create
@@ -25,7 +26,6 @@ from pipeline.viewer.sources.training import TrainingSource
 from tests.support.processes import Server, rollstream, until
 from tests.support.serving import serving, stub_tokens, stubs
 from workers.engine.stub import StubEngine
-from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
@@ -156,7 +156,7 @@ async def test_a_redis_with_episodes_and_their_saved_turns_is_drained(second_red
     """Of "begun", one episode had ended and the other had two of its three turns."""
     url, run, engine = second_redis.url, "released", StubEngine()
     engine.version = 1
-    episodes = partial(Episodes, f"{SECOND}/agent.py:solve", options=EpisodeOptions())
+    episodes = partial(Episodes, config=WorkerConfig(agent=f"{SECOND}/agent.py:solve"))
     roles = Generate(engine), episodes, Reference(StubEngine()), Reference(StubEngine(), "big")
     state = json.loads((SECOND / "consumer-state.json").read_text())
     async with Pipeline(url, run, lease=1) as pipe, serving(url, run, *roles, lease=1):

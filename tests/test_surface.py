@@ -22,16 +22,15 @@ import workers
 from pipeline import BlockingPipeline, Executor, Pipeline, Sampling, Span
 from pipeline.cli import main
 from pipeline.gateway import app
-from tests.support.serving import serving, stubs
+from pipeline.launch.config import WorkerConfig
+from tests.support.serving import rewarder, serving, stubs
 from workers import Publisher, SplitClient, Tensors, TrlRollouts, to_tensors
 from workers.cli import check, publish, split, train, worker
 from workers.engine.model_runner import ModelRunner
 from workers.engine.stub import StubEngine
-from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-from workers.roles.reward import Reward
 from workers.roles.split import Split
 
 COMMANDS = {
@@ -220,7 +219,7 @@ async def test_a_job_takes_its_keywords_and_its_group_has_its_fields(send):
 async def test_scoring_grading_and_evaluating(pipe, fake_url, run):
     scores = await pipe.score(prompt="Hi", completions=[[7, 8]], name="big", temperature=0.5)
     assert scores == await pipe.score([72, 105], [[7, 8]]) == [[-2.0, -2.25]]
-    async with serving(fake_url, run, Reward("right=last_number", processes=1)):
+    async with serving(fake_url, run, rewarder("right=last_number", processes=1)):
         group = await pipe.generate("3 + 4?", completions=["7", "8"], meta={"answer": 7})
         stages = ["reward", "reference:big"]
         group = await pipe.rescore(group=group, stages=stages, score_top_logprobs=2, timeout=60)
@@ -288,7 +287,7 @@ async def test_an_agent_is_given_its_episode(fake_url, run, tmp_path):
         "    given = dict(index=e.index, seed=e.seed, max_turns=e.max_turns, tools=len(e.tools))\n"
         "    return e.meta | given | {'once': e.once(int, '11', base=2)}\n"
     )
-    episodes = partial(Episodes, f"{tmp_path}/reader.py:solve", options=EpisodeOptions())
+    episodes = partial(Episodes, config=WorkerConfig(agent=f"{tmp_path}/reader.py:solve"))
     async with Pipeline(fake_url, run) as pipe, serving(fake_url, run, episodes, *stubs()):
         options = {"stages": ["episode"], "tools": TOOLS, "meta": {"a": 2}}
         [sample] = (await pipe.generate(CHAT[:1], Sampling(max_tokens=3, seed=7), **options)).samples

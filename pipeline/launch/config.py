@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from pipeline.launch.reward_specs import parse_rewards
-from pipeline.protocol import limits
 from pipeline.protocol.stages import Stage
 
 RoleName = Literal["generate", "episode", "reference", "reward", "split"]
@@ -151,14 +150,14 @@ class WorkerConfig(BaseModel):
     reward_concurrency: Annotated[int | None, _reward(min=1)] = None
     """Groups graded at once. Default: 512 with an async reward."""
 
-    history_mib: Annotated[float, Option("History", min=0)] = limits.HISTORY_MIB
+    history_mib: Annotated[float, Option("History", min=0)] = 64
     """Redis's memory for the rollouts that `view` shows. 0 keeps none."""
 
     lease: Annotated[float | None, _timeout(min=0.2)] = None
     """Seconds until a dead worker's jobs move: 30, or 5 for split."""
     grace: Annotated[float, _timeout(min=0)] = 20
     """Seconds to finish jobs after SIGTERM."""
-    outage_timeout: Annotated[float, _timeout(roles=["reward", "episode"], min=0)] = limits.OUTAGE_SECONDS
+    outage_timeout: Annotated[float, _timeout(roles=["reward", "episode"], min=0)] = 600
     """Seconds that a job waits for a service."""
     session_timeout: Annotated[float, _timeout(roles=["split"], min=0.1)] = 300
     """Seconds until an idle session ends."""

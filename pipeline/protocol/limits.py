@@ -16,8 +16,6 @@ STOP_STRINGS = 64
 STOP_LENGTH = 256
 ID_LENGTH = 256
 MAX_FLOAT = 3e38  # of a reward or a logprob; a larger one would be infinite in float32
-HISTORY_MIB = 64  # by default, for a run's latest groups and its figures
-OUTAGE_SECONDS = 600.0  # by default, how long a job waits for a service
 REMEMBERED_IDS = 10_000  # committed ids that are kept to detect duplicates
 
 

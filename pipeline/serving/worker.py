@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Generic
 
-from pipeline.protocol import limits
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.codec import M
 from pipeline.protocol.errors import ModelRefused, RedisUnavailable
 from pipeline.protocol.stages import Stage
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 # A full worker polls its role, because slots can become free while no job ends.
 _MIN_POLL_SECONDS = 0.01
 _MAX_POLL_SECONDS = 0.25
+_MAX_ATTEMPTS = 5  # workers that may die on a job, or proven ones that may fail it
 _MAX_TAKE = 512  # jobs in one call
 _SHUTDOWN_TIMEOUT = 3.0
 _RATE_HEARTBEATS = 30  # over which the reported rates are averaged
@@ -50,25 +51,16 @@ _MUST_MATCH = {
 class Worker(Generic[M]):
     """Serves one role's stage until it is drained or stopped."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        role: Role[M],
-        lease: float = 30.0,
-        max_attempts: int = 5,
-        grace: float = 20.0,
-        history_mib: float = limits.HISTORY_MIB,
-        outage_timeout: float = limits.OUTAGE_SECONDS,
-    ) -> None:
-        """`lease` is how long it may be silent before its jobs move. `grace` is how long a drain may take."""
+    def __init__(self, connection: Connection, role: Role[M], config: WorkerConfig) -> None:
         self._connection = connection
         self._role = role
         self._stage = Stage.parse(role.stage)
-        self._grace = grace
+        lease = config.lease or (5 if self._stage.kind == "split" else 30)
+        self._grace = config.grace
         self._save_interval = lease / 6
-        self._queue = QueueConsumer(connection, f"stage:{self._stage}", lease, max_attempts)
-        self._health = Health(outage_timeout)
-        self._history = HistoryWriter(connection, int(history_mib * 2**20))
+        self._queue = QueueConsumer(connection, f"stage:{self._stage}", lease, _MAX_ATTEMPTS)
+        self._health = Health(config.outage_timeout)
+        self._history = HistoryWriter(connection, int(config.history_mib * 2**20))
         self._jobs = RunningJobs(self._queue, role, self._health, self._history)
         self._stragglers = StragglerWatch(self._queue, role, self._jobs, self._takes_jobs)
         self._draining = asyncio.Event()

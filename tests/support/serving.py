@@ -2,9 +2,11 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 
 from pipeline import Group, Sample
 from pipeline.client.status import run_status
+from pipeline.launch.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
@@ -14,8 +16,10 @@ from tests.support.processes import until
 from workers.engine import stub
 from workers.engine.sampling import rng_keys
 from workers.engine.stub import StubEngine
+from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
+from workers.roles.reward import Reward
 
 
 @asynccontextmanager
@@ -23,7 +27,8 @@ async def serving(url, run, *roles, **options):
     """Run a worker for each role. A role may also be a function that builds one from the connection."""
     async with Connection(url, run) as connection:
         workers = [
-            Worker(connection, role(connection) if callable(role) else role, **options) for role in roles
+            Worker(connection, role(connection) if callable(role) else role, WorkerConfig(**options))
+            for role in roles
         ]
         tasks = [asyncio.create_task(worker.run()) for worker in workers]
         try:
@@ -56,6 +61,17 @@ async def listening(url, run, **options):
             yield channel, messages, task
         finally:
             await cancel(task)
+
+
+def rewarder(reward, **options):
+    """Return a reward role. An option's name may leave out `reward_`."""
+    names = {name: name if name in WorkerConfig.model_fields else f"reward_{name}" for name in options}
+    return Reward(WorkerConfig(reward=reward, **{names[name]: value for name, value in options.items()}))
+
+
+def episodes(agent="tests.support.agents:by_name", **options):
+    """Return a function that builds an episode role from a connection."""
+    return partial(Episodes, config=WorkerConfig(agent=agent, **options))
 
 
 def stubs(step_seconds=0.0, **options):

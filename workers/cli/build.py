@@ -7,7 +7,7 @@ at once.
 import re
 from typing import TYPE_CHECKING, Any
 
-from pipeline.launch.config import MODEL_ROLES, REMOTE_ENGINES, REWARD_MODEL_OPTIONS, WorkerConfig
+from pipeline.launch.config import MODEL_ROLES, REMOTE_ENGINES, WorkerConfig
 from pipeline.launch.reward_specs import parse_rewards
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.stages import reference_stage
@@ -18,7 +18,7 @@ from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
 from workers.roles.reward import Reward
-from workers.text.response_templates import ResponseTemplate, read_response_template
+from workers.text.response_templates import read_response_template
 
 if TYPE_CHECKING:
     from workers.engine.model_runner import ModelRunner
@@ -55,18 +55,20 @@ def build_role(config: WorkerConfig, connection: Connection) -> Role[Any]:
         case "generate":
             return Generate(build_engine(config), connection)
         case "episode":
-            return _episode_role(config, connection)
+            from workers.roles.episode import Episodes
+
+            return Episodes(connection, config)
         case "reference":
             return Reference(_local_engine(config), config.name)
         case "reward":
-            return _reward_role(config)
+            return Reward(config)
         case "split":
             return _split_role(config, connection)
 
 
 def build_engine(config: WorkerConfig) -> Engine:
     """Load the engine of a generate worker."""
-    template = _response_template(config)
+    template = read_response_template(config.response_template) if config.response_template else None
     engine = _remote_engine(config) if config.engine in REMOTE_ENGINES else _local_engine(config)
     if template:
         engine.tokenizer.use_response_template(template)
@@ -79,40 +81,6 @@ def parse_layers(text: str) -> slice:
     if not match:
         raise InvalidRequest(f"layers {text!r}: write a range such as :3, 3:17 or 17:")
     return slice(*(int(end) if end else None for end in match.groups()))
-
-
-def _response_template(config: WorkerConfig) -> ResponseTemplate | None:
-    return read_response_template(config.response_template) if config.response_template else None
-
-
-def _episode_role(config: WorkerConfig, connection: Connection) -> Role[Any]:
-    if not config.agent:
-        raise InvalidRequest("an episode worker needs --agent")
-    from workers.episodes.runner import EpisodeOptions
-    from workers.roles.episode import Episodes
-
-    options = EpisodeOptions(
-        max_episodes=config.max_episodes,
-        max_turns=config.max_turns,
-        timeout=config.episode_timeout,
-        replay=config.replay,
-        host=config.episode_host,
-    )
-    template = _response_template(config)
-    return Episodes(config.agent, connection, options, model=config.model, response_template=template)
-
-
-def _reward_role(config: WorkerConfig) -> Role[Any]:
-    if not config.reward:
-        raise InvalidRequest("a reward worker needs --reward")
-    return Reward(
-        config.reward,
-        timeout=config.reward_timeout,
-        processes=config.reward_processes,
-        concurrency=config.reward_concurrency,
-        classifier_options={name: getattr(config, name) for name in REWARD_MODEL_OPTIONS},
-        model=config.model,
-    )
 
 
 def _split_role(config: WorkerConfig, connection: Connection) -> Role[Any]:

@@ -42,16 +42,7 @@ def worker(
 
 async def _serve(connection: Connection, role: Role[Any], config: WorkerConfig) -> NoReturn:
     """Run the worker loop, print the error that ends it if there is one, and exit the process."""
-    default_lease = 5 if config.role == "split" else 30
-    lease = config.lease or default_lease
-    worker = Worker(
-        connection,
-        role,
-        lease=lease,
-        grace=config.grace,
-        history_mib=config.history_mib,
-        outage_timeout=config.outage_timeout,
-    )
+    worker = Worker(connection, role, config)
     worker.install_signal_handlers()
     status = 0
     try:

@@ -2,10 +2,10 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
 
 from pipeline.client.sessions import Session
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.codec import pack
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import EpisodeError, Sample
@@ -19,26 +19,15 @@ from workers.episodes.turns import Turns
 _ATTEMPTS = 3  # on one worker
 
 
-@dataclass(frozen=True, kw_only=True)
-class EpisodeOptions:
-    """A worker's limits on episodes, and how it restarts one."""
-
-    max_episodes: int = 256  # at once
-    max_turns: int = 100
-    timeout: float = 3600  # seconds of the agent's own time, in one attempt
-    replay: bool = True  # or else an episode begins anew
-    host: str = "127.0.0.1"
-
-
 class EpisodeRunner:
     """Runs any number of one agent's episodes, while `run` runs."""
 
-    def __init__(self, agent: str, options: EpisodeOptions) -> None:
-        self._options = options
-        self._endpoint = Endpoint(options.host)
+    def __init__(self, agent: str, config: WorkerConfig) -> None:
+        self._config = config
+        self._endpoint = Endpoint(config.episode_host)
         self._processes = AgentProcesses(agent)
-        self.digest = f"{self._processes.digest} {options.max_turns}"
-        self._slots = asyncio.Semaphore(options.max_episodes)
+        self.digest = f"{self._processes.digest} {config.max_turns}"
+        self._slots = asyncio.Semaphore(config.max_episodes)
 
     async def run(self) -> None:
         await first_of(self._endpoint.run(), self._processes.run())
@@ -55,7 +44,7 @@ class EpisodeRunner:
         attempts = 0
         end = saved.end
         while not end:
-            if not self._options.replay and (saved.turns or saved.results):
+            if not self._config.replay and (saved.turns or saved.results):
                 await saved.add(restart=True)
                 turns = restore()
             await saved.flush()  # an earlier attempt may have ended in the middle of a save
@@ -80,14 +69,14 @@ class EpisodeRunner:
 
     def count_progress(self, saved: SavedEpisode) -> int:
         """Count what a later attempt need not repeat. An agent that always asks anew reaches a bound."""
-        steps = min(len(saved.turns), self._options.max_turns) if self._options.replay else 0
+        steps = min(len(saved.turns), self._config.max_turns) if self._config.replay else 0
         return steps + bool(saved.end)
 
     async def _attempt(
         self, job: Group, index: int, saved: SavedEpisode, policy: Policy, turns: Turns
     ) -> End:
-        options = self._options
-        attempt = Attempt(turns, saved, max_turns=options.max_turns, timeout=options.timeout)
+        config = self._config
+        attempt = Attempt(turns, saved, max_turns=config.max_turns, timeout=config.episode_timeout)
         async with self._slots, AsyncExitStack() as stack:
             process = await stack.enter_async_context(self._processes.start())
             access = stack.enter_context(self._endpoint.open(policy, attempt.chat))
@@ -103,7 +92,7 @@ class EpisodeRunner:
                 "meta": job.meta,
                 "index": index,
                 "seed": job.seed or 0,
-                "max_turns": options.max_turns,
+                "max_turns": config.max_turns,
             }
             await process.link.send_async(pack(fields))
             return await attempt.run(process)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
 from pipeline.protocol.limits import MAX_FLOAT
@@ -37,26 +38,16 @@ class ClassifierSource:
     max_jobs = 64
     pointwise = True
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        device: str | None = None,
-        dtype: str | None = None,
-        step_tokens: int | None = None,
-        memory_share: float | None = None,
-        threads: int | None = None,
-        stall_timeout: float | None = None,
-    ) -> None:
+    def __init__(self, name: str, worker: WorkerConfig) -> None:
         """Load the model. A batch has at most `step_tokens` with its padding; a longer sample runs alone."""
         config = architecture.load_config(name)
         self.digest = architecture.fingerprint(config) or ""
-        self._thread = ModelThread(threads, stall_timeout)
-        with loading_within_share(device, memory_share):
-            self._model = self._thread.thread.submit(Classifier, config, device, dtype).result()
+        self._thread = ModelThread(worker.threads, worker.stall_timeout)
+        with loading_within_share(worker.device, worker.memory_share):
+            self._model = self._thread.thread.submit(Classifier, config, worker.device, worker.dtype).result()
         self._encoder = _Encoder(config)
         self._encoder_thread = ThreadPoolExecutor(1, "tokenizer")
-        self._step_size = StepSize(step_tokens or _DEFAULT_STEP_TOKENS)
+        self._step_size = StepSize(worker.step_tokens or _DEFAULT_STEP_TOKENS)
         self._waiting: asyncio.Queue[_Request] = asyncio.Queue()
 
     async def grade(self, job: Group, samples: list[Sample]) -> list[Grade]:

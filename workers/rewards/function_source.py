@@ -11,6 +11,7 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.runtime.tasks import all_of
@@ -28,8 +29,8 @@ _Result = list[Grade] | CallError
 class FunctionSource:
     """Grades groups with a function that runs in child processes."""
 
-    def __init__(self, name: str, *, timeout: float, processes: int | None) -> None:
-        self._pool = RewardPool(name, timeout=timeout, size=processes)
+    def __init__(self, name: str, config: WorkerConfig) -> None:
+        self._pool = RewardPool(name, timeout=config.reward_timeout, size=config.reward_processes)
         self._control: tuple[Group, list[Sample]] | None = None
         self.digest = self._pool.traits.digest
         self.pointwise = self._pool.traits.pointwise

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from pipeline.client.sessions import Sessions
 from pipeline.files.vocabulary import load_vocabulary
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.errors import InvalidRequest, ModelRefused, Unavailable, WorkerError
 from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.samples import Sample
@@ -21,10 +22,10 @@ from pipeline.streams.status import read_snapshot
 from workers.engine.stub import ByteTokenizer
 from workers.episodes.endpoint import Policy
 from workers.episodes.progress import SavedEpisode, read_episodes
-from workers.episodes.runner import EpisodeOptions, EpisodeRunner
+from workers.episodes.runner import EpisodeRunner
 from workers.episodes.sequences import share_prompt
 from workers.text.protocol import TokenizerLike
-from workers.text.response_templates import ResponseTemplate
+from workers.text.response_templates import read_response_template
 from workers.validation import check_uniform_part, drop_if_uniform, template_digest, text_settings
 
 log = logging.getLogger(__name__)
@@ -39,26 +40,22 @@ class Episodes(Role[Group]):
     stage = "episode"
     job_type = Group
 
-    def __init__(
-        self,
-        agent: str,
-        connection: Connection,
-        options: EpisodeOptions,
-        *,
-        model: str | None = None,
-        response_template: ResponseTemplate | None = None,
-    ) -> None:
-        """Load the agent. The tokenizer is that of `model`, or else of the generate workers' model."""
+    def __init__(self, connection: Connection, config: WorkerConfig) -> None:
+        """Load the agent. The tokenizer is that of `--model`, or else of the generate workers' model."""
+        if not config.agent:
+            raise InvalidRequest("an episode worker needs --agent")
         _raise_open_file_limit()
-        self._agent = agent
+        self._agent = config.agent
         self._connection = connection
-        self._model = model
-        self._response_template = response_template
-        self._runner = EpisodeRunner(agent, options)
+        self._model = config.model
+        self._response_template = (
+            read_response_template(config.response_template) if config.response_template else None
+        )
+        self._runner = EpisodeRunner(config.agent, config)
         self._sessions = Sessions(connection)
         self._policy: Policy | None = None
-        self._max_episodes = options.max_episodes
-        self._group_size = options.max_episodes  # of the latest job; until there is one, it takes one job
+        self._max_episodes = config.max_episodes
+        self._group_size = config.max_episodes  # of the latest job; until there is one, it takes one job
         self._num_jobs = 0
         self._num_episodes = 0  # the unfinished ones of those jobs
         self._num_errors = 0

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
+from pipeline.launch.config import WorkerConfig
 from pipeline.launch.reward_specs import RewardSpec, parse_rewards, reward_identity
 from pipeline.protocol.arrays import as_list
 from pipeline.protocol.codec import pack, unpacker
-from pipeline.protocol.errors import RewardFailed, Unavailable
+from pipeline.protocol.errors import InvalidRequest, RewardFailed, Unavailable
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
@@ -37,40 +36,27 @@ class Reward(Role[Group]):
     stage = "reward"
     job_type = Group
 
-    def __init__(
-        self,
-        rewards: str | Sequence[str],
-        timeout: float = 30.0,
-        processes: int | None = None,
-        model: str | None = None,
-        concurrency: int | None = None,
-        classifier_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Load the rewards, so that a bad one fails at start.
-
-        Args:
-            rewards: one or several, each as `[NAME=]SOURCE[@WEIGHT]`.
-            timeout: the seconds that one call of a function may take.
-            processes: how many processes each function may have.
-            model: the model whose tokenizer decodes samples that have ids but no text.
-            concurrency: how many groups are graded at once. Default: enough to keep every reward busy.
-            classifier_options: the keywords of `ClassifierSource`, for each `model:PATH`.
-        """
-        specs = parse_rewards(rewards)
+    def __init__(self, config: WorkerConfig) -> None:
+        """Load the rewards, so that a bad one fails at start."""
+        if not config.reward:
+            raise InvalidRequest("a reward worker needs --reward")
+        specs = parse_rewards(config.reward)
         self._sources: dict[RewardSpec, RewardSource] = {}
         for spec in specs:
             if spec.model:
                 from workers.rewards.classifier import ClassifierSource  # imports torch
 
-                self._sources[spec] = ClassifierSource(spec.model, **(classifier_options or {}))
+                self._sources[spec] = ClassifierSource(spec.model, config)
             else:
-                self._sources[spec] = FunctionSource(spec.source, timeout=timeout, processes=processes)
-        self._identity = reward_identity(rewards)
+                self._sources[spec] = FunctionSource(spec.source, config)
+        self._identity = reward_identity(config.reward)
         self._digest = " ".join(sorted(source.digest for source in self._sources.values()))
         self._is_bare = len(specs) == 1 and specs[0].is_bare
         self._names = [spec.name for spec in specs]
-        self._max_jobs = concurrency or max(source.max_jobs for source in self._sources.values())
-        self._model = model
+        self._max_jobs = config.reward_concurrency or max(
+            source.max_jobs for source in self._sources.values()
+        )
+        self._model = config.model  # its tokenizer decodes samples that have ids but no text
         self._tokenizer: asyncio.Future[TokenizerLike] | None = None
         self._error_count = 0
 

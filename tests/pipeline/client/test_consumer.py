@@ -9,11 +9,10 @@ from pipeline import Pipeline, Sampling
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.processes import until
-from tests.support.serving import serving, state
+from tests.support.serving import rewarder, serving, state
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-from workers.roles.reward import Reward
 
 SHORT = Sampling(n=2, max_tokens=2)
 
@@ -81,8 +80,8 @@ async def test_a_stale_group_is_made_again_or_dropped_and_counted(url, run, on_s
 
 async def test_uniform_groups_are_dropped_before_the_reference(url, run):
     scorer, stages = StubEngine(), ["reward", "reference"]
-    rewarder = Reward("tests.support.rewards:moody_async")
-    async with Pipeline(url, run) as pipe, serving(url, run, rewarder, Reference(scorer)):
+    grader = rewarder("tests.support.rewards:moody_async")
+    async with Pipeline(url, run) as pipe, serving(url, run, grader, Reference(scorer)):
         await pipe.submit("q", id="flat", completions=["aa", "bb"], stages=stages, skip_uniform=True)
         await pipe.submit("q", id="given", completions=["a", "b"], rewards=[1, 1], skip_uniform=True)
         await pipe.submit("q", id="mixed", completions=["a", "bb"], stages=stages, skip_uniform=True)

@@ -26,8 +26,7 @@ from pipeline.streams.versions import VersionRegistry
 from tests.pipeline.client.test_consumer import SHORT, announce, generated, generator
 from tests.pipeline.client.test_pacing import first_paced_batch
 from tests.support.processes import until
-from tests.support.serving import serving, state
-from tests.workers.episodes.test_episode_role import episodes
+from tests.support.serving import episodes, serving, state
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
 

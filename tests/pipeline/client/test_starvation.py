@@ -9,6 +9,7 @@ import pytest
 
 from pipeline import Pipeline, QueueFull, RedisUnavailable, Sampling
 from pipeline.client import consumer
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.samples import Span
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
@@ -17,7 +18,6 @@ from tests.pipeline.client.test_consumer import announce, generator, submit
 from tests.pipeline.client.test_episode_stage import OneTurn
 from tests.support.processes import until
 from tests.support.serving import Scripted, listening, serving, state, stubs
-from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 
 
@@ -97,7 +97,7 @@ def solve(episode):
 async def test_a_slow_agent_is_trained_on_and_calls_its_tool_twice_at_most(any_url, run, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     calls = tmp_path / "calls"
-    episodes = partial(Episodes, f"{tmp_path}/agent.py:solve", options=EpisodeOptions())
+    episodes = partial(Episodes, config=WorkerConfig(agent=f"{tmp_path}/agent.py:solve"))
     job = {"sampling": Sampling(max_tokens=1), "stages": ["episode"]}
     async with Pipeline(any_url, run) as pipe:
         results = pipe.results(groups=2, max_staleness=1)

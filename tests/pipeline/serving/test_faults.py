@@ -11,6 +11,7 @@ import threading
 import pytest
 
 from pipeline import DeadLettered, Pipeline, RedisUnavailable, Sampling, WorkerError
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.errors import EngineDied, ModelRefused
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.sockets import free_port
@@ -46,7 +47,7 @@ async def test_a_worker_that_hangs_after_ten_tokens_spends_the_budget_once(
         job = asyncio.create_task(pipe.generate(ids(9), SIXTEEN))
         try:
             with pytest.raises(WorkerError, match="hangs"):
-                await Worker(connection, Generate(first), lease=1).run()
+                await Worker(connection, Generate(first), WorkerConfig(lease=1)).run()
         finally:
             stuck.set()
         async with serving(server.url, run, Generate(successor)):
@@ -251,7 +252,7 @@ async def test_a_worker_with_another_model_may_not_join(tiny, server, run, tmp_p
     async with serving(server.url, run, Generate(native(tiny()))), Connection(server.url, run) as connection:
         await until(lambda: server.client.keys("*info*"))
         with pytest.raises(ModelRefused, match="another model"):
-            await Worker(connection, Generate(native(save(twin, tmp_path / "twin")))).run()
+            await Worker(connection, Generate(native(save(twin, tmp_path / "twin"))), WorkerConfig()).run()
         assert len((await state(server.url, run))["workers"]) == 1
 
 
@@ -278,4 +279,4 @@ async def test_a_worker_does_not_join_those_of_another_release(url, run, stage):
         old = QueueConsumer(connection, f"stage:{stage}", lease=30)
         await old.renew(WorkerInfo())
         with pytest.raises(ModelRefused, match="another release"):
-            await Worker(connection, Scripted()).run()
+            await Worker(connection, Scripted(), WorkerConfig()).run()

@@ -79,7 +79,7 @@ async def test_a_worker_leaves_a_newer_message_to_one_that_can_read_it(any_url, 
 
 
 async def test_a_job_waits_for_the_one_busy_worker_that_can_do_it(url, run):
-    sick = [Sick(NonFinite("NaN")) for _ in range(8)]  # more than `max_attempts`
+    sick = [Sick(NonFinite("NaN")) for _ in range(8)]  # more than a job's attempts
     async with Pipeline(url, run) as pipe, serving(url, run, healthy := Scripted(slots=0)):
         await asyncio.sleep(0.1)
         async with serving(url, run, *sick, lease=0.8):
@@ -99,9 +99,10 @@ async def test_a_job_that_no_worker_can_do_fails_after_each_has_tried(url, run, 
     assert sorted(len(role.begun) for role in roles) == [1] * (workers - 1) + [2]
 
 
-async def test_in_a_large_fleet_a_bad_job_visits_a_bounded_number_of_workers(any_url, run):
+async def test_in_a_large_fleet_a_bad_job_visits_a_bounded_number_of_workers(any_url, run, monkeypatch):
+    monkeypatch.setattr("pipeline.serving.worker._MAX_ATTEMPTS", 3)
     roles = [Scripted(slots=1) for _ in range(8)]
-    async with Pipeline(any_url, run) as pipe, serving(any_url, run, *roles, max_attempts=3, lease=2):
+    async with Pipeline(any_url, run) as pipe, serving(any_url, run, *roles, lease=2):
         while not all(role.begun for role in roles):
             await generate_all(pipe, 8, seconds=0.1)
         with pytest.raises(WorkerError):

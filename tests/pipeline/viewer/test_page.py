@@ -15,8 +15,7 @@ from pipeline.files.steps import BatchSaver
 from pipeline.runtime.sockets import free_port
 from tests.pipeline.viewer.groups import MARKUP, append, episode, group, sample
 from tests.support.processes import ROLLSTREAM, rollstream, until
-from tests.support.serving import Scripted, serving, stubs_that_refuse_large_ids
-from workers.roles.reward import Reward
+from tests.support.serving import Scripted, rewarder, serving, stubs_that_refuse_large_ids
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -80,7 +79,7 @@ async def test_a_live_run_from_its_start_to_an_outage(page, view, server):
         await expect(page.locator("#workers tbody tr")).to_have_text([re.compile("healthy")] * 2)
         await expect(page.locator("#failures")).to_contain_text("invalid_request")
 
-        async with serving(server.url, "default", Reward("last_number")):
+        async with serving(server.url, "default", rewarder("last_number")):
             await expect(page.get_by_role("heading", name="Mean reward")).to_be_visible()
             await page.get_by_role("link", name="Rollouts").click()
             await expect(rows(page)).to_have_count(31)

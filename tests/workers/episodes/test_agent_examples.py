@@ -11,11 +11,9 @@ from aiohttp.test_utils import TestServer
 from pipeline import Pipeline, Sampling
 from tests.support.models import oracle
 from tests.support.scripted_model import real_template, save_scripted
-from tests.support.serving import serving
+from tests.support.serving import episodes, serving
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.episodes.runner import EpisodeOptions
-from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 
 ROOT = Path(__file__).parents[3]
@@ -37,9 +35,8 @@ def documented(tmp_path):
 def play(any_url, run):
     async def play(model, agent, sampling, **meta):
         generate = Generate(NativeEngine(ModelRunner(model, "cpu", cache_gib=0.05)))
-        options = EpisodeOptions(max_turns=4)
         async with (
-            serving(any_url, run, generate, lambda connection: Episodes(agent, connection, options)),
+            serving(any_url, run, generate, episodes(agent, max_turns=4)),
             Pipeline(any_url, run) as pipe,
         ):
             return await pipe.generate("Count.", sampling, stages=["episode"], meta=meta, timeout=120)

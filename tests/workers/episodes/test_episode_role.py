@@ -9,15 +9,15 @@ import psutil
 import pytest
 
 from pipeline import InvalidRequest, Pipeline, Sampling, WorkerError
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import UniformRewards
 from pipeline.serving.context import JobContext
 from tests.support.agents import notes
 from tests.support.processes import rollstream, until
-from tests.support.serving import serving
+from tests.support.serving import episodes, serving
 from workers.engine.stub import StubEngine, logprob_of
 from workers.episodes.processes import AgentProcesses
-from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 
@@ -39,10 +39,6 @@ class Counting(Generate):
         if job.sampling.max_tokens == 1:
             raise WorkerError("the device is lost")
         return await super().handle(job, context)
-
-
-def episodes(**options):
-    return lambda connection: Episodes(AGENT, connection, EpisodeOptions(**options))
 
 
 @pytest.fixture
@@ -132,7 +128,7 @@ async def test_a_killed_agent_is_replayed_and_trains_on_its_last_attempt(workers
 
 @pytest.mark.expect_log("episode . of job")
 async def test_a_bad_episode_costs_only_itself(workers, play, tmp_path):
-    async with workers(timeout=2, max_turns=4):
+    async with workers(episode_timeout=2, max_turns=4):
         *failed, good = (await play("misbehaves", n=9)).samples
         await until(lambda: is_gone(*notes(tmp_path, 2)))
     assert (good.reward, sum(good.loss_mask)) == (1, 8)
@@ -163,7 +159,7 @@ async def test_a_fault_of_ours_gets_no_reward_although_the_agent_swallows_it(wor
 
 
 async def test_slow_generation_costs_the_agent_neither_its_time_nor_its_reward(workers, play, tmp_path):
-    async with workers(timeout=1) as generate:
+    async with workers(episode_timeout=1) as generate:
         generate.open.clear()
         group = asyncio.create_task(play("gives_up"))
         await until(lambda: "gave up" in notes(tmp_path))
@@ -260,7 +256,7 @@ async def test_stored_progress_is_replayed(any_url, run, tmp_path):
 
     generate = Counting()
     async with (
-        serving(any_url, run, generate, lambda connection: Resuming(AGENT, connection, EpisodeOptions())),
+        serving(any_url, run, generate, lambda connection: Resuming(connection, WorkerConfig(agent=AGENT))),
         Pipeline(any_url, run) as pipe,
     ):
         meta = {"do": "tools", "folder": str(tmp_path)}

@@ -10,13 +10,11 @@ from pipeline import Pipeline, Sampling
 from tests.pipeline.client.test_consumer import announce, generator
 from tests.pipeline.client.test_episode_stage import paced
 from tests.support.processes import until
-from tests.support.serving import serving, state
-from tests.workers.episodes.test_episode_role import episodes
+from tests.support.serving import episodes, rewarder, serving, state
 from workers import to_tensors
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-from workers.roles.reward import Reward
 
 TURN_TOKENS = 4
 
@@ -90,7 +88,7 @@ async def test_paced_episodes_and_their_branches_are_on_policy(any_url, run):
 
 async def test_episodes_of_unequal_rewards_reach_the_trainer_as_scored_rows(any_url, run):
     groups = {"equal": [1, 1], "unequal": [0, 1], "graded equal": [None, 0], "graded unequal": [None, 1]}
-    roles = generator, episodes(), Reward("last_number", processes=1), Reference(StubEngine())
+    roles = generator, episodes(), rewarder("last_number", processes=1), Reference(StubEngine())
     async with serving(any_url, run, *roles), Pipeline(any_url, run) as pipe:
         for id, rewards in groups.items():
             await submit(pipe, rewards, ["episode", "reward", "reference"], id=id, skip_uniform=True)

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from pipeline import Pipeline, Sampling
+from pipeline.launch.config import WorkerConfig
 from tests.support.serving import serving
 from workers.engine.stub import StubEngine
 from workers.episodes.call_digest import call_digest
-from workers.episodes.runner import EpisodeOptions
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 
@@ -88,7 +88,7 @@ def solve(episode):
 @pytest.mark.expect_log("never awaited")
 async def test_a_misuse_of_once_neither_hangs_nor_passes_for_a_result(fake_url, run, tmp_path):
     (tmp_path / "misuses.py").write_text(MISUSES)
-    episodes = partial(Episodes, f"{tmp_path}/misuses.py:solve", options=EpisodeOptions())
+    episodes = partial(Episodes, config=WorkerConfig(agent=f"{tmp_path}/misuses.py:solve"))
     async with (
         serving(fake_url, run, Generate(StubEngine()), episodes),
         Pipeline(fake_url, run) as pipe,

@@ -20,10 +20,10 @@ from pipeline.serving.context import JobContext
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.models import build, oracle
+from tests.support.serving import rewarder
 from workers import to_tensors
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.reference import Reference
-from workers.roles.reward import Reward
 from workers.training.loss import accumulate_gradient
 
 ADVANTAGE = sqrt(0.5)  # of the reward 1 beside the reward 0
@@ -98,7 +98,7 @@ async def test_the_reward_stage_adds_to_an_agents_reward_and_never_grades_a_fail
     ]
     samples.append(Sample(messages=[QUESTION, {"role": "assistant", "content": None, "tool_calls": []}]))
     job = Group(id="a", prompt=[QUESTION], meta={"answer": 7}, samples=samples)
-    graded = await handled(Reward("last_number", processes=1), job)
+    graded = await handled(rewarder("last_number", processes=1), job)
     assert [sample.reward for sample in graded.samples] == [1, 1.25, None, 0]
     assert graded.samples[1].rewards == {"tidy": 0.25, "agent": 0.25, "last_number": 1}
     assert not any(sample.reward_error for sample in graded.samples)
@@ -116,7 +116,7 @@ async def test_a_reward_function_gets_the_conversation(tmp_path):
     job = Group(
         id="a", prompt=prompt, samples=[Sample(token_ids=[1, 2, 3], loss_mask=[1, 0, 1], messages=messages)]
     )
-    assert (await handled(Reward(f"{file}:lengths", processes=1), job)).samples[0].reward == 372
+    assert (await handled(rewarder(f"{file}:lengths", processes=1), job)).samples[0].reward == 372
 
 
 async def test_a_failed_episode_does_not_make_equal_rewards_differ():

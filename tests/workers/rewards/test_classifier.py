@@ -49,7 +49,7 @@ def plain_scores(name, prompt, texts, add_special_tokens=False):
 
 
 async def graded(name, *jobs, **options):
-    async with running(ClassifierSource(name, device="cpu", **options)) as source:
+    async with running(ClassifierSource(name, WorkerConfig(device="cpu", **options))) as source:
         return await asyncio.gather(*(source.grade(job, job.samples) for job in jobs))
 
 
@@ -103,7 +103,7 @@ async def test_episodes_and_continued_messages_are_scored_whole(model):
 @pytest.mark.expect_log("out of memory")
 @pytest.mark.parametrize("tokens_that_fit", [1000, 60])
 async def test_batches_span_groups_within_the_budget_and_the_memory(model, monkeypatch, tokens_that_fit):
-    source = ClassifierSource(model, device="cpu", step_tokens=120)
+    source = ClassifierSource(model, WorkerConfig(device="cpu", step_tokens=120))
     batches, score = [], Classifier.score
 
     def recording(self, sequences):
@@ -136,14 +136,14 @@ async def test_a_sample_that_cannot_be_scored_costs_only_itself(model):
 
 def test_what_is_no_reward_model_is_refused(tiny, tmp_path):
     with pytest.raises(ModelRefused, match=r"not a sequence classifier.*LlamaForCausalLM"):
-        ClassifierSource(tiny(), device="cpu")
+        ClassifierSource(tiny(), WorkerConfig(device="cpu"))
     with pytest.raises(ModelRefused, match="has 3 labels"):
-        ClassifierSource(classifier(tmp_path / "three", num_labels=3), device="cpu")
+        ClassifierSource(classifier(tmp_path / "three", num_labels=3), WorkerConfig(device="cpu"))
     headless = build(tie_word_embeddings=True, num_labels=1)
     config = Path(save(headless, tmp_path / "headless"), "config.json")
     config.write_text(config.read_text().replace("ForCausalLM", "ForSequenceClassification"))
     with pytest.raises(ModelRefused, match=r"lacks 1 weights: score\.weight"):
-        ClassifierSource(str(config.parent), device="cpu")
+        ClassifierSource(str(config.parent), WorkerConfig(device="cpu"))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_run_weighs_a_classifier_beside_a_function(model, tmp_path):
 
 
 async def test_a_huge_sample_is_refused_without_encoding_all_of_it(model):
-    source = ClassifierSource(model, device="cpu")
+    source = ClassifierSource(model, WorkerConfig(device="cpu"))
     tokenizer = source._encoder._tokenizer
     job = make_job("River: ", completions=["Nile " * 800_000])
     with patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:

@@ -13,10 +13,9 @@ from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.errors import is_outage
 from tests.pipeline.gateway.test_gateway import Gateway
 from tests.support.scripted_model import real_template, save_scripted
-from tests.support.serving import serving
+from tests.support.serving import rewarder, serving
 from workers.cli.build import build_engine
 from workers.roles.generate import Generate
-from workers.roles.reward import Reward
 from workers.user_code import import_named
 
 JUDGE = str(Path(__file__).parents[3] / "examples/judge.py")
@@ -38,7 +37,7 @@ async def test_the_judge_ranks_a_group_or_gives_an_error(any_url, run, tmp_path,
         monkeypatch.setenv("JUDGE_URL", f"{gateway.url}/v1")
         async with (
             serving(any_url, gateway.run, judge),
-            serving(any_url, run, Reward(f"{JUDGE}:rank")),
+            serving(any_url, run, rewarder(f"{JUDGE}:rank")),
             Pipeline(any_url, run=run) as pipe,
         ):
 

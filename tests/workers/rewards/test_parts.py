@@ -11,17 +11,17 @@ from pipeline.protocol.errors import UniformRewards
 from pipeline.protocol.summary import Summary
 from pipeline.runtime.tasks import first_of
 from pipeline.serving.context import JobContext
+from tests.support.serving import rewarder
 from workers.episodes.recorder import Recorder
 from workers.rewards import verl
 from workers.rewards.columns import columns
 from workers.rewards.results import CallLog, read_grades
-from workers.roles.reward import Reward
 
 MODULE = "tests.support.rewards"
 
 
 async def rewarded(rewards, job):
-    role = Reward(rewards, processes=1)
+    role = rewarder(rewards, processes=1)
     return (await first_of(role.handle(job, JobContext()), role.run())).samples
 
 
@@ -151,7 +151,7 @@ async def test_an_agents_reward_counts_until_the_group_is_graded_again(stages, r
 
 
 async def test_skip_uniform_compares_the_part_that_it_names():
-    role = Reward(f"main={MODULE}:judged", processes=1)
+    role = rewarder(f"main={MODULE}:judged", processes=1)
     values = {"acc": 0, "tidy": 1}, {"acc": 0, "tidy": 0}
 
     async def check():

@@ -10,8 +10,8 @@ from pipeline.client.jobs import make_job
 from pipeline.runtime.tasks import first_of
 from pipeline.serving.context import JobContext
 from tests.support.processes import rollstream
+from tests.support.serving import rewarder
 from workers.rewards.builtin import exact_match, last_number
-from workers.roles.reward import Reward
 
 
 async def rewarded(role, job):
@@ -45,14 +45,14 @@ def test_exact_match():
 
 async def test_math_verify():
     job = make_job("q", completions=[r"so \boxed{0.5}", r"\boxed{2}"], meta={"answer": r"\frac{1}{2}"})
-    assert [sample.reward for sample in await rewarded(Reward("math-verify"), job)] == [1, 0]
+    assert [sample.reward for sample in await rewarded(rewarder("math-verify"), job)] == [1, 0]
 
 
 @pytest.mark.slow
 @pytest.mark.expect_log("the reward .* failed on job")
 @pytest.mark.parametrize(("function", "bad"), [("moody", ["die"]), ("moody_async", ["block", "cancel"])])
 async def test_a_failure_costs_only_that_samples_reward(function, bad):
-    role = Reward(f"tests.support.rewards:{function}", timeout=1)
+    role = rewarder(f"tests.support.rewards:{function}", timeout=1)
     bad = ["raise", "hang", "nan", *bad]
     samples = await rewarded(role, make_job("q", completions=["ok", "none", *bad, "fine"]))
     assert [sample.reward for sample in samples] == [2, None, *[None] * len(bad), 4]
@@ -62,14 +62,14 @@ async def test_a_failure_costs_only_that_samples_reward(function, bad):
 
 async def test_functions_get_trls_columns_and_ids_are_decoded(tiny):
     job = make_job([{"role": "user", "content": "abc"}], completion_ids=[[70, 71]], meta={"weight": 2})
-    [sample] = await rewarded(Reward("tests/support/rewards.py:trl_style", model=tiny()), job)
+    [sample] = await rewarded(rewarder("tests/support/rewards.py:trl_style", model=tiny()), job)
     assert sample.reward == 2 * (3 + 2 + 2)
 
 
 @pytest.mark.parametrize("name", ["unknown", "no.such.module:f", "tests.support.rewards:missing"])
 def test_an_unknown_reward_is_refused(name):
     with pytest.raises(InvalidRequest, match=name):
-        Reward(name)
+        rewarder(name)
 
 
 @pytest.mark.slow

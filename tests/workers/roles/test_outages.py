@@ -6,6 +6,7 @@ import http.client
 import socket
 import time
 import urllib.error
+from functools import partial
 
 import aiohttp
 import httpx
@@ -14,16 +15,15 @@ import pytest
 import requests
 
 from pipeline import InvalidRequest, Pipeline, Sampling, Unavailable
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol import limits
 from pipeline.protocol.errors import ModelRefused, is_outage
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from tests.support.processes import until
 from tests.support.service import Service
-from tests.support.serving import joined, serving, state, stubs
-from workers.episodes.runner import EpisodeOptions
+from tests.support.serving import joined, rewarder, serving, state, stubs
 from workers.roles.episode import Episodes
-from workers.roles.reward import Reward
 
 pytestmark = pytest.mark.expect_log("waiting for a service", "this worker is set aside")
 
@@ -33,7 +33,7 @@ REQUEST = httpx.Request("GET", "http://127.0.0.1")
 
 
 def episodes(agent=AGENT, **options):
-    return lambda connection: Episodes(agent, connection, EpisodeOptions(max_episodes=8, **options))
+    return partial(Episodes, config=WorkerConfig(agent=agent, max_episodes=8, **options))
 
 
 def grade(pipe, count, completions=("a", "bb"), **meta):
@@ -95,7 +95,7 @@ def test_a_service_that_stays_silent_is_away():
 
 @pytest.mark.slow
 async def test_a_lone_job_waits_for_the_whole_deadline(any_url, run):
-    role = Reward(f"{MODULE}:judge", processes=1)
+    role = rewarder(f"{MODULE}:judge", processes=1)
     async with (
         Service() as judge,
         Pipeline(any_url, run) as pipe,
@@ -113,7 +113,7 @@ async def test_groups_wait_for_their_judge_and_status_says_so(url, run, groups):
     async with (
         Service() as judge,
         Pipeline(url, run) as pipe,
-        serving(url, run, Reward(f"{MODULE}:judge", processes=1), lease=1),
+        serving(url, run, rewarder(f"{MODULE}:judge", processes=1), lease=1),
     ):
         judge.is_down = True
         graded = grade(pipe, groups, url=judge.url)
@@ -126,7 +126,7 @@ async def test_groups_wait_for_their_judge_and_status_says_so(url, run, groups):
 
 
 async def test_a_function_that_fails_on_what_it_has_graded_before_is_away(any_url, run):
-    role = Reward(f"{MODULE}:judge_that_hides_outages", processes=1)
+    role = rewarder(f"{MODULE}:judge_that_hides_outages", processes=1)
     async with Service() as judge, Pipeline(any_url, run) as pipe, serving(any_url, run, role, lease=1):
         await grade(pipe, 1, url=judge.url)
         judge.is_down = True
@@ -138,7 +138,7 @@ async def test_a_function_that_fails_on_what_it_has_graded_before_is_away(any_ur
 
 @pytest.mark.slow
 async def test_under_a_rate_limit_each_sample_is_graded_once(any_url, run):
-    role = Reward(f"{MODULE}:judge_each", processes=1)
+    role = rewarder(f"{MODULE}:judge_each", processes=1)
     async with Service() as judge, Pipeline(any_url, run) as pipe, serving(any_url, run, role, lease=1):
         judge.rate = 10  # less than a group needs
         groups = await grade(pipe, 4, ["a"] * 16, extra_info={"url": judge.url}, answer=1)
@@ -146,7 +146,7 @@ async def test_under_a_rate_limit_each_sample_is_graded_once(any_url, run):
 
 
 async def test_an_outage_ends_in_a_failure_at_its_deadline(url, run):
-    role = Reward(f"{MODULE}:judge", processes=1)
+    role = rewarder(f"{MODULE}:judge", processes=1)
     async with (
         Service() as judge,
         Pipeline(url, run) as pipe,
@@ -160,7 +160,7 @@ async def test_an_outage_ends_in_a_failure_at_its_deadline(url, run):
 
 
 async def test_a_job_whose_own_service_is_away_holds_up_no_other(any_url, run):
-    role = Reward(f"{MODULE}:judge", processes=1)
+    role = rewarder(f"{MODULE}:judge", processes=1)
     async with (
         Service() as up,
         Service() as down,
@@ -220,7 +220,7 @@ async def refuses(url, run, role, words):
     await joined(url, run, 1)
     async with Connection(url, run) as connection:
         with pytest.raises(ModelRefused, match=words):
-            await Worker(connection, role(connection) if callable(role) else role).run()
+            await Worker(connection, role(connection) if callable(role) else role, WorkerConfig()).run()
 
 
 @pytest.mark.slow
@@ -229,10 +229,10 @@ async def test_one_path_with_other_code_is_refused(any_url, run, tmp_path, chang
     (tmp_path / "helper.py").write_text("WORTH = 1\n")
     (tmp_path / "mine.py").write_text("from helper import WORTH\ndef f(completions): return [WORTH]\n")
     name = f"{tmp_path}/mine.py:f"
-    async with serving(any_url, run, Reward(name)):
+    async with serving(any_url, run, rewarder(name)):
         with (tmp_path / changed).open("a") as file:
             file.write("WORTH = 0\n")
-        await refuses(any_url, run, Reward(name), "its code differs")
+        await refuses(any_url, run, rewarder(name), "its code differs")
 
 
 @pytest.mark.slow
@@ -242,7 +242,7 @@ async def test_a_file_that_changes_under_a_worker_is_not_used(any_url, run, tmp_
     file.write_text(code)
     async with (
         Pipeline(any_url, run) as pipe,
-        serving(any_url, run, Reward(f"{file}:f", processes=1), lease=1),
+        serving(any_url, run, rewarder(f"{file}:f", processes=1), lease=1),
     ):
         file.write_text(code.replace("else 1", "else 22"))
         ends_the_process = grade(pipe, 1, ["die"])

@@ -8,9 +8,9 @@ from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.runtime.tasks import first_of
 from pipeline.serving.context import JobContext
+from tests.support.serving import rewarder
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.reference import Reference
-from workers.roles.reward import Reward
 
 
 async def handled(role):
@@ -21,7 +21,7 @@ async def handled(role):
 
 
 async def test_the_reward_stage_leaves_arrays_packed():
-    assert (await handled(Reward("tests.support.rewards:first_id"))).reward == 0.5
+    assert (await handled(rewarder("tests.support.rewards:first_id"))).reward == 0.5
 
 
 async def test_the_reference_stage_leaves_arrays_packed():

@@ -11,6 +11,7 @@ import torch
 
 from pipeline import InvalidRequest, Sampling
 from pipeline.client.jobs import make_job
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import TooLarge, WorkerError
 from pipeline.runtime.tasks import cancel
@@ -282,7 +283,7 @@ async def test_a_long_step_keeps_its_lease_and_a_hung_one_ends_the_worker(tiny, 
         SplitClient(tiny(), 2, server.url, run, device="cpu") as client,
     ):
         job = asyncio.create_task(client.generate(ids(20), GREEDY))
-        worker = Worker(connection, Split(runner, connection), lease=1.5)
+        worker = Worker(connection, Split(runner, connection), WorkerConfig(lease=1.5))
         job.add_done_callback(lambda _: worker.stop())
         if outcome == "lasts":
             await worker.run()

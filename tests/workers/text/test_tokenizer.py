@@ -8,6 +8,7 @@ import transformers
 
 from pipeline import InvalidRequest, Pipeline, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
+from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import ModelRefused
 from pipeline.protocol.status import WorkerInfo
@@ -15,10 +16,9 @@ from pipeline.serving.context import JobContext
 from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from tests.support.scripted_model import byte_tokenizer, real_template
-from tests.support.serving import serving
+from tests.support.serving import episodes, serving
 from workers.engine.stub import StubEngine
 from workers.episodes.recorder import Recorder
-from workers.episodes.runner import EpisodeOptions
 from workers.roles import episode
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
@@ -105,7 +105,7 @@ async def test_a_worker_that_would_give_other_results_is_refused(fake_url, run, 
             )
         async with asyncio.timeout(10):
             with pytest.raises(ModelRefused, match=named):
-                await Worker(connection, role(engine_with(load(**other)))).run()
+                await Worker(connection, role(engine_with(load(**other))), WorkerConfig()).run()
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ async def test_an_episode_worker_must_agree_with_the_generate_workers(
     engine.report = lambda: WorkerInfo(engine="native", model="m", tokenizer=engine.tokenizer.fingerprint)
     monkeypatch.setattr(episode, "_load_tokenizer", lambda _: load(**other))
     async with serving(fake_url, run, Generate(engine)), Connection(fake_url, run) as connection:
-        role = episode.Episodes("tests.support.agents:by_name", connection, EpisodeOptions())
+        role = episodes()(connection)
         async with asyncio.timeout(30):
             with pytest.raises(ModelRefused, match=named):
-                await Worker(connection, role).run()
+                await Worker(connection, role, WorkerConfig()).run()
