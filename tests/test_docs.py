@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from pipeline import Pipeline, Sampling
+from tests.support.commands import COMMANDS
 from tests.support.models import build, oracle
 from tests.support.processes import until
 from tests.support.serving import Sharing, rewarder, serving, state
-from tests.test_surface import COMMANDS
-from tests.workers.weights.test_weights import perturb
+from tests.support.stores import perturb
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.roles.generate import Generate

@@ -15,17 +15,15 @@ import msgpack
 import pytest
 import redis
 import torch
-import typer
 
 import pipeline
 import workers
 from pipeline import BlockingPipeline, Executor, Pipeline, Sampling, Span
-from pipeline.cli import main
 from pipeline.gateway import app
 from pipeline.launch.config import WorkerConfig
+from tests.support.commands import COMMANDS
 from tests.support.serving import rewarder, serving, stubs
 from workers import Publisher, SplitClient, Tensors, TrlRollouts, to_tensors
-from workers.cli import check, publish, split, train, worker
 from workers.engine.model_runner import ModelRunner
 from workers.engine.stub import StubEngine
 from workers.roles.episode import Episodes
@@ -33,14 +31,6 @@ from workers.roles.generate import Generate
 from workers.roles.reference import Reference
 from workers.roles.split import Split
 
-COMMANDS = {
-    **typer.main.get_command(main.app).commands,
-    "worker": typer.main.get_command(worker.app),
-    "split": typer.main.get_command(split.app),
-    "train": typer.main.get_command(train.app),
-    "publish": typer.main.get_command(publish.app),
-    "check": typer.main.get_command(check.app),
-}
 RUN = "--redis --run"
 SAMPLING = "--max-tokens --temperature --top-p --top-k --seed --stop --ignore-eos"
 TEMPLATE = "--chat-template --chat-template-kwargs"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from pipeline.client.batching import BatchOptions, Outcome
-from pipeline.client.state import TrainerState
 from pipeline.protocol.codec import encode
 from pipeline.protocol.errors import VersionUnavailable
 from pipeline.protocol.messages import Group
@@ -12,6 +12,9 @@ from pipeline.protocol.stages import Stage
 from pipeline.streams.queue_consumer import Delivery
 from pipeline.streams.status import RunSnapshot
 from pipeline.streams.versions import PolicySnapshot
+
+if TYPE_CHECKING:
+    from pipeline.client.state import TrainerState
 
 
 class Lineage:
@@ -22,7 +25,7 @@ class Lineage:
     Version 0, the model that the workers loaded, never is.
     """
 
-    def __init__(self, resumed: TrainerState | None = None) -> None:
+    def __init__(self, resumed: "TrainerState | None" = None) -> None:
         self.resumed_at = resumed.version if resumed else None  # until the first batch
         self.abandoned = resumed.abandoned if resumed else []
         self._inherited = self.abandoned

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.chaos.checks import CLEAN
 from tests.chaos.harness import chaos, episode_chaos
-from tests.chaos.servers import SETUPS
+from tests.support.deployments import SETUPS
 from tests.support.processes import server_program
 
 parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)

@@ -12,8 +12,8 @@ from tests.chaos.conditions import Conditions
 from tests.chaos.episode_checks import check_journal, is_same_group, read_journal, read_rows
 from tests.chaos.fleet import EPISODE_FAULTS, JUDGE_FAULTS, PROCESS_FAULTS, STUB_FAULTS, Fleet
 from tests.chaos.schedule import TIMEOUT, Schedule, plan_faults, plan_workload
-from tests.chaos.servers import SETUPS, Single
 from tests.chaos.workload import GROUP_EPISODES, PACED_GROUPS, Workload, write_json
+from tests.support.deployments import SETUPS, Single
 from tests.support.processes import until
 from tests.support.service import Service
 

@@ -10,7 +10,7 @@ from collections import Counter
 
 import transformers
 
-from tests.sweep.checkpoints import MODEL_TYPES
+from tests.support.checkpoints import MODEL_TYPES
 from tests.sweep.trial import ENGINES, Outcome, try_model_type
 from workers.model.loading import quiet
 

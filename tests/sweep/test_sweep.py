@@ -3,8 +3,8 @@
 import pytest
 
 from pipeline.protocol.limits import TOKENS
-from tests.sweep.checkpoints import build
-from tests.sweep.configs import tiny_config
+from tests.support.checkpoints import build
+from tests.support.configs import tiny_config
 from tests.sweep.trial import Outcome, try_model_type
 from workers.model.architecture import max_model_len
 from workers.model.head import Head

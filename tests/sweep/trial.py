@@ -12,10 +12,10 @@ from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import ModelRefused
 from pipeline.serving.context import JobContext
+from tests.support.checkpoints import build
+from tests.support.configs import WINDOW
 from tests.support.models import ids, save
 from tests.support.serving import running
-from tests.sweep.checkpoints import build
-from tests.sweep.configs import WINDOW
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.protocol import ModelInput

@@ -34,6 +34,7 @@ def reverse_kl(
 
     The KL is a sum of `p * (log p - log q)` over the vocabulary. The terms of the teacher's top tokens are
     computed, and the drawn token stands for all the others. So more top tokens mean less noise.
+    That needs a temperature above 0. No credit passes to earlier positions.
 
     Args:
         teacher: its scores, with one row for each position.

@@ -13,22 +13,7 @@ from pipeline.cli.main import app
 from pipeline.files.outcomes import read_outcomes
 from pipeline.launch.rollout import open_output
 from pipeline.protocol.pass_at_k import Passes
-from tests.pipeline.files.test_output_rows import write
-from tests.pipeline.files.test_retry_failed import FIXTURES
-
-
-def group(id, rewards, prompt=None):
-    """A reward is a number, the parts of one, or the text of an error."""
-    samples = []
-    for length, reward in enumerate(rewards, 1):
-        if isinstance(reward, dict):
-            grade = {"reward": sum(reward.values()), "rewards": reward}
-        else:
-            grade = {"reward_error" if isinstance(reward, str) else "reward": reward}
-        span = {"version": 2 + length % 2, "start": 0, "end": length}
-        finish_reason = "length" if length == 4 else "stop"
-        samples.append(Sample(token_ids=[1] * length, versions=[span], finish_reason=finish_reason, **grade))
-    return Group(id=id, prompt=prompt or id, prompt_ids=[1], samples=samples)
+from tests.support.outputs import FIXTURES, group, write
 
 
 def report(*arguments):

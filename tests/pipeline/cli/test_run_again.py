@@ -17,10 +17,9 @@ from pipeline.files.rollouts import Rollouts
 from pipeline.files.rows import Rows
 from pipeline.launch.rollout import open_output
 from pipeline.protocol.chat import ChatOptions
-from tests.pipeline.cli.test_report import group as graded
-from tests.pipeline.files.test_output_rows import episode, write
-from tests.pipeline.files.test_retry_failed import FIXTURES
 from tests.support.models import oracle
+from tests.support.outputs import FIXTURES, episode, write
+from tests.support.outputs import group as graded
 from tests.support.processes import rollstream, until
 
 FIRST_ID = "--reward=tests.support.rewards:first_id"

@@ -5,35 +5,14 @@ import json
 
 import pytest
 
-from pipeline import Pipeline, Sampling
+from pipeline import Pipeline
 from pipeline.streams.connection import Connection
-from pipeline.streams.versions import Announcement, VersionRegistry
+from pipeline.streams.versions import VersionRegistry
 from tests.support.processes import until
 from tests.support.serving import rewarder, serving, state
+from tests.support.trainers import SHORT, announce, generated, generator, submit
 from workers.engine.stub import StubEngine
-from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-
-SHORT = Sampling(n=2, max_tokens=2)
-
-
-def generator(connection):
-    return Generate(StubEngine(), connection)
-
-
-async def announce(url, run, version):
-    async with Connection(url, run) as connection:
-        await VersionRegistry(connection).announce(
-            Announcement(version=version, base=version, url="", digest="")
-        )
-
-
-async def submit(pipe, count, **job):
-    await asyncio.gather(*(pipe.submit([id], SHORT, id=str(id), **job) for id in range(count)))
-
-
-async def generated(url, run):
-    return (await state(url, run))["stages"]["generate"]["finished"]
 
 
 @pytest.mark.parametrize("bound", [0, 2])

@@ -5,47 +5,18 @@ import asyncio
 import pytest
 
 from pipeline import InvalidRequest, NoWorkers, Pipeline, Sampling
-from pipeline.client.sessions import Sessions
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
-from tests.pipeline.client.test_consumer import announce, generator
 from tests.support.processes import until
-from tests.support.serving import Scripted, serving, state
-
-
-class OneTurn(Scripted):
-    """An episode worker whose agent takes one turn."""
-
-    stage = "episode"
-
-    def __init__(self, connection):
-        super().__init__()
-        self.sessions = Sessions(connection)
-
-    async def handle(self, job, context):
-        job.prompt_ids = [*job.prompt_ids, *job.prompt.encode()]
-        job.samples = [await self.sessions.open(job.id).generate(job.prompt_ids, job.sampling)]
-        return job
-
-    async def run(self):
-        try:
-            await asyncio.Future()
-        finally:
-            await self.sessions.close()
+from tests.support.serving import serving, state
+from tests.support.trainers import OneTurn, announce, generator, paced
 
 
 async def submit(pipe, count):
     await asyncio.gather(
         *(pipe.submit("a", Sampling(max_tokens=2), stages=["episode"]) for _ in range(count))
     )
-
-
-async def paced(pipe, groups):
-    results = pipe.results(groups=groups, max_staleness=0)
-    batch = asyncio.ensure_future(anext(results))
-    await until(lambda: pipe._consuming[0]._demand)
-    return results, batch
 
 
 @pytest.mark.parametrize(

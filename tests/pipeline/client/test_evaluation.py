@@ -23,10 +23,9 @@ from pipeline.protocol.status import PublisherInfo
 from pipeline.serving.role import Role
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import VersionRegistry
-from tests.pipeline.client.test_consumer import SHORT, announce, generated, generator
-from tests.pipeline.client.test_pacing import first_paced_batch
 from tests.support.processes import until
 from tests.support.serving import episodes, serving, state
+from tests.support.trainers import SHORT, announce, first_paced_batch, generated, generator
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
 

@@ -5,17 +5,9 @@ import asyncio
 import pytest
 
 from pipeline import Pipeline
-from tests.pipeline.client.test_consumer import announce, generated, generator, submit
 from tests.support.processes import until
 from tests.support.serving import serving, state
-
-
-async def first_paced_batch(pipe, jobs):
-    """Turn pacing on, submit the jobs, and take two groups."""
-    batch = asyncio.ensure_future(anext(pipe.results(groups=2, max_staleness=0)))
-    await until(lambda: pipe._consuming[0]._demand)
-    await submit(pipe, jobs)
-    return await batch
+from tests.support.trainers import announce, first_paced_batch, generated, generator, submit
 
 
 async def test_another_client_gets_its_result_and_pacing_holds(url, run):

@@ -9,7 +9,7 @@ from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
 from pipeline.streams.status import read_snapshot
-from tests.pipeline.client.test_consumer import announce
+from tests.support.trainers import announce
 
 
 async def join(connection, count, **report):

@@ -13,9 +13,9 @@ from pipeline.protocol.status import PublisherInfo
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.versions import VersionRegistry
-from tests.pipeline.client.test_consumer import announce, generator, submit
 from tests.support.processes import until
 from tests.support.serving import serving, state
+from tests.support.trainers import announce, generator, submit
 
 pytestmark = pytest.mark.expect_log("is already known")
 

@@ -14,10 +14,9 @@ from pipeline.protocol.samples import Span
 from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.versions import VersionRegistry
-from tests.pipeline.client.test_consumer import announce, generator, submit
-from tests.pipeline.client.test_episode_stage import OneTurn
 from tests.support.processes import until
 from tests.support.serving import Scripted, listening, serving, state, stubs
+from tests.support.trainers import OneTurn, announce, generator, submit
 from workers.roles.episode import Episodes
 
 

@@ -14,8 +14,8 @@ from pipeline import Failure, Group, InvalidRequest, PipelineError, Sample
 from pipeline.files import parquet
 from pipeline.files.output_settings import write_settings
 from pipeline.launch.rollout import open_output
+from tests.support.outputs import FIXTURES
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 IDS = ["a", "b", "c", "d", "e\ud800"]
 
 

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from pipeline import QueueFull
 from pipeline.runtime import http_server
-from tests.pipeline.gateway.test_large_replies import Finished, gateway, make_group
+from tests.support.gateways import Finished, gateway, make_group
 
 PIECE = b" " * (1 << 16)
 

@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.gateway.openai import finished_response
 from pipeline.gateway.openai_chat import ChatFormatter, ChatRequest
-from tests.pipeline.gateway.test_large_replies import MESSAGES, Finished, events, gateway, growing, make_group
+from tests.support.gateways import MESSAGES, Finished, events, gateway, growing, make_group
 
 CHAT, TEXT, TOKENS = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
 # Each place in which a client can put a field: the route, and a function from the fields to the body

@@ -19,33 +19,12 @@ from transformers import AutoTokenizer
 
 from pipeline import Executor, PromptTooLong
 from pipeline.runtime.sockets import free_port
+from tests.support.gateways import Gateway
 from tests.support.models import QUESTION, SMOL, ids, oracle, oracle_rows
-from tests.support.processes import ROLLSTREAM, Listener, Processes, rollstream, until
+from tests.support.processes import Processes, rollstream, until
 from tests.support.serving import Scripted, serving, state
 
 pytestmark = pytest.mark.slow
-
-
-class Gateway(Listener):
-    def __init__(self, redis, run, *flags):
-        super().__init__()
-        self.redis = redis
-        self.run = run
-        self.flags = flags
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
-
-    def command(self):
-        return [
-            ROLLSTREAM,
-            "serve",
-            f"--port={self.port}",
-            "--redis",
-            self.redis,
-            "--run",
-            self.run,
-            *self.flags,
-        ]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from pipeline.serving.worker import Worker
 from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
 from pipeline.streams.versions import Announcement, VersionRegistry
-from tests.chaos.servers import Single
+from tests.support.deployments import Single
 from tests.support.models import build, ids, oracle, save
 from tests.support.processes import Server, rollstream, until
 from tests.support.serving import Scripted, joined, listening, serving, state, stub_tokens, stubs

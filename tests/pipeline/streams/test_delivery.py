@@ -182,11 +182,12 @@ async def test_a_late_call_of_an_earlier_attempt_is_fenced_at_the_same_worker(ca
     assert [type(outcome).__name__ for outcome in await drain(pipe)] == ["Group"]
 
 
-async def test_a_job_that_keeps_killing_workers_is_dead_lettered(url, run, pipe, connection):
+async def test_a_job_that_keeps_killing_workers_is_dead_lettered(url, run, pipe, connection, monkeypatch):
     waiting = asyncio.create_task(pipe.generate([1]))
     for _ in range(2):
         await until(lambda: take_paced(QueueConsumer(connection, "stage:generate", 0.05), 1, version=0))
-    async with serving(url, run, role := Scripted(), max_attempts=2):
+    monkeypatch.setattr("pipeline.serving.worker._MAX_ATTEMPTS", 2)
+    async with serving(url, run, role := Scripted()):
         with pytest.raises(DeadLettered):
             await waiting
     assert role.begun == []

@@ -23,11 +23,10 @@ from pipeline.viewer.sources import live, output, training
 from pipeline.viewer.sources.live import LiveSource
 from pipeline.viewer.sources.output import OutputSource
 from pipeline.viewer.sources.training import TrainingSource
-from tests.pipeline.files.test_output_rows import write
-from tests.pipeline.files.test_retry_failed import FIXTURES
-from tests.pipeline.viewer.groups import append, episode, group, sample
+from tests.support.outputs import FIXTURES, write
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, stubs
+from tests.support.viewer import append, episode, group, sample
 
 OUTCOMES = [
     group("a", sample("Straße", 1, rewards={"x": 3}), sample("no", 0, rewards={"x": 3})),

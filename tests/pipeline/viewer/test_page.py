@@ -13,9 +13,9 @@ from transformers import AutoTokenizer
 from pipeline import Failure, Pipeline, Sampling
 from pipeline.files.steps import BatchSaver
 from pipeline.runtime.sockets import free_port
-from tests.pipeline.viewer.groups import MARKUP, append, episode, group, sample
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.serving import Scripted, rewarder, serving, stubs_that_refuse_large_ids
+from tests.support.viewer import MARKUP, append, episode, group, sample
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)

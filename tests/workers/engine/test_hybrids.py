@@ -8,10 +8,10 @@ import torch
 
 from pipeline import InvalidRequest, Sampling
 from pipeline.protocol.errors import NonFinite
+from tests.support.engines import generate, tokens
 from tests.support.models import build, ids, oracle, save
+from tests.support.schedules import SIZE, play, sequence
 from tests.support.serving import running
-from tests.workers.engine.test_native import generate, tokens
-from tests.workers.engine.test_scheduler import SIZE, play, sequence
 from workers.engine.block_manager import BlockManager
 from workers.engine.hybrid_scheduler import HybridScheduler
 from workers.engine.model_runner import ModelRunner

@@ -12,35 +12,18 @@ from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import CacheTooSmall, Requeue
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.context import JobContext
+from tests.support.engines import generate, native, tokens
 from tests.support.models import QUESTION, VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.processes import until
-from tests.support.serving import running
-from workers.engine.model_runner import ModelRunner
-from workers.engine.native import NativeEngine
 from workers.engine.protocol import EngineRequest, ModelInput
 from workers.engine.step_size import StepSize
-from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-
-TOKEN_GIB = 4 * 2 * 2 * 32 * 4 / 2**30
-
-
-def native(name, tokens=4096, **options):
-    return running(NativeEngine(ModelRunner(name, "cpu", cache_gib=tokens * TOKEN_GIB), **options))
 
 
 @pytest.fixture
 async def engine(tiny):
     async with native(tiny()) as engine:
         yield engine
-
-
-async def generate(engine, prompt, **sampling):
-    return await Generate(engine).handle(make_job(prompt, Sampling(**{"seed": 1, **sampling})), JobContext())
-
-
-def tokens(group):
-    return [sample.token_ids for sample in group.samples]
 
 
 async def test_a_small_budget_makes_work_wait_and_changes_no_draw(tiny, engine):

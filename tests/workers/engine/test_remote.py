@@ -4,30 +4,27 @@ import asyncio
 import copy
 import os
 import shutil
-import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
 import psutil
 import pytest
 
-from pipeline import InvalidRequest, JobTimeout, Pipeline, PromptTooLong, Sampling
+from pipeline import InvalidRequest, JobTimeout, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import EngineDied, ModelRefused
 from pipeline.runtime.sockets import free_port
 from pipeline.serving.context import JobContext
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids, oracle, oracle_rows, plain
 from tests.support.processes import rollstream, until
-from tests.support.serving import serving, state
+from tests.support.remote import Kit, mock_python, served
+from tests.support.serving import state
 from workers import Publisher
 from workers.engine.remote.dialect import LaunchPlan
 from workers.engine.remote.engine import RemoteEngine
 from workers.engine.remote.server import Launch, Server
 from workers.engine.remote.sglang import Sglang
 from workers.engine.remote.vllm import Vllm
-from workers.model.architecture import base_name
 from workers.roles.generate import Generate
 
 REAL = [
@@ -39,13 +36,6 @@ MOCK = [pytest.param((name, False), id=f"mock-{name}") for name in ("vllm", "sgl
 pytestmark = pytest.mark.slow
 
 
-class Kit(NamedTuple):
-    name: str
-    model: str
-    python: str
-    arguments: str
-
-
 @pytest.fixture(params=MOCK + REAL)
 def kit(request, tiny, tmp_path):
     name, real = request.param
@@ -54,25 +44,6 @@ def kit(request, tiny, tmp_path):
             name, SMOL, os.environ[f"TEST_{name.upper()}_PYTHON"], "--enforce-eager" * (name == "vllm")
         )
     return Kit(name, tiny(), mock_python(tmp_path), "")
-
-
-def mock_python(folder):
-    """Write an interpreter that starts the mock server, whichever module it is asked for."""
-    python = folder / "python"
-    python.write_text(
-        f'#!/bin/sh\nexec "{sys.executable}" "{Path(__file__).parents[2]}/support/mock_engine.py" "$@"\n'
-    )
-    python.chmod(0o755)
-    return str(python)
-
-
-@asynccontextmanager
-async def served(kit, url, run, address=None, key=None):
-    launch = None if address else Launch(base_name(kit.model), "cpu", "float32", kit.python, kit.arguments)
-    engine = RemoteEngine(kit.model, Server(kit.name, launch, address, key, 250, 120))
-    async with serving(url, run, lambda link: Generate(engine, link), lease=4), Pipeline(url, run) as pipe:
-        await until(lambda: not engine.report().starting, 250)
-        yield pipe, engine
 
 
 def near(values):

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from pipeline.runtime.tasks import cancel
+from tests.support.engines import generate, native, tokens, updated
 from tests.support.models import ids, oracle
 from tests.support.processes import until
-from tests.workers.engine.test_native import generate, native, tokens
-from tests.workers.engine.test_swaps import updated
 
 LONG = {"n": 3, "max_tokens": 60, "ignore_eos": True}
 

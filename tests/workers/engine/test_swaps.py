@@ -12,6 +12,7 @@ from pipeline.client.jobs import make_job
 from pipeline.launch.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.context import JobContext
+from tests.support.engines import updated
 from tests.support.models import build, ids, oracle
 from tests.support.processes import until
 from tests.support.serving import running
@@ -31,13 +32,6 @@ def generate(engine, prompt, **sampling):
     return Generate(engine).handle(
         make_job(prompt, Sampling(seed=1, ignore_eos=True, **sampling)), JobContext()
     )
-
-
-def updated():
-    model = build()
-    for weight in model.parameters():
-        weight.data *= 1.3
-    return model
 
 
 def swap_when(engine, condition, model):

@@ -14,7 +14,7 @@ from pipeline import Group, Sample, Sampling
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol.chat import ChatOptions
 from pipeline.serving.context import JobContext
-from tests.workers.episodes.test_templates import FAMILIES, Episode, tokenizer_of  # noqa: F401
+from tests.support.templates import FAMILIES, Episode, tokenizer_of  # noqa: F401
 from workers.engine.stop import StopChecker
 from workers.episodes.attempt import Attempt
 from workers.episodes.endpoint import RetryHeaders

@@ -9,9 +9,9 @@ import pytest
 
 from pipeline import Pipeline, Sampling
 from tests.support.agents import notes
+from tests.support.episodes import AGENT, Counting, is_gone
 from tests.support.processes import until
 from tests.support.serving import episodes, serving
-from tests.workers.episodes.test_episode_role import AGENT, Counting, is_gone
 from workers.episodes.fork_server import _Server
 from workers.episodes.processes import AgentProcesses
 

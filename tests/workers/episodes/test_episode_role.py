@@ -5,40 +5,20 @@ import json
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 
-from pipeline import InvalidRequest, Pipeline, Sampling, WorkerError
+from pipeline import InvalidRequest, Pipeline, Sampling
 from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import UniformRewards
 from pipeline.serving.context import JobContext
 from tests.support.agents import notes
+from tests.support.episodes import AGENT, Counting, is_gone
 from tests.support.processes import rollstream, until
 from tests.support.serving import episodes, serving
-from workers.engine.stub import StubEngine, logprob_of
+from workers.engine.stub import logprob_of
 from workers.episodes.processes import AgentProcesses
 from workers.roles.episode import Episodes
-from workers.roles.generate import Generate
-
-AGENT = "tests.support.agents:by_name"
-
-
-class Counting(Generate):
-    """Counts the turns that it is asked for, and fails those of one token."""
-
-    def __init__(self, step_seconds=0.0):
-        super().__init__(StubEngine(step_seconds))
-        self.turns = 0
-        self.open = asyncio.Event()
-        self.open.set()
-
-    async def handle(self, job, context):
-        self.turns += 1
-        await self.open.wait()
-        if job.sampling.max_tokens == 1:
-            raise WorkerError("the device is lost")
-        return await super().handle(job, context)
 
 
 @pytest.fixture
@@ -72,13 +52,6 @@ def drawn_text(sample):
 
 def replies(sample):
     return "".join(message["content"] for message in sample.messages if message["role"] == "assistant")
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def test_each_episode_is_one_masked_sample(workers, play):

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from pipeline import Pipeline, Sampling
-from tests.pipeline.client.test_consumer import announce, generator
-from tests.pipeline.client.test_episode_stage import paced
 from tests.support.processes import until
 from tests.support.serving import episodes, rewarder, serving, state
+from tests.support.trainers import announce, generator, paced
 from workers import to_tensors
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.generate import Generate

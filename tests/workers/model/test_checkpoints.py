@@ -23,12 +23,12 @@ from pipeline.client.jobs import make_job
 from pipeline.files.vocabulary import load_vocabulary
 from pipeline.protocol.errors import BadWeights, ModelRefused
 from pipeline.serving.context import JobContext
+from tests.support import checkpoints as sweep
 from tests.support.models import QUESTION, build, ids, oracle, save
 from tests.support.processes import rollstream
+from tests.support.remote import Kit, mock_python, served
 from tests.support.serving import running, serving
 from tests.support.wrappers import WRAPPERS, build_wrapper, perturb, save_adapter
-from tests.sweep import checkpoints as sweep
-from tests.workers.engine.test_remote import Kit, mock_python, served
 from workers import Publisher
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine

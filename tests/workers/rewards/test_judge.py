@@ -11,7 +11,7 @@ from openai.types.chat.chat_completion import Choice
 from pipeline import Pipeline, PipelineError
 from pipeline.launch.config import WorkerConfig
 from pipeline.protocol.errors import is_outage
-from tests.pipeline.gateway.test_gateway import Gateway
+from tests.support.gateways import Gateway
 from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import rewarder, serving
 from workers.cli.build import build_engine

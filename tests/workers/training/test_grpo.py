@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 from collections import defaultdict
 
 import pytest
@@ -13,18 +11,11 @@ from transformers import AutoModelForCausalLM
 
 from pipeline.files.outcomes import read_outcomes
 from pipeline.files.steps import step_files
-from pipeline.runtime.sockets import free_port
 from tests.support.processes import ROLLSTREAM, rollstream, until
+from tests.support.training import flags as flags
+from tests.support.training import train_on_two_ranks
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def flags(tiny, tmp_path):
-    prompts = tmp_path / "in.jsonl"
-    prompts.write_text("".join(f'{{"prompt": "p{i}"}}\n' for i in range(20)))
-    reward = "tests.support.rewards:first_id"
-    return [str(prompts), f"--model={tiny()}", f"--reward={reward}", "--max-tokens=3", "--learning-rate=1e-3"]
 
 
 def metrics(out):
@@ -38,13 +29,6 @@ def saved_prompts(out):
     for path, step in step_files(out / "rollouts").items():
         numbers[step] += [int(group.id.split("/")[1]) for group in read_outcomes(str(path))]
     return {step: sorted(found) for step, found in numbers.items()}
-
-
-def train_on_two_ranks(*flags):
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    command = [*torchrun, f"--master-port={free_port()}", "-m", "workers.training", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
 
 
 def mean_gradient(out):

@@ -7,12 +7,12 @@ import pytest
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling
 from pipeline.files.steps import discard
-from tests.pipeline.client.test_consumer import generator
 from tests.support.models import oracle, plain
 from tests.support.processes import rollstream
 from tests.support.serving import Scripted, serving
-from tests.workers.training.test_grpo import flags as flags
-from tests.workers.training.test_grpo import train_on_two_ranks
+from tests.support.trainers import generator
+from tests.support.training import flags as flags
+from tests.support.training import train_on_two_ranks
 from workers.training.held_out import HeldOut, _teacher_kl
 
 

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from pipeline import BadWeights
-from tests.support.models import build, ids, oracle_rows, save
+from tests.support.adapters import PROMPT, TARGETS, lora, small, train
+from tests.support.models import ids, oracle_rows, save
 from tests.support.wrappers import build_wrapper
 from workers.model.adapters import MERGEABLE
 from workers.model.wrappers import keep_language_model
@@ -22,28 +23,6 @@ from workers.weights.layout import Layout
 from workers.weights.snapshot import snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on configurations
-
-SMALL = {"hidden_size": 32, "head_dim": 8, "intermediate_size": 32, "num_hidden_layers": 2}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-TARGETS = ["q_proj", "down_proj"]
-
-
-def small(kind="qwen2", **changes):
-    return build(kind, **{**SMALL, **(EXPERTS if kind == "qwen3_moe" else {}), **changes})
-
-
-def train(model, seed=0):
-    """Move every trainable weight, as training would."""
-    generator = torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
-    return model.eval()
-
-
-def lora(base=None, **options):
-    config = LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": TARGETS, **options})
-    return train(get_peft_model(base or small(), config))
 
 
 def logprobs(model):
@@ -72,7 +51,6 @@ def assert_no_gap(model, base):
     torch.testing.assert_close(snapshot(gathered, None, model=model), weights)
 
 
-PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
 OPTIONS = {
     "PROMPT_TUNING": PROMPT,
     "MULTITASK_PROMPT_TUNING": PROMPT,

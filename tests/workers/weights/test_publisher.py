@@ -17,10 +17,10 @@ from pipeline import BadWeights, InvalidRequest, Pipeline, PipelineError, Versio
 from pipeline.streams import versions
 from pipeline.streams.connection import Connection
 from pipeline.streams.versions import VersionRegistry
-from tests.pipeline.client.test_consumer import generator, submit
 from tests.support.processes import until
 from tests.support.serving import serving, state
-from tests.workers.weights.test_store import FIXTURES, announced
+from tests.support.stores import FIXTURES, announced
+from tests.support.trainers import generator, submit
 from workers import Publisher
 from workers.weights import publisher_report, store
 

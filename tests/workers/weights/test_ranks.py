@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import BadWeights, BlockingPipeline, PipelineError, Sampling
 from pipeline.runtime.sockets import free_port
+from tests.support.adapters import PROMPT, SMALL, lora, small, train
 from tests.support.models import ids, oracle
 from tests.support.serving import serving
-from tests.workers.weights.test_adapters import PROMPT, SMALL, lora, small, train
 from workers import Publisher, TrlRollouts
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine

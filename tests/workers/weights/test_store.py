@@ -1,6 +1,5 @@
 """The store's files: exact bits through any chain of deltas, damage, and silence."""
 
-import hashlib
 import io
 import json
 import shutil
@@ -12,12 +11,10 @@ import pytest
 import torch
 
 from pipeline import BadWeights
-from pipeline.streams.versions import Announcement
+from tests.support.stores import FIXTURES, announced
 from workers.weights import buffers, delta, shards, store
 from workers.weights.failures import MissingFile
 from workers.weights.watchdog import Watchdog
-
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def bits(tensors):
@@ -49,11 +46,6 @@ def write_chain(folder, *shares):
 
 def folder_of(version):
     return Path(version.announcement.url.removeprefix("file://"))
-
-
-def announced(folder):
-    digest = hashlib.sha256((folder / "manifest.json").read_bytes()).hexdigest()
-    return Announcement(version=int(folder.name[1:9]), base=1, url=f"file://{folder}", digest=digest)
 
 
 @pytest.fixture(autouse=True)

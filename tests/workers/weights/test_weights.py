@@ -18,6 +18,7 @@ from pipeline.streams.versions import VersionRegistry
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, build, ids, oracle, plain, save
 from tests.support.processes import rollstream, until
 from tests.support.serving import Sharing, serving, state
+from tests.support.stores import perturb
 from workers import Publisher
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
@@ -25,14 +26,6 @@ from workers.roles.generate import Generate
 from workers.weights import delta, store, watcher
 
 SAMPLING = Sampling(max_tokens=6, ignore_eos=True, seed=1)
-
-
-def perturb(model, seed, share=0.01):
-    """Change a random share of the model's weights in place."""
-    generator = torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        weight.data += (torch.rand(weight.shape, generator=generator) < share) * 0.05
-    return model
 
 
 def holds_weights(engine, model):

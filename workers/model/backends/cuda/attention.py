@@ -81,7 +81,7 @@ def paged_attention(plan: AttentionPlan, cache: LayerCache, layer: AttentionLaye
     padded_value = max(16, triton.next_power_of_2(value_size))
     row_bytes = max(padded_head, padded_value) * query.element_size()
     # Two programs fit in the shared memory of an H100's multiprocessor. Loads through the block table take
-    # two stages for each tile of keys that is fetched ahead.
+    # two stages for each tile of keys that is fetched ahead. The sizes have not been timed.
     tile_keys, num_stages = (64, 5) if row_bytes <= 256 else (32, 3)
     window = layer.window or _NO_WINDOW
 

@@ -4,7 +4,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.sweep.configs import tiny_config
+from tests.support.configs import tiny_config
 
 MODEL_TYPES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _MAX_PARAMETERS = 30_000_000
