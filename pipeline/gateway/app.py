@@ -44,9 +44,9 @@ async def _generate(gateway: Gateway, http: Request) -> Response:
     if "prompt" in body and "sampling_params" in body:
         raise InvalidRequest("sampling_params: goes with input_ids or text, not with prompt")
     if "prompt" in body:
-        reply = atropos.generate(gateway.client, atropos.AtroposRequest.parse(body), session_of(http))
+        reply = atropos.generate_atropos(gateway.client, atropos.AtroposRequest.parse(body), session_of(http))
     else:
-        reply = sglang.generate(gateway.client, sglang.SGLangRequest.parse(body), session_of(http))
+        reply = sglang.generate_sglang(gateway.client, sglang.SGLangRequest.parse(body), session_of(http))
     return await gateway.encoder.response(await while_connected(http, reply))
 
 

@@ -34,7 +34,7 @@ class AtroposRequest(JsonRequest):
     prompt_logprobs: TopLogprobs = None
 
 
-async def generate(client: RunClient, request: AtroposRequest, session: str | None) -> object:
+async def generate_atropos(client: RunClient, request: AtroposRequest, session: str | None) -> object:
     """Generate one group, and return the reply for `ReplyEncoder`."""
     sampling = sampling_from(request.parameters, top_logprobs=request.logprobs or 0)
     [group] = await client.generate(

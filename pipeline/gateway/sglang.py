@@ -35,7 +35,7 @@ class SGLangRequest(JsonRequest):
     logprob_start_len: Annotated[int | None, BeforeValidator(_check_start)] = None
 
 
-async def generate(client: RunClient, request: SGLangRequest, session: str | None) -> object:
+async def generate_sglang(client: RunClient, request: SGLangRequest, session: str | None) -> object:
     """Generate a group for each prompt. Returns an array of replies, or the reply alone if there is one."""
     if (request.input_ids is None) == (request.text is None):
         raise InvalidRequest("give one of prompt, input_ids and text")
