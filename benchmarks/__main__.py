@@ -20,7 +20,7 @@ from benchmarks import (
     viewer,
     weights,
 )
-from workers.model.loading import quiet
+from workers.model.checkpoint.loading import quiet
 
 USUAL = [rollout.rollout, rollout.direct, rollout.generate, rollout.single, scoring.scoring]
 USUAL += [rollout.two_workers, hybrid.hybrid, plumbing.scaling, plumbing.queue, split.split, weights.weights]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import memory, shapes, vllm_peer, workloads
 from benchmarks.harness import MODEL, Line, fleet, rates, speedup
 from benchmarks.rollout import Ours
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 
 
 async def against_vllm(options, model, measures):

@@ -7,10 +7,10 @@ import sys
 from redis.asyncio import Redis
 
 from pipeline import Group
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 
 
 class Echo(Role):

@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from benchmarks import episode_agent
 from benchmarks.harness import MODEL, RUN, Line
 from pipeline import Pipeline, Sampling
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.protocol.codec import encode
 from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import Connection
 from pipeline.streams.status import read_snapshot
+from pipeline.streams.transport.connection import Connection
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.stub import StubEngine

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import psutil
 
 from pipeline import Pipeline
-from pipeline.client.status import run_status
+from pipeline.client.admin import run_status
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
 from pipeline.runtime.tasks import cancel, first_of
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN = "benchmark"

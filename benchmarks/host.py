@@ -14,13 +14,12 @@ from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from workers.engine.model_runner import ModelRunner, StepOutput
 from workers.engine.model_thread import ModelThread
 from workers.engine.native import NativeEngine
-from workers.engine.sampling import unpack_tokens
-from workers.model.block_tables import BlockTables
-from workers.model.forward_batch import ForwardBatch
+from workers.engine.samples import unpack_tokens
+from workers.model.forward_batch import BlockTables, ForwardBatch
 from workers.roles.generate import Generate
 
 GROUP_SIZE = 16

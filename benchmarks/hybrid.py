@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 from benchmarks import peers, workloads
 from benchmarks.harness import MODEL, fleet, gap_line, rates, speedup
 from benchmarks.rollout import Ours
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.runtime.child import scratch_folder
-from workers.model.backends.cpu.allocator import keep_freed_memory
+from workers.model.backends.cpu.kernels import keep_freed_memory
 
 # The layers of Qwen3.5-0.8B, half as many, with SmolLM2's vocabulary
 QWEN3_5 = Qwen3_5TextConfig(

@@ -3,11 +3,10 @@
 from benchmarks.harness import RUN, Line, redis_seconds
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
-from pipeline.streams.queue_consumer import QueueConsumer
-from pipeline.streams.speeds import Speed, exchange_speeds
+from pipeline.streams.queue_consumer import QueueConsumer, Speed, exchange_speeds
 from pipeline.streams.status import read_snapshot
+from pipeline.streams.transport.connection import Connection
 
 _CALLS = 500
 _REPORT = WorkerInfo(host="node-17", engine="native", model="Qwen/Qwen3-8B", fingerprint="0" * 64, version=0)

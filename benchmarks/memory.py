@@ -12,11 +12,11 @@ from benchmarks.harness import MODEL
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.protocol import ModelInput
-from workers.model.loading import quiet
+from workers.model.checkpoint.loading import quiet
 from workers.roles.reference import Reference
 
 

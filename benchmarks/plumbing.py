@@ -15,7 +15,7 @@ from benchmarks import workloads
 from benchmarks.harness import RUN, Line, fleet, redis_seconds, speedup, worker_processes
 from benchmarks.rollout import Ours
 from pipeline import Pipeline, Sampling
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.runtime.child import Child, scratch_folder
 
 _JOBS, _TRIPS = 20_000, 1000

@@ -11,9 +11,9 @@ import torch
 from benchmarks import peers, vllm_peer, workloads
 from benchmarks.harness import MODEL, Line, fleet, gap_line, rates, speedup
 from pipeline.client.jobs import make_job
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.roles.generate import Generate

@@ -4,7 +4,7 @@ import asyncio
 
 from benchmarks import memory, peers, workloads
 from benchmarks.harness import MODEL, Line, fleet, rates, speedup
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 
 SCORER = WorkerConfig(role="reference", model=MODEL)
 

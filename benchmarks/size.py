@@ -14,10 +14,10 @@ from redis.asyncio import Redis
 from benchmarks.harness import RUN, Line, fleet, redis_seconds, speedup
 from benchmarks.size_worker import HOPS, IDS, LOGPROBS, PROMPT, SAMPLING, STAGES, bodies
 from pipeline import Sampling
-from pipeline.client.status import run_status
-from pipeline.launch.config import WorkerConfig
+from pipeline.client.admin import run_status
+from pipeline.config import WorkerConfig
 from pipeline.runtime.child import Child
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from workers import to_tensors
 
 _GROUP_TOKENS = SAMPLING.n * SAMPLING.max_tokens

@@ -11,12 +11,12 @@ import sys
 from redis.asyncio import Redis
 
 from pipeline import Group, Sample, Sampling, Span
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.arrays import pack_floats, pack_ids
 from pipeline.protocol.codec import encode
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 
 STAGES = ["generate", "reward", "reference"]
 HOPS = [f"bare:{name}" for name in (*STAGES, "results")]

@@ -5,7 +5,7 @@ import torch
 from benchmarks import memory, workloads
 from benchmarks.harness import MODEL, RUN, Line, fleet, rates, speedup
 from benchmarks.rollout import Ours
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.runtime.child import cores
 from workers import SplitClient
 

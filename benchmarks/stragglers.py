@@ -9,10 +9,10 @@ import time
 
 from benchmarks.harness import MODEL, RUN, Line, fleet
 from pipeline import Sampling
-from pipeline.launch.config import WorkerConfig
-from pipeline.streams.connection import Connection
+from pipeline.config import WorkerConfig
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
-from workers.engine.sampling import rng_keys
+from workers.engine.samples import rng_keys
 from workers.engine.stub import token_at
 
 _STUB = WorkerConfig(role="generate", engine="stub", step_seconds=0.02)

@@ -13,9 +13,8 @@ import psutil
 from benchmarks import workloads
 from benchmarks.harness import Line
 from pipeline import Group, Sample
-from pipeline.files.output_rows import encode_row
-from pipeline.runtime.child import Child, scratch_folder
-from pipeline.runtime.sockets import free_port
+from pipeline.rows import encode_row
+from pipeline.runtime.child import Child, free_port, scratch_folder
 
 _GROUPS, _SAMPLES, _TOKENS = 100_000, 4, 128
 

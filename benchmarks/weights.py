@@ -21,8 +21,8 @@ from pipeline.client.jobs import make_job
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.runtime.child import scratch_folder
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
-from pipeline.streams.connection import Connection
+from pipeline.serving.role import JobContext
+from pipeline.streams.transport.connection import Connection
 from workers import Publisher
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine

@@ -3,7 +3,7 @@
 from pipeline.client.blocking import BlockingPipeline
 from pipeline.client.evaluation import Evaluation
 from pipeline.client.pipeline import Pipeline
-from pipeline.client.results import Batch
+from pipeline.client.trainer.results import Batch
 from pipeline.compat.executor import Executor
 from pipeline.protocol.errors import (
     BadMessage,

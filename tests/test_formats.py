@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from pipeline import Pipeline
 from pipeline.cli import main
-from pipeline.launch.config import WorkerConfig
-from pipeline.streams.connection import Connection
+from pipeline.config import WorkerConfig
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from pipeline.viewer.app import create
 from pipeline.viewer.sources.live import LiveSource

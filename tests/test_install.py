@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from pipeline import InvalidRequest
+from pipeline.runtime.child import free_port
 from pipeline.runtime.extras import require
-from pipeline.runtime.sockets import free_port
 from tests.support.processes import until
 
 ROOT = Path(__file__).parents[1]

@@ -19,8 +19,8 @@ import torch
 import pipeline
 import workers
 from pipeline import BlockingPipeline, Executor, Pipeline, Sampling, Span
+from pipeline.config import WorkerConfig
 from pipeline.gateway import app
-from pipeline.launch.config import WorkerConfig
 from tests.support.commands import COMMANDS
 from tests.support.serving import rewarder, serving, stubs
 from workers import Publisher, SplitClient, Tensors, TrlRollouts, to_tensors

@@ -5,11 +5,10 @@ import hashlib
 from collections.abc import Collection
 from functools import partial
 
-from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
 from pipeline.protocol.messages import EncodeOnly, Group
-from pipeline.protocol.samples import Chat
+from pipeline.protocol.samples import Chat, ChatOptions
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.samples import new_sample
 from workers.text.protocol import TokenizerLike, check_text_size

@@ -41,7 +41,7 @@ class Ours:
     async def _generate(self, prompts, new_tokens):
         from pipeline import Sampling
         from pipeline.client.jobs import make_job
-        from pipeline.serving.context import JobContext
+        from pipeline.serving.role import JobContext
 
         sampling = Sampling(max_tokens=new_tokens, ignore_eos=True, seed=0)
         groups = asyncio.gather(

@@ -1,15 +1,120 @@
-"""`rollstream dead` and `rollstream delete`."""
+"""The operator's commands: `rollstream status`, `dead` and `delete`."""
 
 import asyncio
 import json
+from collections import Counter
 from typing import Annotated, Literal
 
 import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from pipeline.cli import flags, terminal
-from pipeline.client.admin import delete_run, find_dead_letters, job_id, resubmit
+from pipeline.client.admin import delete_run, find_dead_letters, job_id, resubmit, run_status
+from pipeline.protocol.status import RunStatus, StageStatus, WorkerStatus
 from pipeline.streams.admin import DeadLetter, remove_dead_letter
-from pipeline.streams.connection import DEFAULT_URL, Connection
+from pipeline.streams.transport.connection import DEFAULT_URL, Connection
+
+_REFRESH_SECONDS = 1
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
+    as_json: flags.Json = False,
+    redis: flags.Redis = DEFAULT_URL,
+    run: flags.Run = "default",
+) -> None:
+    """Show a run's queues and workers."""
+    console = Console(width=None if Console().is_terminal else 160)
+
+    async def redraw_in_place(connection: Connection) -> None:
+        with Live(console=console, auto_refresh=False) as live:
+            while True:
+                live.update(render(await run_status(connection)), refresh=True)
+                await asyncio.sleep(_REFRESH_SECONDS)
+
+    async def print_once(connection: Connection) -> None:
+        state = await run_status(connection)
+        if as_json:
+            print(json.dumps(state.model_dump(exclude_unset=True)), flush=True)
+        else:
+            console.print(render(state))
+
+    async def main() -> None:
+        async with Connection(redis, run, outage_timeout=60 if watch else 0) as connection:
+            if watch and console.is_terminal and not as_json:
+                await redraw_in_place(connection)
+            else:
+                await print_once(connection)
+                while watch:
+                    await asyncio.sleep(_REFRESH_SECONDS)
+                    await print_once(connection)
+
+    asyncio.run(main())
+
+
+def render(state: RunStatus) -> RenderableType:
+    """Lay out a run's status: a table of stages, a table of workers, the totals and any problems."""
+    results = state.results
+    totals = {"dead letters": state.dead_letters, **state.counts}
+    if reward_errors := sum(worker.reward_errors or 0 for worker in state.workers):
+        totals["reward errors"] = reward_errors
+    lines = [
+        f"bottleneck: {state.bottleneck or 'none'}",
+        f"results: {results.waiting:,} waiting, {results.uncommitted:,} uncommitted, "
+        f"{results.consumers} consumers, staleness {results.staleness or 0}",
+        ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in totals.items()),
+    ]
+    slow_paths = Counter((worker.role, worker.slow_path) for worker in state.workers if worker.slow_path)
+    for (role, reason), count in slow_paths.items():
+        lines.append(f"slower path on {count} of the {role} workers: {reason}")
+    return Group(
+        Text(f"run {state.run}, policy version {state.version}", style="bold"),
+        _stage_table(state.stages),
+        _worker_table(state.workers),
+        Text(terminal.printable("\n".join(lines))),
+        *(Text(terminal.printable(problem), style="bold red") for problem in state.all_problems),
+    )
+
+
+def _stage_table(stages: dict[str, StageStatus]) -> Table:
+    table = Table("stage", "workers", "backlog", "running", "oldest (s)", "jobs/s", "finished", "failed")
+    for name, stage in stages.items():
+        table.add_row(
+            _cell(name),
+            _cell(stage.workers),
+            _cell(stage.backlog, ","),
+            _cell(stage.running, ","),
+            _cell(stage.oldest_seconds, ".0f"),
+            _cell(stage.jobs_per_second, ",.1f"),
+            _cell(stage.finished, ","),
+            _cell(stage.failed, ","),
+        )
+    return table
+
+
+def _worker_table(workers: list[WorkerStatus]) -> Table:
+    table = Table("worker", "role", "device", "model", "version", "jobs", "tokens/s", "cache", "swap (s)")
+    for worker in workers:
+        table.add_row(
+            _cell(worker.name),
+            _cell(worker.role),
+            _cell(worker.device),
+            _cell(worker.model),
+            _cell(worker.version),
+            _cell(worker.jobs),
+            _cell(worker.reported_tokens_per_second, ",.0f"),
+            _cell(worker.cache, ".0%"),
+            _cell(worker.swap_seconds or None, ".2f"),
+        )
+    return table
+
+
+def _cell(value: str | float | None, spec: str = "") -> Text:
+    """Format a value as plain text, never as rich markup. None is an empty cell."""
+    return Text("" if value is None else terminal.printable(format(value, spec)))
 
 
 def dead(

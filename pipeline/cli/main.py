@@ -5,13 +5,10 @@ import os
 import typer
 
 from pipeline.cli import terminal
-from pipeline.cli.admin import dead, delete
+from pipeline.cli.admin import dead, delete, status
 from pipeline.cli.report import report
 from pipeline.cli.run import run
-from pipeline.cli.serve import serve
-from pipeline.cli.status import status
-from pipeline.cli.up import up
-from pipeline.cli.view import view
+from pipeline.cli.serve import serve, up, view
 from pipeline.runtime.child import python
 
 app = terminal.new_app("Rollouts and reference logprobs for RL post-training, on Redis streams.")

@@ -10,10 +10,9 @@ import typer
 from rich.cells import cell_len
 
 from pipeline.cli import flags, terminal
-from pipeline.files.comparison import Comparison, Difference, ResultsById
-from pipeline.files.outcomes import read_outcomes
+from pipeline.outputs.reading import read_outcomes
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.summary import PassMark, Report, Summary
+from pipeline.stats.summary import Comparison, Difference, PassMark, Report, ResultsById, Summary
 
 
 @dataclass(frozen=True)

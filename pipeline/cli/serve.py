@@ -1,20 +1,40 @@
-"""`rollstream serve`: the HTTP gateway."""
+"""The commands that run until they are stopped: `rollstream serve`, `view` and `up`."""
 
 import asyncio
+import ipaddress
+import socket
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pipeline.cli import flags, terminal
-from pipeline.cli.chat_flags import PromptFlags
-from pipeline.cli.listening import listen
-from pipeline.files.vocabulary import require_vocabulary
+from pipeline.cli.flags import PromptFlags
+from pipeline.config import WorkerConfig, parse_teachers
+from pipeline.inputs.vocabulary import require_vocabulary
+from pipeline.launch.placement import assign_devices, parse_devices, stage_workers
+from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.runtime.sockets import url_of
-from pipeline.streams.connection import DEFAULT_URL, check_reachable
+from pipeline.runtime.child import url_of
+from pipeline.streams.transport.connection import DEFAULT_URL, Connection, check_reachable
 
 _DEFAULT_MAX_BODY = 16 << 20
+
+
+def listen(host: str, port: int, *, refusal: str | None) -> socket.socket:
+    """Return a listening socket. With a `refusal`, which says what to do, only loopback is allowed."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except OSError as error:
+        raise InvalidRequest(f"--host {host!r}: {error.strerror}") from None
+    if refusal and not ipaddress.ip_address(address[0]).is_loopback:
+        raise InvalidRequest(f"{host} is not loopback: {refusal}")
+    try:
+        listener = socket.create_server(address, family=family, backlog=4096)
+    except OSError as error:
+        raise OSError(f"{error.strerror}; choose another --port or --host") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 @flags.from_models
@@ -64,3 +84,74 @@ def serve(
     config = GatewayConfig(max_body=max_body, tokenizer=tokenizer, api_key=api_key, weight_updates=updates)
     app = create(RunClient(redis, run, max_jobs=max_jobs, chat_options=chat_options), config)
     uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=20)).run([listener])
+
+
+def view(
+    path: Annotated[
+        Path | None, typer.Argument(help="An output, or a training folder. Default: the live run at --redis.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="Beyond loopback, it needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8800,
+    api_key: flags.ApiKey = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(help="Gives tokens their text. Default: the model's, if this machine has it."),
+    ] = None,
+    redis: flags.Redis = DEFAULT_URL,
+    run: flags.Run = "default",
+) -> None:
+    """Serve a web page to watch a run and read its rollouts."""
+    # Imported here, so that the other commands start without the HTTP server.
+    import uvicorn
+
+    from pipeline.viewer.app import create
+    from pipeline.viewer.sources.live import LiveSource
+    from pipeline.viewer.sources.output import OutputSource
+    from pipeline.viewer.sources.protocol import Source
+    from pipeline.viewer.sources.training import TrainingSource
+
+    source: Source
+    if path is None:
+        source = LiveSource(Connection(redis, run, outage_timeout=0))
+    else:
+        source = TrainingSource(path) if path.is_dir() else OutputSource(path)
+    app = create(source, key=api_key, vocabulary=require_vocabulary(tokenizer) if tokenizer else None)
+    with listen(host, port, refusal=None if api_key else "set ROLLSTREAM_API_KEY") as listener:
+        terminal.say(f"rollstream: showing {source.about.title} on {url_of(listener, host)}")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+
+
+@flags.from_models
+def up(
+    # --devices replaces --device. An attached server takes one worker, so `rollstream worker` attaches to it.
+    config: Annotated[WorkerConfig, flags.stage_fields(without=["device", "engine_url", "engine_model"])],
+    command_line: flags.CommandLine,
+    model: Annotated[str | None, typer.Option(help="The model of the generate workers.")] = None,
+    reference: Annotated[str | None, typer.Option(help="The model of the reference workers.")] = None,
+    teacher: flags.Teacher = None,
+    devices: Annotated[str | None, typer.Option(help="0,1,2 or cpu,cpu. Default: every GPU, or cpu.")] = None,
+    reference_workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="For each reference or teacher. Default: a quarter of the devices in all."),
+    ] = None,
+    redis: flags.Redis = DEFAULT_URL,
+    run: flags.Run = "default",
+) -> None:
+    """Start one worker on each device, and restart those that die."""
+    stages = stage_workers(config, model=model, reference=reference, teachers=parse_teachers(teacher))
+    workers = assign_devices(stages, parse_devices(devices), reference_workers)
+    if not workers:
+        raise InvalidRequest("give --model, --agent, --reference, --teacher or --reward")
+    command_line.refuse_unused(config.model_fields_set, workers)
+    if not reference and not teacher:
+        command_line.refuse(["reference_workers"], "there is no --reference or --teacher")
+
+    def announce() -> None:
+        placed = ", ".join(f"{worker.stage} on {worker.device or 'cpu'}" for worker in workers)
+        terminal.say(f"rollstream: run {run!r} is served by {placed}")
+
+    async def main() -> None:
+        await check_reachable(redis, run)
+        await Supervisor(redis, run, workers, max_crashes=None).run_until_signal(on_ready=announce)
+
+    asyncio.run(main())

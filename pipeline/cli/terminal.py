@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from pipeline.launch.config import variable_name
+from pipeline.config import variable_name
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

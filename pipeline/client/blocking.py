@@ -6,8 +6,8 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from pipeline.client.pipeline import Pipeline
-from pipeline.client.results import Batch, Results, State
-from pipeline.runtime.loop_thread import LoopThread
+from pipeline.client.trainer.results import Batch, Results, State
+from pipeline.runtime.tasks import LoopThread
 
 P = ParamSpec("P")
 T = TypeVar("T")

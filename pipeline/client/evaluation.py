@@ -11,13 +11,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pipeline.client.batching import Outcome
-from pipeline.protocol.chat import CHAT_OPTION_NAMES
+from pipeline.client.trainer.staleness import Outcome
 from pipeline.protocol.errors import InvalidRequest, VersionUnavailable
 from pipeline.protocol.messages import Failure, Group
-from pipeline.protocol.samples import Prompt, Sampling
-from pipeline.protocol.summary import PassMark, Summary
+from pipeline.protocol.samples import CHAT_OPTION_NAMES, Prompt, Sampling
 from pipeline.runtime.tasks import all_of, first_of
+from pipeline.stats.summary import PassMark, Summary
 from pipeline.streams.versions import PolicySnapshot, VersionRegistry
 
 log = logging.getLogger(__name__)

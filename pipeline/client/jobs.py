@@ -1,5 +1,6 @@
-"""Builds a validated job from a caller's arguments, and encodes it for the queue."""
+"""Builds a job from a caller's arguments, refuses one that cannot work, and encodes it for the queue."""
 
+import asyncio
 import hashlib
 import math
 import secrets
@@ -7,13 +8,24 @@ from collections.abc import Mapping, Sequence
 from operator import length_hint
 from typing import Any, Unpack
 
-from pipeline.protocol.chat import ChatKeywords, is_chat
-from pipeline.protocol.codec import encode, pack
-from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol import limits
+from pipeline.protocol.codec import count_ids, encode, pack, run_by_size
+from pipeline.protocol.errors import InvalidRequest, TooLarge
 from pipeline.protocol.messages import EncodeOnly, GenerateJob, Group
-from pipeline.protocol.samples import DEFAULT_SAMPLING, Prompt, Sampling, Span
+from pipeline.protocol.samples import DEFAULT_SAMPLING, ChatKeywords, Prompt, Sampling, Span, is_chat
 from pipeline.protocol.stages import STAGES, Stage, after_sampling, is_group_stage, teacher_names
 from pipeline.streams.job_queue import EncodedJob
+from pipeline.streams.status import Fleet
+from pipeline.streams.transport.connection import Connection
+
+_BYTES_PER_TOKEN = 24  # an id, up to three logprobs and some text
+_BYTES_PER_SCORE = 4  # a named reference's logprob
+_BYTES_PER_TOP_LOGPROB = 8  # an id and a logprob
+_BYTES_PER_TEXT_TOKEN = 3  # to estimate the tokens of a text; most have more
+_OPEN_ENDED_TOKENS = 1 << 17  # what a sample counts as, at most, if its job sets no real limit
+_CONTEXT_MAX_AGE = 2.0  # seconds
+
+_JOBS_PER_LOOP_ITERATION = 64
 
 
 class JobOptions(ChatKeywords, total=False):
@@ -211,3 +223,137 @@ def wrap(job: Group, route: Sequence[str]) -> EncodedJob:
     job.stages = list(route)
     body = encode(job)
     return EncodedJob(id=job.id, route=",".join(route), cost=len(body), body=body)
+
+
+class ResultSizeCheck:
+    """Compares a job's largest result with the message limit. It asks Redis only about jobs that are over."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._fleet = Fleet(connection, ["generate"], brief=True)
+        self._read_lock = asyncio.Lock()
+
+    async def check(self, job: Group, job_bytes: int) -> None:
+        """Raise `TooLarge` if the result of `job`, which is `job_bytes` long when encoded, may not fit."""
+        free = limits.MESSAGE_BYTES - job_bytes - _prompt_growth(job)
+        if job.samples:
+            tokens = sum(
+                one.num_tokens or len(one.text or "") // _BYTES_PER_TEXT_TOKEN for one in job.samples
+            )
+            if tokens * _bytes_per_token(job) > free:
+                raise _too_large(
+                    f"completions of {tokens:,} tokens in all{_describe_scores(job)}",
+                    "split them over several jobs",
+                )
+            return
+        if free < 0:
+            raise _too_large("this prompt", "shorten it, or ask for fewer of its top logprobs")
+        sampling = job.sampling
+        fitting = free // (sampling.n * _bytes_per_token(job))
+        if sampling.max_tokens > fitting and await self._longest_sample(job) > fitting:
+            raise _too_large(
+                f"n = {sampling.n}, max_tokens = {sampling.max_tokens:,} "
+                f"and top_logprobs = {sampling.top_logprobs}{_describe_scores(job)}",
+                f"lower one of them (max_tokens = {fitting:,} fits)",
+            )
+
+    async def _longest_sample(self, job: Group) -> int:
+        """Return how many tokens a sample counts as. A huge `max_tokens` means "up to the context"."""
+        max_tokens = job.sampling.max_tokens
+        max_model_len = await self._read_max_model_len()
+        if max_model_len is None:
+            return min(max_tokens, _OPEN_ENDED_TOKENS)
+        tokens = min(max_tokens, max_model_len - job.num_prompt_tokens)
+        is_open_ended = tokens < max_tokens or max_tokens == max_model_len
+        return min(tokens, _OPEN_ENDED_TOKENS) if is_open_ended and not job.sampling.ignore_eos else tokens
+
+    async def _read_max_model_len(self) -> int | None:
+        """Return the context of a live generate worker, if it reports one."""
+        async with self._read_lock:
+            for max_age in (_CONTEXT_MAX_AGE, 0):  # a cached snapshot may miss a worker that has just started
+                workers = (await self._fleet.snapshot(max_age)).workers()
+                if workers and workers[0].context:
+                    return workers[0].context
+            return None
+
+
+def _bytes_per_token(job: Group) -> int:
+    """Return the bytes that the job's stages may add for each token of a sample."""
+    top_logprobs = job.top_logprobs_per_token
+    if job.samples:  # the policy draws nothing
+        top_logprobs -= job.sampling.top_logprobs
+    scores = len(teacher_names(job.stages))
+    return _BYTES_PER_TOKEN + _BYTES_PER_SCORE * scores + _BYTES_PER_TOP_LOGPROB * top_logprobs
+
+
+def _describe_scores(job: Group) -> str:
+    teachers = ", ".join(teacher_names(job.stages))
+    return f", scored by {teachers} with score_top_logprobs = {job.score_top_logprobs}" if teachers else ""
+
+
+def _prompt_growth(job: Group) -> int:
+    """Return the bytes that the prompt's ids and scores may add."""
+    tokens = job.num_prompt_tokens or len(str(job.prompt)) // _BYTES_PER_TEXT_TOKEN
+    ids = 0 if job.num_prompt_tokens else 4 * tokens
+    if not isinstance(job, GenerateJob) or job.score_prompt is None:
+        return ids
+    return ids + tokens * _BYTES_PER_TOP_LOGPROB * (1 + job.score_prompt)
+
+
+def _too_large(cause: str, advice: str) -> TooLarge:
+    limit = limits.MESSAGE_BYTES >> 20
+    return TooLarge(f"with {cause}, the result could exceed the {limit} MiB limit of a message; {advice}")
+
+
+class JobEncoder:
+    """Turns the arguments of `generate` and `submit` into jobs for the queue."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._result_size = ResultSizeCheck(connection)
+        self._slots = asyncio.Semaphore(_JOBS_PER_LOOP_ITERATION)
+
+    async def throttle(self) -> None:
+        """Let only a few calls encode their jobs in each iteration of the event loop.
+
+        When thousands of calls start at once, the first jobs are then sent before the last are encoded.
+        """
+        await self._slots.acquire()
+        asyncio.get_running_loop().call_soon(self._slots.release)
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        stages: Sequence[str] | None,
+        options: Mapping[str, Any],
+        allow_final_assistant: bool,
+    ) -> EncodedJob:
+        """Build and encode a job, or raise `InvalidRequest`. `options` are the keywords of `make_job`."""
+
+        def build() -> tuple[Group, EncodedJob]:
+            group = make_job(prompt, sampling, **options)
+            route = route_for(group, stages)
+            if not allow_final_assistant:
+                check_final_turn(group, route)
+            encoded = wrap(group, route)
+            if options.get("id") is not None:  # a random id is never known
+                encoded = encoded._replace(prompt_digest=prompt_digest(group))
+            return group, encoded
+
+        num_ids = _count_given_ids(prompt, options.get("completion_ids"))
+        group, encoded = await run_by_size(build, num_items=num_ids)
+        await self._result_size.check(group, len(encoded.body))
+        return encoded
+
+    async def encode_again(self, group: Group, stages: Sequence[str], score_top_logprobs: int) -> EncodedJob:
+        """Encode a finished group for `Pipeline.rescore`, or raise `InvalidRequest`."""
+        job = job_to_rescore(group, stages, score_top_logprobs)
+        route = route_for(job, stages)
+        encoded = await run_by_size(wrap, job, route, num_items=count_ids(job))
+        await self._result_size.check(job, len(encoded.body))
+        return encoded
+
+
+def _count_given_ids(prompt: Prompt, completion_ids: Any) -> int:
+    """Return about how many token ids a job has. The arguments are not validated yet."""
+    completions = completion_ids if length_hint(completion_ids) else ()
+    return length_hint(prompt) + sum(map(length_hint, completions))

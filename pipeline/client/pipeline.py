@@ -9,24 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
-from pipeline.client.batching import BatchOptions
-from pipeline.client.consumer import Consumer
 from pipeline.client.evaluation import Evaluation, Evaluator, HeldOut, held_out_jobs
-from pipeline.client.job_encoder import JobEncoder
-from pipeline.client.jobs import GenerateOptions, JobOptions, check_keywords, check_stages
+from pipeline.client.jobs import GenerateOptions, JobEncoder, JobOptions, check_keywords, check_stages
 from pipeline.client.producer import Producer, QueueLimits
-from pipeline.client.results import Results, State
-from pipeline.files.steps import BatchSaver
+from pipeline.client.trainer.consumer import Consumer
+from pipeline.client.trainer.results import Results, State
+from pipeline.client.trainer.staleness import BatchOptions
+from pipeline.outputs.steps import BatchSaver
 from pipeline.protocol.codec import decode_outcome, run_by_size
 from pipeline.protocol.errors import InvalidRequest, JobTimeout, PipelineError
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Prompt, Sampling
 from pipeline.protocol.stages import reference_stage
-from pipeline.protocol.summary import PassMark
-from pipeline.runtime.loop_thread import LoopThread
-from pipeline.streams.affinity import affinity_of
-from pipeline.streams.connection import DEFAULT_URL, RESULTS, Connection
-from pipeline.streams.job_queue import EncodedJob, Reply
+from pipeline.runtime.tasks import LoopThread
+from pipeline.stats.summary import PassMark
+from pipeline.streams.job_queue import EncodedJob, Reply, affinity_of
+from pipeline.streams.transport.connection import DEFAULT_URL, RESULTS, Connection
 from pipeline.streams.versions import VersionRegistry
 
 

@@ -13,12 +13,11 @@ from contextlib import suppress
 from pipeline.client.jobs import make_job, wrap
 from pipeline.client.producer import Producer, QueueLimits
 from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.messages import Failure, GenerateJob, Group
+from pipeline.protocol.messages import Failure, GenerateJob, Group, SessionHistory, Turn
 from pipeline.protocol.samples import Sample, Sampling
-from pipeline.protocol.turns import SessionHistory, Turn
-from pipeline.streams.affinity import affinity_of
-from pipeline.streams.connection import Connection
-from pipeline.streams.pacing import paced_version
+from pipeline.streams.job_queue import affinity_of
+from pipeline.streams.queue_consumer import paced_version
+from pipeline.streams.transport.connection import Connection
 
 _CLOSE_TIMEOUT = 1.0
 

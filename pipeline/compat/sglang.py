@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from pipeline.compat.unpacking import iter_field, iter_logprobs, iter_top_logprobs
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group, prompt_scores
-from pipeline.protocol.samples import Sample
+from pipeline.protocol.samples import Sample, iter_field, iter_logprobs, iter_top_logprobs
 
 DEFAULT_MAX_TOKENS = 128
 

@@ -12,13 +12,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from pipeline.gateway import (
-    atropos,
+    dialects,
     metrics,
     openai,
     openai_chat,
     openai_completions,
     prime_rl,
-    sglang,
     simple_grpo,
     vllm_tokens,
 )
@@ -44,9 +43,11 @@ async def _generate(gateway: Gateway, http: Request) -> Response:
     if "prompt" in body and "sampling_params" in body:
         raise InvalidRequest("sampling_params: goes with input_ids or text, not with prompt")
     if "prompt" in body:
-        reply = atropos.generate_atropos(gateway.client, atropos.AtroposRequest.parse(body), session_of(http))
+        reply = dialects.generate_atropos(
+            gateway.client, dialects.AtroposRequest.parse(body), session_of(http)
+        )
     else:
-        reply = sglang.generate_sglang(gateway.client, sglang.SGLangRequest.parse(body), session_of(http))
+        reply = dialects.generate_sglang(gateway.client, dialects.SGLangRequest.parse(body), session_of(http))
     return await gateway.encoder.response(await while_connected(http, reply))
 
 

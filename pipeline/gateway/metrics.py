@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pipeline.client.status import run_status
+from pipeline.client.admin import run_status
 from pipeline.gateway.handlers import Gateway
 from pipeline.protocol.status import RunStatus, StageStatus, WorkerStatus
 

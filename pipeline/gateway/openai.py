@@ -14,15 +14,12 @@ from pydantic import BaseModel, field_validator
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from pipeline.compat.unpacking import iter_field
-from pipeline.files.vocabulary import load_vocabulary
-from pipeline.gateway.encoding import LazyArray, ReplyEncoder, json_fragments
-from pipeline.gateway.handlers import Gateway, GatewayConfig, session_of
-from pipeline.gateway.schema import Flag, JsonRequest
-from pipeline.gateway.token_names import TextCursor, TokenNamer
+from pipeline.gateway.handlers import Flag, Gateway, GatewayConfig, JsonRequest, session_of
+from pipeline.gateway.replies import LazyArray, ReplyEncoder, TextCursor, TokenNamer, json_fragments
+from pipeline.inputs.vocabulary import load_vocabulary
 from pipeline.protocol.errors import InvalidRequest, PipelineError, WorkerError
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Prompt, Sample, Sampling
+from pipeline.protocol.samples import Prompt, Sample, Sampling, iter_field
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.http_server import error_body, while_connected
 

@@ -8,15 +8,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pipeline.compat.parameters import sampling_from
-from pipeline.gateway.handlers import Gateway
+from pipeline.gateway.handlers import Flag, Gateway, JsonRequest, TopLogprobs
 from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_token_namer, respond
-from pipeline.gateway.openai_logprobs import chat_logprobs
-from pipeline.gateway.schema import Flag, JsonRequest, TopLogprobs
+from pipeline.gateway.replies import chat_logprobs
 from pipeline.protocol import limits
-from pipeline.protocol.chat import ChatOptions, Tools, content_text
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Chat, Sample, Sampling
+from pipeline.protocol.samples import Chat, ChatOptions, Sample, Sampling, Tools, content_text
 
 
 def _check_messages(messages: object) -> Chat:

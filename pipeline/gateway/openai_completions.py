@@ -10,16 +10,12 @@ from starlette.responses import Response
 
 from pipeline.compat.parameters import sampling_from
 from pipeline.compat.sglang import as_batch
-from pipeline.compat.unpacking import iter_field
-from pipeline.gateway.encoding import LazyArray
-from pipeline.gateway.handlers import Gateway
+from pipeline.gateway.handlers import Flag, Gateway, NoTopLogprobs, TopLogprobs
 from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_token_namer, respond
-from pipeline.gateway.openai_logprobs import echo_logprobs, prompt_logprobs, text_logprobs
-from pipeline.gateway.schema import Flag, NoTopLogprobs, TopLogprobs
-from pipeline.gateway.token_names import TokenNamer
+from pipeline.gateway.replies import LazyArray, TokenNamer, echo_logprobs, prompt_logprobs, text_logprobs
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Group, prompt_scores
-from pipeline.protocol.samples import Prompt, Sample, Sampling
+from pipeline.protocol.samples import Prompt, Sample, Sampling, iter_field
 
 
 class CompletionRequest(OpenAIRequest):

@@ -8,12 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from pipeline.gateway.handlers import Gateway, WeightUpdates
-from pipeline.gateway.schema import JsonRequest
+from pipeline.gateway.handlers import Gateway, JsonRequest, WeightUpdates
 from pipeline.protocol.errors import BadWeights, InvalidRequest, PipelineError
 from pipeline.runtime.child import Child, python
 from pipeline.runtime.http_server import while_connected
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 
 _BAD_INPUT = 2  # the exit status of a command
 

@@ -1,4 +1,4 @@
-"""The gateway's client of a run. Every dialect submits its jobs through it."""
+"""The gateway's client of a run. Every dialect submits its jobs through it, and a trainer can pause it."""
 
 import asyncio
 import time
@@ -9,9 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pipeline.client.pipeline import Pipeline
-from pipeline.gateway.gate import PauseGate
 from pipeline.protocol import limits
-from pipeline.protocol.chat import CHAT_OPTION_NAMES, DEFAULT_CHAT_OPTIONS, ChatOptions, is_chat
 from pipeline.protocol.errors import (
     BadWeights,
     NoWorkers,
@@ -22,18 +20,71 @@ from pipeline.protocol.errors import (
 )
 from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.progress import Progress, read_records
-from pipeline.protocol.samples import Prompt, Sampling
+from pipeline.protocol.samples import (
+    CHAT_OPTION_NAMES,
+    DEFAULT_CHAT_OPTIONS,
+    ChatOptions,
+    Prompt,
+    Sampling,
+    is_chat,
+)
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, cancel
 from pipeline.streams.channel import Channel
-from pipeline.streams.connection import Connection
 from pipeline.streams.status import Fleet
+from pipeline.streams.transport.connection import Connection
+
+PAUSE_TIMEOUT = 600.0  # seconds that a request is held, in case the trainer has died
 
 _SNAPSHOT_MAX_AGE = 0.5  # seconds
 _POLL_SECONDS = 0.1
 WORKER_TIMEOUT = 120.0  # seconds that a request waits for a worker that may be restarting
 FIRST_WORKER_TIMEOUT = 5.0  # the same for a stage that shows no sign of ever having had one
 _VERSION_TIMEOUT = 600.0
+
+
+class PauseGate:
+    """Lets requests pass unless it is paused, and knows whether any that passed are still running."""
+
+    def __init__(self) -> None:
+        self._open = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._running = 0
+        self._open.set()
+        self._idle.set()
+
+    def pause(self) -> None:
+        self._open.clear()
+
+    def resume(self) -> None:
+        self._open.set()
+
+    async def drained(self) -> None:
+        """Wait until no request is running."""
+        await self._idle.wait()
+
+    async def opened(self) -> None:
+        """Wait while it is paused."""
+        try:
+            async with asyncio.timeout(PAUSE_TIMEOUT):
+                while not self._open.is_set():
+                    await self._open.wait()
+        except TimeoutError:
+            raise VersionUnavailable(
+                f"the gateway has been paused for a weight update for {PAUSE_TIMEOUT:g} s; POST /resume"
+            ) from None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Count a request as running."""
+        self._running += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._idle.set()
 
 
 class RunClient:

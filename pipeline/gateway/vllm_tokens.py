@@ -8,17 +8,21 @@ from starlette.responses import Response
 
 from pipeline.compat.parameters import refuse_misplaced, refuse_unsupported, sampling_from
 from pipeline.compat.sglang import weight_versions
-from pipeline.compat.unpacking import iter_field
-from pipeline.gateway.encoding import LazyArray
-from pipeline.gateway.handlers import Gateway, session_of
+from pipeline.gateway.handlers import (
+    Flag,
+    Gateway,
+    JsonRequest,
+    NoStreaming,
+    NoTopLogprobs,
+    TopLogprobs,
+    session_of,
+)
 from pipeline.gateway.openai import Json, find_token_namer, provenance, usage
 from pipeline.gateway.openai_chat import ChatFields
-from pipeline.gateway.openai_logprobs import prompt_logprobs, token_logprobs
-from pipeline.gateway.schema import Flag, JsonRequest, NoStreaming, NoTopLogprobs, TopLogprobs
-from pipeline.gateway.token_names import TokenNamer
+from pipeline.gateway.replies import LazyArray, TokenNamer, prompt_logprobs, token_logprobs
 from pipeline.protocol import limits
 from pipeline.protocol.messages import Group, prompt_scores
-from pipeline.protocol.samples import Sample, Sampling
+from pipeline.protocol.samples import Sample, Sampling, iter_field
 from pipeline.runtime.http_server import while_connected
 
 

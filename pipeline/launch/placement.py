@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pipeline.launch.config import LOCAL_ENGINES, MODEL_ROLES, REMOTE_ENGINES, WorkerConfig, variable_name
+from pipeline.config import LOCAL_ENGINES, MODEL_ROLES, REMOTE_ENGINES, WorkerConfig, variable_name
 from pipeline.protocol.errors import InvalidRequest
 
 _PLANNED_SHARE = 0.9  # of a GPU that is shared; the rest is for each process's CUDA context

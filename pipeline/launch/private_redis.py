@@ -12,11 +12,9 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.protocol.errors import RedisUnavailable
-from pipeline.runtime.child import Child, python, scratch_folder
-from pipeline.runtime.restart import RestartingChild
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import Child, RestartingChild, free_port, python, scratch_folder
 from pipeline.runtime.tasks import cancel
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 
 log = logging.getLogger(__name__)
 

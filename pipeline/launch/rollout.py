@@ -1,27 +1,30 @@
-"""Rolls out the rows of a file, on workers that it starts or that already run. This is `rollstream run`."""
+"""Rolls out the rows of a file, on workers that it starts or that already serve the run."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline.client.jobs import check_stages
+from pipeline.client.jobs import check_stages, make_job
 from pipeline.client.pipeline import Pipeline
-from pipeline.files.output import STDOUT, Output
-from pipeline.files.rollouts import Rollout
-from pipeline.files.rows import Row
-from pipeline.launch.config import WorkerConfig
-from pipeline.launch.output_row import InputRow
+from pipeline.config import WorkerConfig
+from pipeline.inputs.prompts import Row
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
+from pipeline.outputs.jsonl import STDOUT, Output
+from pipeline.outputs.reading import Rollout
 from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, RedisUnavailable
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.stages import teacher_names
 from pipeline.protocol.status import WorkerInfo
+from pipeline.rows import Fields
 from pipeline.runtime.tasks import cancel
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
+
+InputRow = Row | Rollout | Failure
 
 _MAX_IN_FLIGHT = 4096  # jobs
 _MAX_TOKENS_IN_FLIGHT = 1 << 23  # of rollouts that are graded or scored again
@@ -31,6 +34,23 @@ _OPTION_OF_STAGE = {
     "reward": "--reward",
     "reference": "--reference",
 }
+
+
+def output_row(row: InputRow, outcome: Group | Failure) -> Fields:
+    """Return `outcome.row()`. An error row also gets its prompt and `meta`, if the input had valid ones."""
+    if isinstance(outcome, Failure):
+        job = _job(row)
+        return {**outcome.row(), **job.prompt_columns(), "meta": job.meta} if job else outcome.row()
+    if isinstance(row, Rollout):  # a default must not pass for how the samples were made
+        return {**outcome.row(), "sampling": row.known_sampling or None}
+    return outcome.row()
+
+
+def _job(row: InputRow) -> Group | None:
+    if isinstance(row, Row):
+        with suppress(InvalidRequest):
+            return make_job(**row.job)
+    return row.job if isinstance(row, Rollout) else None
 
 
 def choose_route(stages: str | None, workers: Sequence[WorkerConfig], *, shared_redis: bool) -> list[str]:
@@ -66,7 +86,7 @@ def open_output(path: Path, settings: Mapping[str, Any], *, retry_failed: bool) 
     if suffix in (".csv", ".tsv", ".gz", ".xlsx"):
         raise InvalidRequest(f"{path}: the output is JSONL, or Parquet if its name ends in .parquet")
     if suffix == ".parquet":
-        from pipeline.files.parquet import ParquetOutput  # pyarrow is slow to import
+        from pipeline.outputs.parquet import ParquetOutput  # pyarrow is slow to import
 
         return ParquetOutput(path, settings, retry_failed=retry_failed)
     return Output(STDOUT if str(path) == "-" else path, settings, retry_failed=retry_failed)

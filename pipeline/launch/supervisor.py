@@ -7,15 +7,14 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from pipeline.launch.config import WorkerConfig, variable_name
+from pipeline.config import WorkerConfig, variable_name
 from pipeline.launch.placement import share_machine
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.status import WorkerInfo
-from pipeline.runtime.child import Child, cores, python
-from pipeline.runtime.restart import RestartingChild
+from pipeline.runtime.child import Child, RestartingChild, cores, python
 from pipeline.runtime.tasks import first_of
-from pipeline.streams.connection import Connection
 from pipeline.streams.status import read_snapshot
+from pipeline.streams.transport.connection import Connection
 
 T = TypeVar("T")
 

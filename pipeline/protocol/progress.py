@@ -9,8 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from pipeline.protocol.arrays import Ids
-from pipeline.protocol.base import Message
+from pipeline.protocol.arrays import Ids, Message
 from pipeline.protocol.codec import decode_log, encode
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import GenerateJob

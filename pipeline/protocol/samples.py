@@ -1,8 +1,9 @@
-"""Prompts, sampling parameters and samples: the part of the protocol that engines know."""
+"""Prompts, chats, sampling parameters and samples: the part of the protocol that engines know."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 from pydantic import (
     ConfigDict,
@@ -19,17 +20,85 @@ from pipeline.protocol.arrays import (
     IdRows,
     Ids,
     Mask,
+    Message,
     Number,
+    PackedArray,
     TokenId,
     count_ones,
     row_lengths,
 )
-from pipeline.protocol.base import Message
 from pipeline.protocol.errors import InvalidRequest, explain
+
+Tools = list[dict[str, Any]]  # JSON schemas of functions, as in OpenAI's API
 
 Chat = list[dict[str, Any]]
 Prompt = str | list[int] | Chat
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+
+_UNPACK_ITEMS = 256  # numbers or rows at a time
+
+
+class ChatKeywords(TypedDict, total=False):
+    """The options of a chat, as keywords of `Pipeline.submit`."""
+
+    tools: Tools | None
+    """The JSON schemas of the functions that the chat template shows to the model."""
+    chat_template_kwargs: dict[str, Any] | None
+    """Variables for that template, such as `enable_thinking`."""
+    continue_final_message: bool
+    """Continue the chat's last message, and open no new turn."""
+    chat_template: str | None
+    """The text of a Jinja template, to use in place of the model's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """How a chat is rendered: the `ChatKeywords` as one value. Each is also a field of `Group`."""
+
+    tools: Tools | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+
+    def given(self) -> dict[str, Any]:
+        """Return the options that are set, by name."""
+        return {name: value for name, value in vars(self).items() if value}
+
+    def over(self, defaults: "ChatOptions") -> Self:
+        """Return these options with the template of `defaults`, and with its variables under their own."""
+        variables = (defaults.chat_template_kwargs or {}) | (self.chat_template_kwargs or {})
+        return replace(self, chat_template=defaults.chat_template, chat_template_kwargs=variables or None)
+
+
+DEFAULT_CHAT_OPTIONS = ChatOptions()
+CHAT_OPTION_NAMES = tuple(vars(DEFAULT_CHAT_OPTIONS))
+
+
+def is_chat(prompt: object) -> bool:
+    """True if a prompt is a list of messages, and not text or token ids. It need not be valid."""
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+
+def is_text_part(part: object) -> bool:
+    """True if a part of a message's content is text, in the form of any of OpenAI's APIs."""
+    return (
+        isinstance(part, dict)
+        and part.get("type", "text") in ("text", "input_text", "output_text")
+        and isinstance(part.get("text"), str)
+    )
+
+
+def content_text(content: object, separator: str = "") -> str:
+    """Return a message's content as one text. Raises `InvalidRequest` for a part that is not text."""
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    for part in content:
+        if not is_text_part(part):
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind in (None, "text"):
+                raise InvalidRequest('each part of content must be {"type": "text", "text": TEXT}')
+            raise InvalidRequest(f"only text is supported, not content of the type {kind!r:.80}")
+    return separator.join(part["text"] for part in content)
 
 
 class Sampling(Message):
@@ -247,3 +316,28 @@ def _check_columns(message: Sample | Scores, names: Iterable[str], num_tokens: i
         lengths = row_lengths(rows or [])
         if len(lengths) > 1 or 0 in lengths:
             raise ValueError("every position needs the same number of top logprobs, at least one")
+
+
+def iter_field(message: Message, name: str, start: int = 0) -> Iterator[Any]:
+    """Yield the numbers or the rows of an array field from `start` on, and nothing if the field is None."""
+    array = message.peek(name)
+    if not isinstance(array, PackedArray):
+        yield from (array or [])[start:]
+        return
+    for first in range(start, len(array), _UNPACK_ITEMS):
+        item_bytes = len(array.data) // len(array)
+        data = array.data[first * item_bytes : (first + _UNPACK_ITEMS) * item_bytes]
+        yield from PackedArray(array.dtype, [len(data) // item_bytes, *array.shape[1:]], data).tolist()
+
+
+def iter_logprobs(sample: Sample, start: int = 0) -> Iterator[tuple[int, float]]:
+    """Yield the id and the logprob of each token from `start` on."""
+    return zip(iter_field(sample, "token_ids", start), iter_field(sample, "logprobs", start), strict=False)
+
+
+def iter_top_logprobs(sample: Sample, start: int = 0) -> Iterator[Iterator[tuple[int, float]]]:
+    """Yield the ids and the logprobs of the likeliest tokens, if any, at each position from `start` on."""
+    ids = iter_field(sample, "top_token_ids", start)
+    logprobs = iter_field(sample, "top_logprobs", start)
+    for _ in range(start, sample.num_tokens):
+        yield zip(next(ids, ()), next(logprobs, ()), strict=True)

@@ -1,6 +1,7 @@
-"""Child processes and scratch folders that cannot outlive this process."""
+"""Child processes that cannot outlive this one: their scratch folders, their ports and their restarts."""
 
 import asyncio
+import logging
 import os
 import secrets
 import shutil
@@ -9,10 +10,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
+
+from pipeline.protocol.errors import WorkerError
+from pipeline.runtime.tasks import Backoff
 
 # Each command runs under this script. A background subshell blocks on a pipe from the parent. However the
 # parent ends, the pipe closes, and the subshell removes the scratch folder and kills the process group.
@@ -21,6 +26,10 @@ scratch=$1; shift; exec 3<&0 </dev/null
 (trap '' INT TERM HUP; read _ <&3; [ -z "$scratch" ] || rm -rf "$scratch"; kill -9 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
+
+log = logging.getLogger(__name__)
+
+_HEALTHY_SECONDS = 60.0  # a process that ran so long starts a new count of crashes
 
 
 def python(module: str, *args: object) -> list[str]:
@@ -113,3 +122,47 @@ def cores() -> int:
 def unique_name() -> str:
     """Return a new name that shows this host and this process."""
     return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+
+
+class RestartingChild:
+    """A child process that is started again whenever it exits.
+
+    `name` is for messages. `max_crashes` is how many crashes in a row are tolerated; None is any number.
+    """
+
+    def __init__(self, name: str, start: Callable[[], Child], *, max_crashes: int | None = None) -> None:
+        self._name = name
+        self._start = start
+        self._max_crashes = max_crashes
+        self.child: Child | None = None  # the latest one
+
+    async def keep_alive(self, is_fatal: Callable[[int], bool] = lambda status: False) -> NoReturn:
+        """Start and restart the child, until it crashes too often or its exit status `is_fatal`.
+
+        Cancelling this leaves the child running, so that the caller can choose how to stop it.
+        """
+        backoff = Backoff(0.5, 30.0)
+        while True:
+            started_at = time.monotonic()
+            self.child = self._start()
+            status = await self.child.wait()
+            self.child.kill()  # what it left in its process group
+            if time.monotonic() - started_at >= _HEALTHY_SECONDS:
+                backoff.reset()
+            delay = backoff.next_delay()
+            too_many = self._max_crashes is not None and backoff.failures > self._max_crashes
+            if is_fatal(status) or too_many:
+                raise WorkerError(f"the {self._name} cannot stay up (exit status {status})")
+            log.warning("the %s ended with status %d; starting another in %g s", self._name, status, delay)
+            await asyncio.sleep(delay)
+
+
+def free_port() -> int:
+    """Return a loopback port that nothing listens on now."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def url_of(listener: socket.socket, host: str) -> str:
+    """Return the HTTP URL of a socket that listens on `host`."""
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

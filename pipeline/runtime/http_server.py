@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import Lifespan
 
+from pipeline.protocol.codec import strict_json
 from pipeline.protocol.errors import (
     InvalidRequest,
     NoWorkers,
@@ -24,7 +25,6 @@ from pipeline.protocol.errors import (
     TooLarge,
     VersionUnavailable,
 )
-from pipeline.protocol.strict_json import strict_json
 from pipeline.runtime.tasks import first_of
 
 T = TypeVar("T")

@@ -1,7 +1,9 @@
-"""Runs several awaitables together, and leaves no task behind. Spaces out retries."""
+"""Runs awaitables together or on a thread of their own, leaves no task behind, and spaces out retries."""
 
 import asyncio
-from collections.abc import Awaitable
+import threading
+from collections.abc import Awaitable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -48,3 +50,37 @@ async def cancel(*tasks: "asyncio.Future[Any]") -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class LoopThread:
+    """Runs coroutines on a background thread's event loop, for callers on any other thread."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollstream", daemon=True)
+        self._thread.start()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedule `work`, and return without waiting for it."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def block_on(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work`, and block the calling thread until it ends."""
+        future = self.start(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # stops the work if Ctrl-C interrupted the wait
+
+    async def wait_on(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work`, and await it from another event loop."""
+        return await asyncio.wrap_future(self.start(work))
+
+    @property
+    def closed(self) -> bool:
+        return self._loop.is_closed()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()

@@ -3,13 +3,13 @@
 import asyncio
 import time
 
-from pipeline.protocol.base import Message
+from pipeline.protocol.arrays import Message
 from pipeline.protocol.messages import Failure, GenerateJob, Group
-from pipeline.protocol.tally import Tally
+from pipeline.stats.tally import Tally
 from pipeline.streams import history
-from pipeline.streams.connection import RESULTS, Connection
 from pipeline.streams.history import Figures, KeptJob, Owner
 from pipeline.streams.queue_consumer import Delivery
+from pipeline.streams.transport.connection import RESULTS, Connection
 
 _MAX_MEMORY_SHARE = 1 / 32  # of a Redis with `maxmemory`, so that the history cannot fill it
 _SEND_SECONDS = 1.0

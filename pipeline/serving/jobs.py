@@ -10,7 +10,7 @@ from functools import partial
 from typing import Generic
 
 from pipeline.protocol import limits
-from pipeline.protocol.base import Message
+from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import M, decode_async, encode_async
 from pipeline.protocol.errors import (
     EngineDied,
@@ -24,10 +24,9 @@ from pipeline.protocol.errors import (
 )
 from pipeline.protocol.stages import is_group_stage
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
 from pipeline.serving.health import Health
 from pipeline.serving.history import HistoryWriter
-from pipeline.serving.role import Role
+from pipeline.serving.role import JobContext, Role
 from pipeline.streams.queue_consumer import Checkpoint, Delivery, QueueConsumer
 
 log = logging.getLogger(__name__)

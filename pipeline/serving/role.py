@@ -1,13 +1,59 @@
-"""The interface between the worker loop and the work of one stage."""
+"""The interface between the worker loop and the work of one stage: a `Role`, and each job's context."""
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Generic
 
-from pipeline.protocol.base import Message
+from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import M
+from pipeline.protocol.errors import PipelineError
 from pipeline.protocol.status import WorkerInfo
-from pipeline.serving.context import JobContext
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class JobContext:
+    """One attempt at a job, as its role sees it. With the defaults it needs no queue, and saves nothing."""
+
+    journal: bytearray = field(default_factory=bytearray)
+    """The job's records, first those that earlier attempts saved."""
+    collect: Callable[[], bytes] | None = None
+    """A role may set this to a source of new records. The worker then saves them now and then."""
+    stream: str | None = None
+    """A role may set this to a client's channel, which then gets each record once it is saved."""
+    undone: str = ""
+    """Why the role's result is no success. It then says nothing of any worker's health."""
+
+    # These belong to the worker loop.
+    saved_bytes: int = 0
+    save: Callable[[], Awaitable[None]] | None = None
+    reject: Callable[[PipelineError, bool], Awaitable[None]] | None = None
+    is_held: Callable[[], bool] = lambda: True
+    _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def append(self, record: bytes) -> None:
+        """Add a record, and return once it is saved. If the job is lost, this waits until it is cancelled."""
+        self.journal += record
+        end = len(self.journal)
+        async with self._saving:  # records that come meanwhile go together
+            while self.save and self.saved_bytes < end:
+                await self.save()
+
+    async def try_elsewhere(self, error: PipelineError, *, progressed: bool) -> None:
+        """Leave what a user's code failed on to another worker, or to a later try if it is `Unavailable`.
+
+        This returns only if no try is left. `progressed` says that this attempt saved a part of the job.
+        """
+        if self.reject:
+            await self.reject(error, progressed)
+
+    async def wait_until_held(self) -> None:
+        """Return when no other worker can have the job, and so no other can have added to its journal."""
+        while not self.is_held():
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 class Role(ABC, Generic[M]):

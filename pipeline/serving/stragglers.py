@@ -1,4 +1,4 @@
-"""Finds out whether a worker is a straggler, and if so hands its jobs over to its peers.
+"""Measures a worker's speed while it is busy, and hands its jobs over if it is a straggler.
 
 A worker with a small batch has quick steps and few tokens/s, and one with a large batch has the opposite. So
 a worker is slow only if a peer beats it on both, and the fastest worker never finds itself slow. Its own best
@@ -8,16 +8,19 @@ speed is compared with the peers' average ones, so that a passing pause does not
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline.protocol.stages import Stage, is_group_stage
 from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.jobs import RunningJobs
 from pipeline.serving.role import Role
-from pipeline.serving.speed import SpeedMeter
-from pipeline.streams.queue_consumer import QueueConsumer
-from pipeline.streams.speeds import UNMEASURED, Peers, Speed, exchange_speeds
+from pipeline.streams.queue_consumer import UNMEASURED, Peers, QueueConsumer, Speed, exchange_speeds
+
+_MIN_WINDOW_SECONDS = 0.2
+_HORIZON_SECONDS = 30.0  # of busy time
 
 _READ_SECONDS = 0.1
 _EXCHANGE_SECONDS = 1.0
@@ -25,6 +28,72 @@ _EARLY_WINDOWS = 4  # so many first measurements are compared at once, to find a
 _SLOW_FROM = 3.0  # times slower than a peer
 _RETRY_SECONDS = 30.0  # before an idle straggler measures itself anew, and between two trials of a new peer
 _TRIAL_AGE_SECONDS = 2.0  # a job that has run so long is likely to run long enough to measure a peer
+
+
+@dataclass
+class _Window:
+    seconds: float = 0.0
+    sequence_seconds: float = 0.0  # the batch size, integrated over the time
+    tokens: int = 0
+    longest_gap: float = 0.0  # between two readings that brought tokens
+
+    @property
+    def speed(self) -> Speed:
+        return Speed(self.tokens / self.seconds, self.sequence_seconds / self.tokens)
+
+
+class SpeedMeter:
+    """Turns readings of a token counter into speeds, one for each window of busy time."""
+
+    def __init__(self) -> None:
+        self.windows: deque[_Window] = deque()
+        self._open = _Window()
+        self._gap = 0.0
+        self._time = time.monotonic()
+        self._tokens = 0
+        self._batch_size = 0
+
+    def read(self, now: float, *, tokens: int, batch_size: int) -> None:
+        """Take a reading. A `batch_size` of 0 means that the time since the last one does not count."""
+        if batch_size and self._batch_size:
+            self._add(now - self._time, tokens - self._tokens, min(batch_size, self._batch_size))
+        self._time = now
+        self._tokens = tokens
+        self._batch_size = batch_size
+
+    def average(self) -> Speed | None:
+        if not self.windows:
+            return None
+        return _Window(
+            seconds=sum(window.seconds for window in self.windows),
+            sequence_seconds=sum(window.sequence_seconds for window in self.windows),
+            tokens=sum(window.tokens for window in self.windows),
+        ).speed
+
+    def best(self) -> Speed | None:
+        """Return the best of each figure over the recent windows."""
+        speeds = [window.speed for window in self.windows]
+        if not speeds:
+            return None
+        return Speed(max(one.tokens_per_second for one in speeds), min(one.step_seconds for one in speeds))
+
+    def _add(self, seconds: float, tokens: int, batch_size: int) -> None:
+        window = self._open
+        window.seconds += seconds
+        window.sequence_seconds += seconds * batch_size
+        self._gap += seconds
+        if tokens <= 0:
+            return
+        window.tokens += tokens
+        window.longest_gap = max(window.longest_gap, self._gap)
+        self._gap = 0.0
+        # Some engines deliver tokens in bursts. A window shorter than their gaps would see only a burst.
+        last_gap = self.windows[-1].longest_gap if self.windows else 0.0
+        if window.seconds >= max(_MIN_WINDOW_SECONDS, last_gap):
+            self.windows.append(window)
+            self._open = _Window()
+            while sum(one.seconds for one in self.windows) - self.windows[0].seconds > _HORIZON_SECONDS:
+                self.windows.popleft()
 
 
 class StragglerWatch:

@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Generic
 
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.codec import M
 from pipeline.protocol.errors import ModelRefused, RedisUnavailable
 from pipeline.protocol.stages import Stage
@@ -21,9 +21,8 @@ from pipeline.serving.history import HistoryWriter
 from pipeline.serving.jobs import RunningJobs
 from pipeline.serving.role import Role
 from pipeline.serving.stragglers import StragglerWatch
-from pipeline.streams.connection import Connection
-from pipeline.streams.pacing import take_paced
-from pipeline.streams.queue_consumer import Delivery, QueueConsumer
+from pipeline.streams.queue_consumer import Delivery, QueueConsumer, take_paced
+from pipeline.streams.transport.connection import Connection
 
 log = logging.getLogger(__name__)
 

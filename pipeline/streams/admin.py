@@ -3,8 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from pipeline.streams.batches import bounded
-from pipeline.streams.connection import Connection, text
+from pipeline.streams.transport.connection import Connection, bounded, text
 
 
 class DeadLetter(NamedTuple):

@@ -10,10 +10,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.streams.batches import bounded
-from pipeline.streams.connection import Connection
-from pipeline.streams.resp import Command, RespConnection
-from pipeline.streams.scripts import load_script
+from pipeline.streams.transport.client import Command, RespConnection
+from pipeline.streams.transport.connection import Connection, bounded, load_script
 
 _SEND = load_script("send")
 _TTL_MS = 60_000

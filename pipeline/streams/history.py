@@ -12,9 +12,8 @@ from pydantic import BaseModel
 from redis.exceptions import OutOfMemoryError
 
 from pipeline.protocol.errors import RedisUnavailable
-from pipeline.protocol.tally import Tally
-from pipeline.streams.connection import Connection, text
-from pipeline.streams.scripts import load_script
+from pipeline.stats.tally import Tally
+from pipeline.streams.transport.connection import Connection, load_script, text
 
 _KEEP = load_script("keep_history")
 

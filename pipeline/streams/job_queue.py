@@ -1,19 +1,30 @@
-"""The owner's side of the queue: submit jobs, see where they are, read their outcomes, and delete them."""
+"""The owner's side of the queue: submit jobs, see where they are, read their outcomes, and commit them.
+
+Redis remembers each session's worker, so all clients agree on it. `lua/take.lua` has the rules.
+"""
 
 import asyncio
+import hashlib
 import itertools
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from redis.exceptions import OutOfMemoryError
 
+from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.limits import REMEMBERED_IDS
-from pipeline.streams.batches import MAX_COMMAND_BYTES, bounded
-from pipeline.streams.connection import RESULTS, Connection, text
-from pipeline.streams.scripts import Script, load_script
+from pipeline.streams.transport.connection import (
+    MAX_COMMAND_BYTES,
+    RESULTS,
+    Connection,
+    Script,
+    bounded,
+    load_script,
+    text,
+)
 
 _SUBMIT = load_script("submit")
 _LOCATE = load_script("locate")
@@ -24,6 +35,25 @@ _DELETE = load_script("commit", "delete")
 _IDS_PER_CALL = 1000  # so that no call holds Redis for long
 _MAX_READ = 256  # replies
 _DONE_TTL_MS = 3_600_000  # how long committed ids are remembered
+
+_RECORD_COMMITS = load_script("record_commits")
+_UNDO_COMMITS = load_script("undo_commits")
+_CLAIM_CHECKPOINT = load_script("claim_checkpoint")
+
+_MAX_RECORDED = 2 * REMEMBERED_IDS  # with a margin, because commits in the same millisecond have no order
+_TTL_MS = 86_400_000
+
+
+def affinity_of(session: str | None, group: str | None = None) -> str:
+    """Return a job's `affinity`. A session that has no worker yet starts on that of its `group`."""
+    if not isinstance(session, str | None):
+        raise InvalidRequest("session: expected text")
+    return " ".join(_key(name) for name in (session, group) if name)
+
+
+def _key(name: str) -> str:
+    """Hash a name, which may be any text of a user's, for use in a Redis key."""
+    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=12).hexdigest()
 
 
 class EncodedJob(NamedTuple):
@@ -164,3 +194,27 @@ def _submit_arguments(job: EncodedJob) -> tuple[str, str, str, bytes]:
 
 def _chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:
     return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
+
+
+async def record_commits(connection: Connection, trainer: str, ids: Sequence[str]) -> None:
+    """Record that `trainer` is about to commit these ids."""
+    for rows in bounded((id,) for id in ids[-_MAX_RECORDED:]):
+        await connection.call(_RECORD_COMMITS, trainer, _MAX_RECORDED, _TTL_MS, *(id for (id,) in rows))
+
+
+async def undo_commits(connection: Connection, trainer: str, *, keep: Set[str]) -> None:
+    """Make Redis forget the commits of `trainer` but those of `keep`, so that their jobs can run again."""
+    key = f"{connection.prefix}commits:{trainer}"
+    recorded = map(text, await connection.retry(lambda: connection.redis.zrange(key, 0, -1)))
+    for rows in bounded((id,) for id in recorded if id not in keep):
+        await connection.call(_UNDO_COMMITS, trainer, *(id for (id,) in rows))
+
+
+async def reset_keeper(connection: Connection, checkpoint: str) -> None:
+    """Forget which rank lists a checkpoint's ids. It may be of an earlier attempt from that checkpoint."""
+    await connection.retry(lambda: connection.redis.delete(f"{connection.prefix}keeper:{checkpoint}"))
+
+
+async def claim_keeper(connection: Connection, checkpoint: str, consumer: str) -> bool:
+    """Return whether `consumer` is to list a checkpoint's ids in its states. The first to ask is."""
+    return bool(await connection.call(_CLAIM_CHECKPOINT, checkpoint, consumer, _TTL_MS, outage_timeout=0))

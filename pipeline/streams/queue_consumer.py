@@ -1,4 +1,12 @@
-"""The consumer's side of the queue, for workers and trainers alike: take jobs, renew the lease, finish."""
+"""The consumer's side of the queue, for workers and trainers: take jobs, renew the lease, and finish.
+
+New jobs for the trainers wait in a paced stage's backlog. Each time that a trainer takes results, it says how
+many groups may be in flight for it. Each time that a worker takes jobs, it admits as many from the backlog as
+those limits allow. Both happen inside the take's own script, so they are atomic and cost no round trip.
+
+Pacing belongs to the trainers that asked for it. It outlasts them, so that a restart starts no stale work,
+and ends only when they are gone and a consumer without a staleness bound has to wait.
+"""
 
 import asyncio
 import time
@@ -9,9 +17,7 @@ from typing import Any, NamedTuple
 
 from pipeline.protocol.status import ConsumerInfo, WorkerInfo
 from pipeline.runtime.child import unique_name
-from pipeline.streams.batches import bounded
-from pipeline.streams.connection import RESULTS, Connection, text
-from pipeline.streams.scripts import Script, load_script
+from pipeline.streams.transport.connection import RESULTS, Connection, Script, bounded, load_script, text
 
 _REGISTER = load_script("register")
 _TAKE_UNPACED = load_script("affinity", "take", "take_unpaced")
@@ -26,6 +32,13 @@ _REJECT = load_script("reject")
 _LEAVE = load_script("leave")
 
 _ALONE_FROM = 3  # from this attempt on a job runs alone, so that a poison job fails no other job with it
+
+_TAKE_PACED = load_script("affinity", "take", "pacing", "take_paced")
+_TAKE_RESULTS = load_script("affinity", "take", "pacing", "take_results")
+_KEEP_PACING = load_script("pacing", "keep_pacing")
+_PACED_VERSION = load_script("paced_version")
+
+_SPEEDS = load_script("pacing", "speeds")
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,3 +287,52 @@ def _parse_delivery(row: list[Any]) -> Delivery:
         alone=bool(alone),
         pinned=bool(pinned),
     )
+
+
+async def take_paced(worker: QueueConsumer, max_jobs: int, *, version: int) -> list[Delivery]:
+    """Take jobs of a paced stage, for a worker that holds the policy `version`."""
+    return await worker.take_with(_TAKE_PACED, max_jobs, version, int(worker.registered))
+
+
+async def take_results(trainer: QueueConsumer, max_jobs: int, *, max_in_flight: int | None) -> list[Delivery]:
+    """Take results, and allow `max_in_flight` groups, these included. None asks for no pacing."""
+    return await trainer.take_with(_TAKE_RESULTS, max_jobs, "" if max_in_flight is None else max_in_flight)
+
+
+async def keep_pacing(connection: Connection, trainer: str, *, lease: float, demand: int) -> None:
+    """Keep pacing on for `lease` seconds more. `demand` is how many groups the trainer still allows."""
+    await connection.call(_KEEP_PACING, trainer, round(lease * 1000), demand)
+
+
+async def paced_version(connection: Connection) -> int:
+    """Return the version on which pacing starts groups now, or 0 if the run is not paced."""
+    version: int = await connection.call(_PACED_VERSION)
+    return version
+
+
+class Speed(NamedTuple):
+    """How fast a worker is while it is busy. Both figures rise with the size of its batch."""
+
+    tokens_per_second: float
+    step_seconds: float  # the time between two tokens of one sequence
+
+
+UNMEASURED = Speed(0.0, 0.0)  # of an idle worker that has not worked long enough to know
+
+
+class Peers(NamedTuple):
+    """The other workers of a stage, and its queue."""
+
+    fastest: list[Speed]
+    any_unmeasured: bool
+    waiting: int  # jobs that could start now
+    held: int  # jobs that the others hold
+    need_help: bool  # a job waits that all the faster ones have failed
+
+
+async def exchange_speeds(worker: QueueConsumer, speed: Speed | None) -> Peers:
+    """Store this worker's speed, or None if nobody should hand jobs to it, and read its peers'."""
+    figures = map(repr, speed) if speed else ("", "")
+    fastest, unmeasured, waiting, held, need_help = await worker.call(_SPEEDS, *figures)
+    speeds = [Speed(float(rate), float(step)) for rate, step in fastest]
+    return Peers(speeds, bool(unmeasured), waiting, held, bool(need_help))

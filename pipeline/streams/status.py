@@ -9,8 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from pipeline.protocol.stages import BASIC_STAGES
 from pipeline.protocol.status import ConsumerInfo, TrainerInfo, WorkerInfo
-from pipeline.streams.connection import RESULTS, Connection, text
-from pipeline.streams.scripts import load_script
+from pipeline.streams.transport.connection import RESULTS, Connection, load_script, text
 from pipeline.streams.versions import PublisherSnapshot, parse_publishers
 
 _STATUS = load_script("pacing", "publishers", "status")

@@ -6,8 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.protocol.errors import BadMessage, explain
 from pipeline.protocol.status import PublisherInfo
-from pipeline.streams.connection import Connection, text
-from pipeline.streams.scripts import load_script
+from pipeline.streams.transport.connection import Connection, load_script, text
 
 _ANNOUNCE = load_script("announce")
 _POLICY_CHANGED = load_script("pacing", "policy_changed")

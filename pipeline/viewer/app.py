@@ -1,6 +1,7 @@
-"""The viewer's routes. They only read, and the page is their only client."""
+"""The viewer's routes, and who may read them. They only read, and the page is their only client."""
 
 import asyncio
+import ipaddress
 import sqlite3
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -9,23 +10,75 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from pipeline.files.vocabulary import Vocabulary, local_vocabulary
+from pipeline.inputs.vocabulary import Vocabulary, local_vocabulary
+from pipeline.protocol.codec import encodable, strict_json
 from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
-from pipeline.protocol.strict_json import encodable, strict_json
-from pipeline.runtime.http_server import create_app, error_response
-from pipeline.viewer.access import guard
+from pipeline.runtime.http_server import create_app, error_response, require_key
 from pipeline.viewer.detail import GroupDetail, Tokens
-from pipeline.viewer.outcome import Outcome
 from pipeline.viewer.sources.protocol import Gone, Reading, Source
-from pipeline.viewer.table import TableQuery, TableRow
+from pipeline.viewer.table import Outcome, TableQuery, TableRow
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
 
 _PAGE = Path(__file__).with_name("page")
+
+
+async def guard(
+    request: Request, handle: Callable[[Request], Awaitable[Response]], *, key: str | None
+) -> Response:
+    """Answer a request, or refuse it."""
+    try:
+        _authorize(request, key)
+        response = await handle(request)
+    except HTTPException as refusal:
+        response = error_response(refusal)
+    response.headers.update(_HEADERS)
+    return response
+
+
+def _authorize(request: Request, key: str | None) -> None:
+    """Refuse other sites, and require the key for data. The page's own files hold none."""
+    is_data = request.scope["path"].startswith("/api/")  # `url` is built from the Host header
+    is_link = request.headers.get("sec-fetch-dest") == "document" and not is_data
+    if not key and not _is_loopback(request.url.hostname or ""):
+        # Another site can point a name of its own at 127.0.0.1.
+        raise HTTPException(403, "without --api-key, open the page at localhost or 127.0.0.1")
+    if _is_from_another_site(request) and not is_link:
+        raise HTTPException(403, "other sites may not read this page")
+    if key and is_data:
+        require_key(request, key)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_from_another_site(request: Request) -> bool:
+    """Browsers send `Origin` with a GET only to another origin, and the other header only to secure ones."""
+    site = request.headers.get("sec-fetch-site")
+    if site:
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
 
 
 class _NoQuery(BaseModel):

@@ -5,12 +5,11 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from pipeline.files.vocabulary import Vocabulary
-from pipeline.protocol.advantages import advantages, floored_rewards
+from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol.arrays import Array, as_list
 from pipeline.protocol.samples import Chat, Sample, Span
-from pipeline.viewer.outcome import Outcome
-from pipeline.viewer.table import error_of
+from pipeline.stats.tally import advantages, floored_rewards
+from pipeline.viewer.table import Outcome, error_of
 
 
 class SequenceDetail(BaseModel):

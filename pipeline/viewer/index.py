@@ -3,10 +3,9 @@
 import json
 import sqlite3
 
-from pipeline.protocol.strict_json import encodable
-from pipeline.protocol.tally import Tally
-from pipeline.viewer.outcome import Outcome
-from pipeline.viewer.table import Place, TableQuery, TableRow
+from pipeline.protocol.codec import encodable
+from pipeline.stats.tally import Tally
+from pipeline.viewer.table import Outcome, Place, TableQuery, TableRow
 
 # `groups` is narrow, so that a sort reads little. `part` names the file that a group came from.
 _SCHEMA = """

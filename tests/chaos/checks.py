@@ -6,7 +6,7 @@ from collections import Counter
 
 from pipeline import Group, Sample
 from pipeline.client.jobs import make_job
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.chaos import actors
 from tests.chaos.agent import reward_of
 from tests.support.serving import running, stub_tokens

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 
 import redis
 
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 from tests.support.processes import Server, until
 
 _REPLICATION = "--repl-diskless-sync-delay", 0

@@ -2,7 +2,7 @@
 
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import build
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import redis
 
-from pipeline.runtime.child import Child, python
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import Child, free_port, python
 
 ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
 

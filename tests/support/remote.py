@@ -10,7 +10,7 @@ from tests.support.processes import until
 from tests.support.serving import serving
 from workers.engine.remote.engine import RemoteEngine
 from workers.engine.remote.server import Launch, Server
-from workers.model.architecture import base_name
+from workers.model.checkpoint.architecture import base_name
 from workers.roles.generate import Generate
 
 

@@ -5,16 +5,16 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from pipeline import Group, Sample
-from pipeline.client.status import run_status
-from pipeline.launch.config import WorkerConfig
+from pipeline.client.admin import run_status
+from pipeline.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
 from pipeline.streams.channel import Channel
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from workers.engine import stub
-from workers.engine.sampling import rng_keys
+from workers.engine.samples import rng_keys
 from workers.engine.stub import StubEngine
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate

@@ -10,12 +10,11 @@ import pytest
 import transformers
 
 from pipeline import Sample
-from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.codec import decode, encode
-from pipeline.protocol.turns import common_length
+from pipeline.protocol.messages import common_length
+from pipeline.protocol.samples import ChatOptions
 from tests.support.scripted_model import byte_tokenizer, real_template
-from workers.episodes.recorder import Recorder, Turn
-from workers.episodes.sequences import share_prompt
+from workers.episodes.recorder import Recorder, Turn, share_prompt
 from workers.text.tokenizer import Tokenizer
 
 PARAMETERS = {

@@ -4,7 +4,7 @@ import asyncio
 
 from pipeline import Sampling
 from pipeline.client.sessions import Sessions
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.processes import until
 from tests.support.serving import Scripted, state

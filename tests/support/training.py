@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 
 
 @pytest.fixture

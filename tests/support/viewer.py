@@ -3,7 +3,7 @@
 import json
 
 from pipeline import Group, Sample
-from pipeline.files.output_rows import encode_row
+from pipeline.rows import encode_row
 
 MARKUP = (
     '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'

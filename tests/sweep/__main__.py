@@ -12,7 +12,7 @@ import transformers
 
 from tests.support.checkpoints import MODEL_TYPES
 from tests.sweep.trial import ENGINES, Outcome, try_model_type
-from workers.model.loading import quiet
+from workers.model.checkpoint.loading import quiet
 
 
 def main():

@@ -6,8 +6,8 @@ from pipeline.protocol.limits import TOKENS
 from tests.support.checkpoints import build
 from tests.support.configs import tiny_config
 from tests.sweep.trial import Outcome, try_model_type
-from workers.model.architecture import max_model_len
-from workers.model.head import Head
+from workers.model.checkpoint.architecture import max_model_len
+from workers.model.model import Head
 
 EXPECTED = {
     "qwen3_5": Outcome.NATIVE,  # gated delta nets, in a wrapper
@@ -34,7 +34,7 @@ async def test_a_type_is_served_exactly_or_refused(model_type, tmp_path):
 
 
 async def test_a_mistake_that_the_load_time_check_misses_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.model.load_check.LoadCheck.__call__", lambda *_: None)
+    monkeypatch.setattr("workers.model.checks.LoadCheck.__call__", lambda *_: None)
     right = Head.__call__
     monkeypatch.setattr(Head, "__call__", lambda *args: right(*args) * 1.01)
     assert (await try_model_type("llama", tmp_path)).outcome == Outcome.WRONG

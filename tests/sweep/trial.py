@@ -11,7 +11,7 @@ import torch
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import ModelRefused
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.checkpoints import build
 from tests.support.configs import WINDOW
 from tests.support.models import ids, save

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from workers.model.backends.cuda.attention_cache import copy_slots, write_cache
-from workers.model.kv_cache import LayerCache
+from workers.model.cache import LayerCache
 
 
 def test_writes_and_copies_change_their_slots_alone(device, half):

@@ -8,7 +8,7 @@ import torch
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import build, ids, oracle, save
 from tests.support.serving import running
 from tests.triton.replay import RecordedGraph, RecordingPool
@@ -18,11 +18,11 @@ from workers.model.backends import selection
 from workers.model.backends.cuda import graphs, layers, matmul, sampler
 from workers.model.backends.cuda.attention import TritonAttention
 from workers.model.backends.cuda.backend import CudaBackend
-from workers.model.backends.cuda.graph_pool import GraphPool
+from workers.model.backends.cuda.graphs import GraphPool
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
+from workers.model.checks import LoadCheck
 from workers.model.forward_batch import ForwardBatch
-from workers.model.load_check import LoadCheck
+from workers.model.step import Chunk
 from workers.roles.generate import Generate
 
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}

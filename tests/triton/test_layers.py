@@ -5,7 +5,7 @@ import torch
 
 from workers.model.backends.cuda import layers, matmul, plain_layers
 from workers.model.backends.cuda.plain_layers import Norm, Rotary
-from workers.model.kv_cache import LayerCache
+from workers.model.cache import LayerCache
 
 
 @pytest.fixture(params=["float32", "half"])

@@ -12,17 +12,15 @@ import triton.language as tl
 from pipeline import Sampling
 from tests.support.models import ids, oracle_rows
 from tests.triton.support import recorded_launches
-from workers.engine.model_runner import ModelRunner
-from workers.engine.sampler import sample
-from workers.engine.sampling import rng_keys
+from workers.engine.model_runner import ModelRunner, sample
+from workers.engine.samples import rng_keys
 from workers.model.backends import plain_sampler, selection
 from workers.model.backends.cuda import sampler
 from workers.model.backends.cuda.backend import CudaBackend
 from workers.model.backends.cuda.sampler_kernels import _gumbel_noise
-from workers.model.chunk import Chunk
+from workers.model.checks import LoadCheck
 from workers.model.forward_batch import ForwardBatch
-from workers.model.load_check import LoadCheck
-from workers.model.sampling_batch import SampleRequest, SamplingBatch
+from workers.model.step import Chunk, SampleRequest, SamplingBatch
 
 KINDS = [
     Sampling(),

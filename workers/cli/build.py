@@ -7,12 +7,11 @@ at once.
 import re
 from typing import TYPE_CHECKING, Any
 
-from pipeline.launch.config import MODEL_ROLES, REMOTE_ENGINES, WorkerConfig
-from pipeline.launch.reward_specs import parse_rewards
+from pipeline.config import MODEL_ROLES, REMOTE_ENGINES, WorkerConfig, parse_rewards
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.stages import reference_stage
 from pipeline.serving.role import Role
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from workers.engine.protocol import Engine, Scorer
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate
@@ -112,7 +111,7 @@ def _transformers_engine(config: WorkerConfig) -> Scorer:
     if not config.model:
         raise InvalidRequest(f"a {config.role} worker needs --model")
     from workers.engine.transformers import TransformersEngine
-    from workers.model.gpu_memory import loading_within_share
+    from workers.model.devices import loading_within_share
 
     with loading_within_share(config.device, config.memory_share):
         return TransformersEngine(
@@ -133,7 +132,7 @@ def _model_runner(config: WorkerConfig) -> "ModelRunner":
     if config.layers and not layers.start:
         raise InvalidRequest("layers: the client holds layer 0, so a split worker begins at 1 or later")
     from workers.engine.model_runner import ModelRunner
-    from workers.model.gpu_memory import loading_within_share
+    from workers.model.devices import loading_within_share
 
     with loading_within_share(config.device, config.memory_share):
         return ModelRunner(
@@ -154,7 +153,7 @@ def _remote_engine(config: WorkerConfig) -> "RemoteEngine":
         raise InvalidRequest("a generate worker needs --model, for its tokenizer and its weights' names")
     from workers.engine.remote.engine import RemoteEngine
     from workers.engine.remote.server import Launch, Server
-    from workers.model import architecture
+    from workers.model.checkpoint import architecture
 
     architecture.load_config(config.model)  # refuses a bad name
     launch = Launch(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeline.cli import flags, terminal
-from pipeline.launch.config import OPTIONS, WorkerConfig
+from pipeline.config import OPTIONS, WorkerConfig
 from pipeline.protocol.errors import BadWeights, InvalidRequest, Requeue, WorkerError
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import first_of
@@ -37,7 +37,7 @@ def check(
     check_config(config)
     if not config.model or config.engine == "stub":
         raise InvalidRequest("check needs --model, and an engine that runs it")
-    from workers.model.architecture import base_name
+    from workers.model.checkpoint.architecture import base_name
     from workers.model.devices import named_dtype
     from workers.model.transformers_model import TransformersModel
 

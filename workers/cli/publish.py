@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli import flags, terminal
-from pipeline.streams.connection import DEFAULT_URL
+from pipeline.streams.transport.connection import DEFAULT_URL
 
 app = terminal.new_app()
 
@@ -21,10 +21,10 @@ def publish(
     run: flags.Run = "default",
 ) -> None:
     """Announce a checkpoint as the next policy version, and print its number."""
+    from workers.model.checkpoint.loading import quiet
     from workers.model.devices import named_dtype
-    from workers.model.loading import quiet
-    from workers.weights.checkpoint import read_checkpoint
     from workers.weights.publisher import Publisher
+    from workers.weights.snapshot import read_checkpoint
 
     quiet()
     with Publisher(store, redis, run, dtype=named_dtype(dtype) if dtype else None) as publisher:

@@ -7,12 +7,12 @@ import typer
 
 from pipeline import InvalidRequest, Sampling
 from pipeline.cli import flags, terminal
-from pipeline.cli.chat_flags import PromptFlags
-from pipeline.files.chats import in_chat
-from pipeline.launch.config import WorkerConfig
+from pipeline.cli.flags import PromptFlags
+from pipeline.config import WorkerConfig
+from pipeline.inputs.prompts import in_chat
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
-from pipeline.protocol.strict_json import strict_json
+from pipeline.protocol.codec import strict_json
 from workers.cli.build import parse_layers
 
 app = terminal.new_app()

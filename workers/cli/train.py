@@ -1,4 +1,4 @@
-"""`rollstream train`. Under torchrun: `torchrun --nproc-per-node N -m workers.training ...`."""
+"""`rollstream train`. Under torchrun: `torchrun --nproc-per-node N -m workers.training`."""
 
 import asyncio
 import shlex
@@ -11,23 +11,62 @@ import typer
 
 from pipeline import Failure, InvalidRequest, Sampling
 from pipeline.cli import flags, terminal
-from pipeline.cli.chat_flags import PromptFlags
+from pipeline.cli.flags import PromptFlags
 from pipeline.client.jobs import check_final_turn, make_job
-from pipeline.files.rows import Rows
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig, parse_teachers, reward_identity
+from pipeline.inputs.prompts import Rows
 from pipeline.launch.placement import stage_workers
-from pipeline.launch.reward_specs import reward_identity
-from pipeline.launch.teachers import parse_teachers
-from pipeline.protocol.chat import is_chat
+from pipeline.outputs.steps import StepMetrics
+from pipeline.protocol.samples import is_chat
 from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
 from workers.training import tasks
 from workers.training.options import TrainOptions
 
+_PROBLEMS = ("truncated", "errors", "failed", "dropped")  # shares, which are shown only above 0
+
 app = terminal.new_app()
 
 # Worker options that count with --redis too: they choose the published dtype and the route.
 _TRAINER_READS = {"device", "dtype", "agent", "reward"}
+
+
+def show_step(line: StepMetrics, steps: int) -> None:
+    rewards = {name: mean for name, mean in line.metrics.items() if name.startswith("reward")}
+    losses = {name: line.metrics[name] for name in ("errors", "failed", "dropped") if name in line.metrics}
+    _say(
+        f"step {line.step}/{steps}",
+        *_phrases(rewards | losses),
+        f"kl {line.kl:.4f}",
+        *_teacher_kls(line.teacher_kl),
+        f"staleness {line.staleness}",
+        f"gap {line.logprob_gap:.1e}",
+        f"{line.seconds:.1f} s",
+    )
+
+
+def show_evaluation(line: StepMetrics) -> None:
+    rewards = {name: mean for name, mean in line.metrics.items() if name.startswith(("reward", "pass@"))}
+    _say(
+        f"eval at step {line.step}",
+        *_phrases(rewards | line.metrics),
+        *_teacher_kls(line.teacher_kl),
+        f"{line.seconds:.1f} s",
+    )
+    if line.problem:
+        terminal.say(f"  first error, in prompt {line.problem}")
+
+
+def _phrases(metrics: dict[str, float]) -> list[str]:
+    return [f"{name} {value:.3f}" for name, value in metrics.items() if value or name not in _PROBLEMS]
+
+
+def _teacher_kls(kls: dict[str, float]) -> list[str]:
+    return [f"kl to {name} {kl:.4f}" for name, kl in kls.items()]
+
+
+def _say(*phrases: str) -> None:
+    terminal.say("  ".join(phrases))
 
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
@@ -91,15 +130,13 @@ def train(
         jobs = [{**job, "score_top_logprobs": score_top_logprobs} for job in jobs]
 
     # These import torch, so they wait until the flags and the prompts are known to be good.
-    from workers.cli.train_progress import show_evaluation, show_step
-    from workers.model import architecture, loading
+    from workers.model.checkpoint import architecture, loading
     from workers.model.devices import choose_devices, choose_dtype
-    from workers.training.distillation import check_vocabularies
-    from workers.training.folder import Folder
+    from workers.training.folder import Folder, Settings
     from workers.training.held_out import HeldOut
     from workers.training.launch import leave_memory_for_trainer, run_identity, train_rank
+    from workers.training.loss import check_vocabularies
     from workers.training.ranks import Ranks
-    from workers.training.settings import Settings
 
     loading.quiet()
     loading.model_class(architecture.load_config(model))  # refuses a bad model before any worker starts

@@ -9,11 +9,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from pipeline.cli import flags, terminal
-from pipeline.launch.config import OPTIONS, RoleName, WorkerConfig
+from pipeline.config import OPTIONS, RoleName, WorkerConfig
 from pipeline.protocol.errors import PipelineError
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import DEFAULT_URL, Connection, check_reachable
+from pipeline.streams.transport.connection import DEFAULT_URL, Connection, check_reachable
 from workers.cli.build import build_role, check_config
 
 app = terminal.new_app()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from workers.engine.block_manager import BlockManager
 from workers.engine.scheduler import S, Scheduler
-from workers.model.chunk import Chunk
+from workers.model.step import Chunk
 
 _SLOTS_TO_START = 2  # a sequence's own, and one for the saved state that it reads or writes
 

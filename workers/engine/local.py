@@ -16,17 +16,14 @@ from pipeline.protocol.errors import CacheTooSmall, NonFinite, PipelineError
 from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
-from workers.engine.model_thread import ModelThread
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput
-from workers.engine.samples import SampleWriter, new_sample
-from workers.engine.sampling import SampledToken, rng_keys
+from workers.engine.model_thread import ModelThread, StepSize
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
+from workers.engine.samples import SampledToken, SampleWriter, new_sample, rng_keys
 from workers.engine.sequences import EngineSequence, GeneratingSequence, ScoringSequence
-from workers.engine.step_size import StepSize
 from workers.engine.stop import StopChecker
 from workers.engine.swap_clock import SwapClock
-from workers.engine.token_stream import TokenStream
 from workers.model.model import Model
-from workers.model.sampling_batch import pack_draw_parameters
+from workers.model.step import pack_draw_parameters
 from workers.model.transformers_model import TransformersModel
 from workers.text.protocol import TokenizerLike
 from workers.text.tokenizer import Tokenizer

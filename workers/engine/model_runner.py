@@ -1,23 +1,53 @@
-"""The one place where a model step runs: for generation, scoring and split decode alike."""
+"""Runs a model step and its sampler: the one place for generation, scoring and split decode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pipeline.protocol.status import WorkerInfo
-from workers.engine import sampler
 from workers.engine.model_thread import ModelThread, detect_out_of_memory
-from workers.engine.sampling import SampledToken
-from workers.model import architecture
-from workers.model.block_tables import BlockTables
+from workers.engine.samples import SampledToken, unpack_tokens
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
+from workers.model.checkpoint import architecture
 from workers.model.devices import dtype_name
-from workers.model.forward_batch import ForwardBatch, to_device
-from workers.model.sampling_batch import SamplingBatch
+from workers.model.forward_batch import BlockTables, ForwardBatch, to_device
+from workers.model.model import Model
+from workers.model.step import Chunk, SamplingBatch
+
+
+def sample(model: Model, hidden: Tensor, batch: SamplingBatch) -> list[SampledToken]:
+    """Sample or score one token for each row of `hidden`."""
+    return sample_rows(
+        model.logits(hidden),
+        batch,
+        vocab_size=model.vocab_size,
+        sample_logits=model.backend.sample_logits,
+    )
+
+
+@torch.inference_mode()
+def sample_rows(
+    slices: Iterable[Tensor],
+    batch: SamplingBatch,
+    *,
+    vocab_size: int,
+    sample_logits: Callable[[Tensor, SamplingBatch, int], Tensor],
+) -> list[SampledToken]:
+    """Sample or score one token for each row of these slices of logits. It waits for the device once."""
+    if not batch:
+        return []
+    num_top = min(batch.num_top, vocab_size)
+    parts = []
+    done = 0
+    for logits in slices:
+        parts.append(sample_logits(logits, batch[done : done + len(logits)], num_top))
+        done += len(logits)
+        del logits  # before the next slice is computed
+    return unpack_tokens(torch.cat(parts).cpu().numpy(), batch)
 
 
 class ModelStep(NamedTuple):
@@ -95,7 +125,7 @@ class ModelRunner(ModelThread):
             if not self.model.has_head:
                 return StepOutput(tokens=[], hidden=hidden)
             rows = hidden[to_device(step.sample_rows, hidden.device)]
-            return StepOutput(tokens=sampler.sample(self.model, rows, step.sampling), hidden=None)
+            return StepOutput(tokens=sample(self.model, rows, step.sampling), hidden=None)
 
     async def run(self, step: ModelStep) -> StepOutput:
         """Run a step on the model's thread."""

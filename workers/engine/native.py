@@ -1,26 +1,84 @@
-"""The native engine. Each step is three moves: schedule, run the model, and record what came out.
+"""The native engine. Each step is three moves: schedule, run the model, and commit.
 
 Where the device leaves the host free, a decode step is queued behind the one that runs, which is recorded
 meanwhile.
 """
 
-from collections.abc import AsyncGenerator, Sequence
+import gc
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from pipeline.protocol.errors import CacheTooSmall, Requeue
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.block_manager import BlockManager
-from workers.engine.garbage import collect_rarely
 from workers.engine.hybrid_scheduler import HybridScheduler
 from workers.engine.local import LocalEngine
-from workers.engine.model_runner import ModelRunner, QueuedStep
+from workers.engine.model_runner import ModelRunner, ModelStep, QueuedStep
 from workers.engine.model_thread import OutOfMemory
-from workers.engine.protocol import TokenOutput
+from workers.engine.protocol import TokenOutput, TokenStream
 from workers.engine.scheduler import Scheduler
-from workers.engine.sequences import EngineSequence
-from workers.engine.steps import Scheduled, Step, build_decode_step, build_step
-from workers.engine.token_stream import TokenStream
+from workers.engine.sequences import EngineSequence, GeneratingSequence
 from workers.model.model import Model
+from workers.model.step import Chunk, SamplingBatch
+
+_OBJECTS_PER_SEQUENCE = 16  # twice the tuples that two steps in flight hold
+
+Scheduled = list[tuple[EngineSequence, Chunk]]
+
+
+@contextmanager
+def collect_rarely(max_sequences: int) -> Iterator[None]:
+    """Raise the collector's threshold above what a step allocates and then frees.
+
+    Below that, a step's tuples outlive collections and count as old. They then bring on full collections,
+    which read every token of every sequence, and cost as much as all the rest of the host's work.
+    """
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_PER_SEQUENCE * max_sequences), *older)  # 0 means off
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+class Step(NamedTuple):
+    """A model step, and the sequence of each token that it samples."""
+
+    model_step: ModelStep
+    owners: list[EngineSequence]
+
+
+def build_step(scheduled: Scheduled) -> Step:
+    """Gather the tokens of the chunks, and a sample request for each position that has no output yet."""
+    if all(sequence.decoding for sequence, _ in scheduled):
+        return build_decode_step(scheduled, [sequence.token_ids[-1] for sequence, _ in scheduled])
+    token_ids: list[int] = []
+    rows = []
+    requests = []
+    owners = []
+    for sequence, chunk in scheduled:
+        for position in range(max(chunk.start, sequence.next_output), chunk.end):
+            rows.append(len(token_ids) + position - chunk.start)
+            requests.append(sequence.sample_request(position))
+            owners.append(sequence)
+        token_ids += sequence.token_ids[chunk.start : chunk.end]
+    chunks = [chunk for _, chunk in scheduled]
+    return Step(ModelStep(chunks, token_ids, np.array(rows, np.int64), SamplingBatch.of(requests)), owners)
+
+
+def build_decode_step(scheduled: Scheduled, token_ids: list[int]) -> Step:
+    """Build a step in which each sequence takes one token and draws the next."""
+    owners = [sequence for sequence, _ in scheduled]
+    chunks = [chunk for _, chunk in scheduled]
+    sampling = SamplingBatch.of_draws(
+        [sequence.draw_parameters for sequence in cast(list[GeneratingSequence], owners)],
+        positions=[chunk.start - sequence.fork_position for sequence, chunk in scheduled],
+    )
+    return Step(ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling), owners)
 
 
 class NativeEngine(LocalEngine[Scheduled]):

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 from workers.engine.block_manager import BlockManager
 from workers.engine.protocol import ModelInput
-from workers.model.chunk import Chunk
+from workers.model.step import Chunk
 
 
 @dataclass(eq=False, kw_only=True, slots=True)

@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from pipeline.protocol.samples import Sampling
-from workers.engine.protocol import FinishReason
+from workers.engine.protocol import FinishReason, TokenStream
 from workers.engine.scheduler import Sequence
 from workers.engine.stop import StopChecker
-from workers.engine.token_stream import TokenStream
-from workers.model.sampling_batch import SampleRequest
+from workers.model.step import SampleRequest
 
 
 @dataclass(eq=False, kw_only=True, slots=True)

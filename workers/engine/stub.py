@@ -11,18 +11,14 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions
-from pipeline.protocol.samples import Chat, Sample, Sampling
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions, Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput
-from workers.engine.samples import SampleWriter, new_sample
-from workers.engine.sampling import SampledToken, rng_keys
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
+from workers.engine.samples import SampledToken, SampleWriter, new_sample, rng_keys
 from workers.engine.stop import StopChecker
-from workers.engine.token_stream import TokenStream
-from workers.text.messages import normalize
-from workers.text.protocol import TokenizerLike
+from workers.text.chat import normalize
+from workers.text.protocol import TokenizerLike, TokenTexts
 from workers.text.response_templates import ResponseTemplate
-from workers.text.token_texts import TokenTexts
 
 _ALPHABET = b"abcdefghijklmnopqrstuvwxyz 0123456789"
 

@@ -11,18 +11,17 @@ from typing import Any
 
 from pipeline.protocol.errors import CacheTooSmall, ModelRefused, PipelineError
 from pipeline.protocol.status import WorkerInfo
-from workers.engine import sampler
+from workers.engine import model_runner
 from workers.engine.local import LocalEngine
 from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
-from workers.engine.sampling import SampledToken
+from workers.engine.samples import SampledToken
 from workers.engine.sequences import EngineSequence
-from workers.model import architecture
 from workers.model.backends.hardware import hardware_of
 from workers.model.backends.plain_sampler import sample_logits
+from workers.model.checkpoint import architecture
 from workers.model.devices import dtype_name
-from workers.model.sampling_batch import SampleRequest, SamplingBatch
-from workers.model.transformers_check import CacheSupport, check_model
-from workers.model.transformers_model import TransformersModel
+from workers.model.step import SampleRequest, SamplingBatch
+from workers.model.transformers_model import CacheSupport, TransformersModel, check_model
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ class TransformersEngine(LocalEngine[EngineSequence]):
                 logits = self.model.forward(token_ids, len(requests))
             vocab_size = self.model.vocab_size
             max_rows = max(1, self._hardware.logit_bytes // (4 * vocab_size))
-            tokens = sampler.sample_rows(
+            tokens = model_runner.sample_rows(
                 (rows.float().contiguous() for rows in logits.split(max_rows)),
                 SamplingBatch.of(requests),
                 vocab_size=vocab_size,

@@ -1,12 +1,15 @@
-"""What runs in an episode's own process: the `Episode` that an agent gets, and the call of the agent.
+"""What runs in an episode's own process: the `Episode` that an agent gets, its `once`, and the agent's call.
 
 The process and its worker exchange lists over a `Link`. The worker sends the episode's fields,
 and answers each `recall` and `record`. The process ends with `returned`, `raised` or `unavailable`.
 """
 
 import asyncio
+import dataclasses
+import hashlib
 import inspect
 import itertools
+import json
 import os
 import random
 import signal
@@ -17,7 +20,12 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from datetime import date, time, timedelta
+from enum import Enum
+from functools import partial
+from numbers import Number
 from typing import Any
+from uuid import UUID
 
 import msgpack
 
@@ -25,11 +33,45 @@ from pipeline.protocol import limits
 from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import is_outage
 from pipeline.protocol.samples import Chat
-from workers.episodes.call_digest import call_digest
-from workers.user_code import describe
-from workers.user_link import Link
+from workers.usercode import Link, describe
+
+_KNOWN_BY_TEXT = (os.PathLike, Number, date, time, timedelta, UUID, Enum)
 
 Agent = Callable[["Episode"], Any]
+
+
+def call_digest(function: Callable[..., Any], args: Any, kwargs: Any, *, opaque: type) -> str:
+    """Return a hash of a call. An argument that is no data, or is an `opaque`, counts by its type alone."""
+
+    def describe(value: Any) -> Any:
+        """Stand in for a value that is not JSON. Its `repr` may hold an address, which a replay changes."""
+        if isinstance(value, opaque | type):
+            return type(value).__qualname__
+        if isinstance(value, bytes):
+            return value.hex()
+        if isinstance(value, _KNOWN_BY_TEXT):
+            return str(value)
+        if isinstance(value, set | frozenset):
+            return sorted(map(to_json, value))  # a set's order differs between processes
+        if isinstance(value, Mapping):
+            return dict(value)
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if hasattr(value, "model_dump"):  # such as an SDK's tool call
+            return value.model_dump()
+        if hasattr(value, "tolist"):  # an array or a tensor
+            return value.tolist()
+        return type(value).__qualname__
+
+    def to_json(value: Any) -> str:
+        return json.dumps(value, default=describe, skipkeys=True)
+
+    while isinstance(function, partial):
+        args = (*function.args, *args)
+        kwargs = function.keywords | kwargs
+        function = function.func
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return hashlib.sha256(to_json([name, args, kwargs]).encode()).hexdigest()[:32]
 
 
 class _Worker:

@@ -17,13 +17,14 @@ from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from pipeline.files.vocabulary import Vocabulary
 from pipeline.gateway.openai import finished_response, model_list
 from pipeline.gateway.openai_chat import ChatFormatter, ChatRequest
-from pipeline.gateway.token_names import TokenNamer
+from pipeline.gateway.replies import TokenNamer
+from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group
+from pipeline.runtime.child import url_of
 from pipeline.runtime.http_server import (
     BodyReader,
     create_app,
@@ -32,7 +33,6 @@ from pipeline.runtime.http_server import (
     require_key,
     while_connected,
 )
-from pipeline.runtime.sockets import url_of
 from workers.text.protocol import TokenizerLike
 
 _MAX_BODY = 64 << 20  # bytes

@@ -12,9 +12,8 @@ from typing import Any
 
 import aiohttp
 
-from pipeline.protocol.chat import content_text
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, TooLarge, is_outage
-from pipeline.protocol.samples import Chat
+from pipeline.protocol.samples import Chat, content_text
 from workers.episodes.agent import Episode
 
 _NOT_TOOLS = ("reset", "get_reward")

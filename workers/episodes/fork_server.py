@@ -20,8 +20,7 @@ from pipeline.protocol.codec import pack
 from pipeline.protocol.errors import InvalidRequest
 from workers.episodes.agent import Agent, run_episode
 from workers.episodes.environment import EnvironmentAgent
-from workers.user_code import import_with_digest
-from workers.user_link import Link
+from workers.usercode import Link, import_with_digest
 
 # An episode's number. With a socket attached it starts the episode, and without one it kills it.
 COMMAND = struct.Struct("!Q")

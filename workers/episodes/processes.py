@@ -13,8 +13,7 @@ from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.runtime.child import environment, python
 from pipeline.runtime.tasks import first_of
 from workers.episodes.fork_server import COMMAND
-from workers.user_code import without_secrets
-from workers.user_link import Link
+from workers.usercode import Link, without_secrets
 
 _LOOPBACK = "127.0.0.1"
 

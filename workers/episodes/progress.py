@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from pipeline.protocol.base import Message
+from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import decode_log, encode
 from pipeline.protocol.samples import EpisodeError
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from workers.episodes.recorder import Turn
 
 

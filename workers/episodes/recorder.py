@@ -14,25 +14,66 @@ from typing import Any
 
 from pydantic import Field
 
-from pipeline.protocol.arrays import Ids, as_list
-from pipeline.protocol.base import Message
-from pipeline.protocol.chat import ChatOptions
-from pipeline.protocol.samples import Chat, EpisodeError, Sample
-from pipeline.protocol.turns import common_length
-from workers.episodes import bridge
-from workers.episodes.history import (
-    RunningValues,
-    digest,
-    has_other_reasoning,
-    history_keys,
-    prefix_digests,
-)
-from workers.episodes.sequences import build_sequence
-from workers.rewards.results import total
-from workers.text.messages import text_of
+from pipeline.protocol.arrays import Ids, Message, as_list
+from pipeline.protocol.messages import common_length
+from pipeline.protocol.samples import COLUMNS, SAMPLED_COLUMNS, Chat, ChatOptions, EpisodeError, Sample, Span
+from workers.episodes import history
+from workers.episodes.history import RunningValues, digest, has_other_reasoning, history_keys, prefix_digests
+from workers.rewards.grades import total
+from workers.text.chat import text_of
 from workers.text.protocol import TokenizerLike, check_text_size
 
 Outcome = float | dict[str, float] | EpisodeError | None  # what an agent returned, or why its episode failed
+
+
+def build_sequence(token_ids: list[int], turns: list[tuple[int, Sample]]) -> Sample:
+    """Return a sequence that has loss on `turns`, each given with its position in `token_ids`."""
+    last = turns[-1][1]
+    sequence = Sample(text=last.text, finish_reason=last.finish_reason)
+    sequence.token_ids = list(token_ids)
+    sequence.loss_mask = [0] * len(token_ids)
+    for start, sampled in turns:
+        sequence.loss_mask[start : start + sampled.num_tokens] = [1] * sampled.num_tokens
+        sequence.versions += _shifted(sampled.versions, start)
+        sequence.logprobs_kind = sequence.logprobs_kind or sampled.logprobs_kind
+        sequence.kept_kv = sequence.kept_kv or sampled.kept_kv
+    for name in SAMPLED_COLUMNS:
+        if all(sampled.peek(name) for _, sampled in turns):
+            parts = [(start, as_list(sampled.peek(name))) for start, sampled in turns]
+            setattr(sequence, name, _column(len(token_ids), parts))
+    return sequence
+
+
+def share_prompt(samples: list[Sample]) -> list[int]:
+    """Cut from all sequences the start that they share, and return it as the group's `prompt_ids`.
+
+    It holds no token with loss, and is empty if the sequences differ in their first token.
+    """
+    sequences = [sequence for sample in samples for sequence in sample.sequences]
+    prompt_ids = sequences[0].token_ids if sequences else []
+    for sequence in sequences:
+        first_sampled = sequence.loss_mask.index(1) if sequence.loss_mask else 0
+        prompt_ids = prompt_ids[: min(first_sampled, common_length(prompt_ids, sequence.token_ids))]
+    for sequence in sequences:
+        for name in ("token_ids", *COLUMNS):
+            if (column := getattr(sequence, name)) is not None:
+                setattr(sequence, name, column[len(prompt_ids) :])
+        sequence.versions = _shifted(sequence.versions, -len(prompt_ids))
+    return prompt_ids
+
+
+def _column(length: int, parts: list[tuple[int, list[Any]]]) -> list[Any]:
+    """Return a column with each part at its position, and zeros or rows of zeros between them."""
+    item = parts[0][1][0]
+    zero = [type(item[0])(0)] * len(item) if isinstance(item, list) else type(item)(0)
+    column = [zero] * length
+    for start, values in parts:
+        column[start : start + len(values)] = values
+    return column
+
+
+def _shifted(spans: list[Span], offset: int) -> list[Span]:
+    return [Span(version=span.version, start=span.start + offset, end=span.end + offset) for span in spans]
 
 
 @dataclass(frozen=True)
@@ -229,17 +270,17 @@ class Recorder:
         if turn.drawn_text is None:
             turn.drawn_text = self._tokenizer.decode(ids, turn.sequence.ids[: turn.start], special=True) or ""
         drawn = turn.drawn_text
-        rest = bridge.after_exact(rendered, drawn)
+        rest = history.after_exact(rendered, drawn)
         if rest is not None or not passed_back:
             return rest
-        if (rest := bridge.after_respaced(rendered, drawn)) is not None:
+        if (rest := history.after_respaced(rendered, drawn)) is not None:
             return rest
 
         reply = turn.messages[-1]
         if not ids or ids[-1] not in self._tokenizer.stop_ids:
             # The agent's own stop is among the drawn ids, but not in the reply.
             is_stopped = stored.drawn.finish_reason == "stop" and not reply.get("tool_calls")
-            return bridge.after_respaced(rendered, stored.drawn.text or "") if is_stopped else None
+            return history.after_respaced(rendered, stored.drawn.text or "") if is_stopped else None
         stop_token = self._tokenizer.token_texts[ids[-1]]
         if not reply.get("tool_calls") or not stop_token or drawn.count(stop_token) != 1:
             return None
@@ -248,7 +289,7 @@ class Recorder:
             closed = self._tokenizer.render_chat(turn.messages, options, add_generation_prompt=False)
             return len(closed) - stored.prompt_chars
 
-        return bridge.after_tool_calls(rendered, reply, stop_token=stop_token, turn_length=turn_length)
+        return history.after_tool_calls(rendered, reply, stop_token=stop_token, turn_length=turn_length)
 
     def _encode_after(self, token: int, text: str) -> list[int]:
         """Encode the text that follows a token. Encoded alone, it could gain a leading space."""

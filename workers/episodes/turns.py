@@ -13,14 +13,13 @@ from typing import Any
 from pipeline.client.sessions import Session
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol import limits
-from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import InvalidRequest, PipelineError, TooLarge, WorkerError
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, Sample, Sampling
+from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, ChatOptions, Sample, Sampling
 from workers.episodes.history import RunningValues
 from workers.episodes.progress import SavedEpisode, SavedTurn
 from workers.episodes.recorder import Outcome, Recorder, TurnPrompt
-from workers.text.messages import normalize
+from workers.text.chat import normalize
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import check_tools, parse_reply
 from workers.text.template_process import TemplateOverLimit

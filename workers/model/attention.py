@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
-from workers.model.kv_cache import KVCacheSpec
+from workers.model.cache import KVCacheSpec
 
 IMPLEMENTATION = "rollstream"
 _HARMLESS_KEYWORDS = {

@@ -5,16 +5,15 @@ from typing import Any
 import torch
 
 from pipeline.protocol.errors import InvalidRequest
-from workers.model import architecture
 from workers.model.backends.selection import choose_backend
-from workers.model.cache_sizing import size_cache
-from workers.model.chunk import Chunk
+from workers.model.cache import size_cache
+from workers.model.checkpoint import architecture
+from workers.model.checks import LoadCheck
 from workers.model.decoder import Decoder
 from workers.model.devices import choose_devices, choose_dtype
 from workers.model.forward_batch import ForwardBatch
-from workers.model.head import Head
-from workers.model.load_check import LoadCheck
-from workers.model.model import Model
+from workers.model.model import Head, Model
+from workers.model.step import Chunk
 
 
 def build_model(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.protocol.errors import InvalidRequest
-from workers.model import loading
+from workers.model.checkpoint import loading
 from workers.model.devices import choose_devices, choose_dtype
 
 log = logging.getLogger(__name__)

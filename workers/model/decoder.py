@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from workers.model import architecture, loading, transformers_internals
+from workers.model import internals
 from workers.model.attention import (
     IMPLEMENTATION,
     Attend,
@@ -17,11 +17,11 @@ from workers.model.attention import (
     AttentionLayer,
     AttentionRecorder,
 )
+from workers.model.cache import KVCacheSpec, Mix, Mixer, MixerRecorder, State, is_mixer
+from workers.model.checkpoint import architecture, loading
+from workers.model.checkpoint.loading import EndOfRange, layer_list
 from workers.model.devices import spread
 from workers.model.forward_batch import to_device
-from workers.model.kv_cache import KVCacheSpec
-from workers.model.layer_range import EndOfRange, layer_list
-from workers.model.mixer import Mix, Mixer, MixerRecorder, State, is_mixer
 
 Inputs = Sequence[int] | Tensor  # token ids or, past the first layer, hidden states `[tokens, hidden_size]`
 
@@ -55,7 +55,7 @@ class Decoder:
 
     def use_our_caches(self) -> None:
         """Take over the model's attention and mixers, and find in a short pass what each must keep."""
-        transformers_internals.set_attention_implementation(self.module, IMPLEMENTATION)
+        internals.set_attention_implementation(self.module, IMPLEMENTATION)
         mixer_layers = self._take_over_mixers()
         attention = AttentionRecorder()
         mixers = MixerRecorder()

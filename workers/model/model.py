@@ -1,19 +1,86 @@
 """The forward pass and the logits of a loaded model. `builder.build_model` makes one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from workers.model.backends.protocol import Backend
+from workers.model.cache import KVCache, StateCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
-from workers.model.head import Head
-from workers.model.kv_cache import KVCache
-from workers.model.state_cache import StateCache
+
+_TILE_VALUES = 1 << 19  # of the weight, converted to float32 at once; they stay in the processor's cache
 
 _MIN_LOGIT_ROWS = 48
+
+
+class Head:
+    """Runs a model while its base model only returns the given hidden states. Engines and trainers use it."""
+
+    def __init__(self, model: Any, output_type: type, dtype: torch.dtype) -> None:
+        """`output_type` is the type of the base model's own output, and `dtype` is that of the weights."""
+        self._model = model
+        self._base_model = model.get_decoder()
+        self._output_type = output_type
+        self._float32_logits = float32_logits(model, dtype)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Return float32 logits, with a row for each row of `hidden`."""
+        output = self._output_type(last_hidden_state=hidden[None])
+        unused_ids = hidden.new_zeros(1, len(hidden), dtype=torch.long)
+        with replace_forward(self._base_model, lambda *_, **__: output), self._float32_logits:
+            return self._model(input_ids=unused_ids, use_cache=False).logits[0].float()
+
+
+@contextmanager
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Make `module` run `forward` in place of its class's, inside the block."""
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def float32_logits(model: Any, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Return a reusable context in which a model's head gives float32."""
+    if dtype == torch.float32:
+        return nullcontext()
+    return _Float32Output(model.get_output_embeddings() or model.get_input_embeddings())
+
+
+class _Float32Output(TorchFunctionMode):
+    """Makes the product with a module's weight give float32, so that any later scale or cap works in that."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._module = module  # not its weight, which a backend may replace
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is nn.functional.linear and len(args) > 1 and args[1] is self._module.weight:
+            func = float32_linear
+        return func(*args, **(kwargs or {}))
+
+
+def float32_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply a linear layer in half precision without rounding its sums, or copying its whole weight."""
+    rows = hidden.flatten(0, -2)
+    if weight.is_cuda:
+        output = torch.mm(rows, weight.T, out_dtype=torch.float32)
+    else:  # only CUDA has a product with a wider output
+        rows = rows.float()
+        tiles = weight.split(max(1, _TILE_VALUES // weight.shape[1]))
+        output = torch.cat([rows @ tile.float().T for tile in tiles], dim=1)
+    if bias is not None:
+        output += bias
+    return output.unflatten(0, hidden.shape[:-1])
 
 
 class Model:

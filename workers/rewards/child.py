@@ -1,4 +1,4 @@
-"""The program of a reward process. It talks to its worker over a `Link`.
+"""The program of a reward process, which records the call that it runs, so that a hang is charged to it.
 
 It first sends the function's traits. A request is `[call, columns]`, or
 `[call, None]` to cancel. A reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
@@ -7,23 +7,76 @@ It first sends the function's traits. A request is `[call, columns]`, or
 import asyncio
 import contextvars
 import inspect
+import mmap
 import socket
+import struct
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context, ContextVar
 from dataclasses import asdict
 from typing import Any
 
 from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import is_outage
-from workers.rewards.activity import CURRENT_CALL, Activity, RecordingLoop
 from workers.rewards.function import Columns, RewardFunction
-from workers.rewards.results import CallLog
-from workers.user_code import describe
-from workers.user_link import Link
+from workers.rewards.grades import CallLog
+from workers.usercode import Link, describe
+
+NO_CALL = 0
+CURRENT_CALL = ContextVar("CURRENT_CALL", default=NO_CALL)  # the tasks that a call starts inherit it
+
+_RECORD = struct.Struct("qd")
 
 _Reply = list[dict[str, Any]] | dict[str, Any]
 _TICK_SECONDS = 0.05
+
+
+class Activity:
+    """A record in shared memory. The worker can read it when the process is stuck or dead."""
+
+    SIZE = _RECORD.size
+
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, self.SIZE)
+
+    def write(self, call: int) -> None:
+        self._memory[:] = _RECORD.pack(call, time.monotonic())
+
+    def read(self) -> tuple[int, float]:
+        """Return the call that the process turned to last, and when, by `time.monotonic`."""
+        call, since = _RECORD.unpack(self._memory[:])
+        return call, since
+
+
+class RecordingLoop(asyncio.SelectorEventLoop):
+    """An event loop that records whose task it runs, and for how long each call has kept it busy."""
+
+    def __init__(self, activity: Activity) -> None:
+        super().__init__()
+        self.busy_seconds = 0.0
+        self.busy_seconds_by_call: dict[int, float] = {}  # of the calls that someone has entered here
+        self._activity = activity
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        """Schedule a callback. Every step of a task comes through here."""
+        return super().call_soon(self._run_recorded, callback, args, context=context)
+
+    def _run_recorded(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        call = CURRENT_CALL.get()
+        self._activity.write(call)
+        began = time.monotonic()
+        try:
+            callback(*args)
+        finally:
+            seconds = time.monotonic() - began
+            self.busy_seconds += seconds
+            if call in self.busy_seconds_by_call:
+                self.busy_seconds_by_call[call] += seconds
+        self._activity.write(NO_CALL)  # not after `sys.exit`, which ends the process
 
 
 def timeout_message(timeout: float) -> str:

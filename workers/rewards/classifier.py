@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pipeline.launch.config import WorkerConfig
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
 from pipeline.protocol.limits import MAX_FLOAT
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Chat, Sample
-from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
-from workers.engine.step_size import StepSize
-from workers.model import architecture
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, Sample
+from workers.engine.model_thread import ModelThread, OutOfMemory, StepSize, detect_out_of_memory
+from workers.model.checkpoint import architecture
 from workers.model.classifier import Classifier
-from workers.model.gpu_memory import loading_within_share
-from workers.rewards.source import NO_TEXT, Grade
-from workers.text.chat import ChatRenderer
-from workers.text.messages import normalize
+from workers.model.devices import loading_within_share
+from workers.rewards.grades import NO_TEXT, Grade
+from workers.text.chat import ChatRenderer, normalize
 from workers.text.protocol import check_text_size
 from workers.text.tokenizer import has_vocabulary, load_tokenizer
 

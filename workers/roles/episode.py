@@ -8,22 +8,21 @@ import uuid
 from contextlib import suppress
 
 from pipeline.client.sessions import Sessions
-from pipeline.files.vocabulary import load_vocabulary
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
+from pipeline.inputs.vocabulary import load_vocabulary
 from pipeline.protocol.errors import InvalidRequest, ModelRefused, Unavailable, WorkerError
 from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, first_of
-from pipeline.serving.context import JobContext
-from pipeline.serving.role import Role
-from pipeline.streams.connection import Connection
+from pipeline.serving.role import JobContext, Role
 from pipeline.streams.status import read_snapshot
+from pipeline.streams.transport.connection import Connection
 from workers.engine.stub import ByteTokenizer
 from workers.episodes.endpoint import Policy
 from workers.episodes.progress import SavedEpisode, read_episodes
+from workers.episodes.recorder import share_prompt
 from workers.episodes.runner import EpisodeRunner
-from workers.episodes.sequences import share_prompt
 from workers.text.protocol import TokenizerLike
 from workers.text.response_templates import read_response_template
 from workers.validation import check_uniform_part, drop_if_uniform, template_digest, text_settings

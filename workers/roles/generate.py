@@ -1,30 +1,68 @@
-"""The generate role: samples each group from the policy."""
+"""The generate role: samples each group from the policy, and keeps the ids of its sessions' turns."""
 
 import asyncio
-from collections.abc import Iterator
+from array import array
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from functools import partial
 
 from pipeline.protocol.errors import Requeue
-from pipeline.protocol.messages import GenerateJob
+from pipeline.protocol.messages import GenerateJob, SessionHistory, Turn
 from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
-from pipeline.serving.prefixes import PrefixStore
-from pipeline.serving.role import Role
-from pipeline.streams.connection import Connection
+from pipeline.serving.role import JobContext, Role
+from pipeline.streams.transport.connection import Connection
 from workers.engine.protocol import Engine, EngineRequest, ModelInput, TokenOutput
 from workers.engine.samples import SampleWriter
-from workers.engine.stop import StopChecker
-from workers.engine.text_stream import TextStream
+from workers.engine.stop import StopChecker, TextStream
 from workers.text.replies import Reply, ReplyStream, check_tools, parse_reply
-from workers.text.thinking import opens_thinking
+from workers.text.response_templates import opens_thinking
 from workers.validation import encode_prompt, prepare, text_settings
 from workers.weights.watcher import WeightWatcher
 
+_MAX_TOKENS = 1 << 25  # 128 MiB
+_SESSION_TOKENS = 256  # what a session counts as beside its ids, so that short ones are bounded too
+
 _TAG_TOKENS = 32  # the end of a prompt, in which an opening tag is looked for
+
+
+class PrefixStore:
+    """Keeps the histories of the sessions that had a turn here most recently."""
+
+    def __init__(self, max_tokens: int = _MAX_TOKENS) -> None:
+        self._histories: OrderedDict[str, SessionHistory] = OrderedDict()  # the least recent first
+        self._free_tokens = max_tokens
+
+    async def run_turn(
+        self, job: GenerateJob, turn: Turn, generate: Callable[[GenerateJob], Awaitable[GenerateJob]]
+    ) -> GenerateJob:
+        """Call `generate` on the job with its whole prompt. Returns the result without it, or a miss."""
+        history = self._histories.get(turn.session) or SessionHistory(turn.session)
+        prefix = history.prefix_of(turn)
+        if prefix is None:
+            turn.missed = True
+        else:
+            ids = prefix + array("i", job.prompt_ids)
+            job.prompt_ids = ids.tolist()
+            job = await generate(job)
+            self._add(turn.session, ids + array("i", job.samples[0].token_ids))
+        return job.model_copy(update={"prompt_ids": []})
+
+    def _add(self, session: str, ids: Sequence[int]) -> None:
+        history = self._remove(session) if session in self._histories else SessionHistory(session)
+        history.add(ids)
+        self._histories[session] = history
+        self._free_tokens -= history.num_tokens + _SESSION_TOKENS
+        while self._free_tokens < 0:
+            self._remove(next(iter(self._histories)))
+
+    def _remove(self, session: str) -> SessionHistory:
+        history = self._histories.pop(session)
+        self._free_tokens += history.num_tokens + _SESSION_TOKENS
+        return history
 
 
 class Generate(Role[GenerateJob]):

@@ -8,8 +8,7 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample, Sampling, Scores
 from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
-from pipeline.serving.context import JobContext
-from pipeline.serving.role import Role
+from pipeline.serving.role import JobContext, Role
 from workers.engine.protocol import ModelInput, Scorer
 from workers.validation import check_ids, check_length, drop_if_uniform, encode_completion, encode_prompt
 

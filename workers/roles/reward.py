@@ -4,8 +4,7 @@ import asyncio
 import logging
 from dataclasses import asdict
 
-from pipeline.launch.config import WorkerConfig
-from pipeline.launch.reward_specs import RewardSpec, parse_rewards, reward_identity
+from pipeline.config import RewardSpec, WorkerConfig, parse_rewards, reward_identity
 from pipeline.protocol.arrays import as_list
 from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import InvalidRequest, RewardFailed, Unavailable
@@ -13,11 +12,9 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, first_of
-from pipeline.serving.context import JobContext
-from pipeline.serving.role import Role
-from workers.rewards.combine import set_reward
-from workers.rewards.function_source import FunctionSource
-from workers.rewards.source import Grade, RewardSource
+from pipeline.serving.role import JobContext, Role
+from workers.rewards.grades import Grade, RewardSource, set_reward
+from workers.rewards.pool import FunctionSource
 from workers.text.protocol import TokenizerLike
 from workers.validation import check_uniform_part, drop_if_uniform
 

@@ -2,13 +2,12 @@
 
 from pipeline.protocol.errors import InvalidRequest, Requeue
 from pipeline.protocol.status import WorkerInfo
-from pipeline.serving.context import JobContext
-from pipeline.serving.role import Role
-from pipeline.streams.connection import Connection
+from pipeline.serving.role import JobContext, Role
+from pipeline.streams.transport.connection import Connection
 from workers.engine.model_runner import ModelRunner
+from workers.split.batcher import KVReservations
+from workers.split.link import LayerRange
 from workers.split.messages import Open
-from workers.split.reservations import KVReservations
-from workers.split.route import LayerRange
 from workers.split.server import Server
 from workers.validation import check_length
 

@@ -1,4 +1,4 @@
-"""Runs the waiting steps of all sessions through a range of layers as one batch. Both sides use it."""
+"""Runs the waiting steps of all sessions through a range of layers as one batch, within their KV cache."""
 
 import asyncio
 import math
@@ -6,19 +6,19 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from pipeline.protocol.errors import NonFinite, PipelineError, SessionLost, TooLarge
+from workers.engine.block_manager import BlockManager
 from workers.engine.model_runner import ModelRunner, ModelStep, StepOutput
 from workers.engine.model_thread import OutOfMemory
-from workers.engine.sampling import SampledToken
-from workers.model.chunk import Chunk
-from workers.model.sampling_batch import SampleRequest, SamplingBatch
-from workers.split.hidden_states import HiddenStates
-from workers.split.reservations import KVReservation
+from workers.engine.samples import SampledToken
+from workers.model.step import Chunk, SampleRequest, SamplingBatch
+from workers.split.messages import HiddenStates
 
 _MAX_BATCH_TOKENS = 2048
 _MERGE_BACKOFF_BATCHES = 32  # run without the merge wait after one that timed out, as for distant clients
@@ -26,6 +26,65 @@ _NON_FINITE = "the model's output held NaN or infinity"
 
 # Hidden states if the layers end before the head. With the head, a token, or None if none was asked for.
 StepResult = HiddenStates | SampledToken | PipelineError | None
+
+
+@dataclass(eq=False)
+class KVReservation:
+    """One session's KV blocks. Once released they may belong to another session, so its steps are dropped."""
+
+    block_table: list[int]
+    # A hybrid's step reads the first and writes the second, so that a step that fails can run again.
+    state_slots: list[int] = field(default_factory=list)
+    released: bool = False
+
+    def chunk(self, position: int, num_tokens: int, block_size: int) -> Chunk:
+        """Describe the session's next step."""
+        num_blocks = math.ceil((position + num_tokens) / block_size)
+        state_from, state_slot = self.state_slots or (None, 0)
+        block_table = self.block_table[:num_blocks]
+        return Chunk(block_table, position, num_tokens, state_slot=state_slot, state_from=state_from)
+
+    def commit_step(self) -> None:
+        self.state_slots.reverse()
+
+
+class KVReservations:
+    """Gives each session the blocks for its whole length at once.
+
+    A session cannot be preempted, because its inputs are not kept here and its cache could not be recomputed.
+    """
+
+    def __init__(self, num_blocks: int, block_size: int, num_state_slots: int = 0) -> None:
+        self._blocks = BlockManager(num_blocks, block_size)
+        self._slots = BlockManager(num_state_slots, block_size=1)
+        self._slots_per_session = 2 if num_state_slots else 0
+
+    @property
+    def usage(self) -> float:
+        """The share of the cache that is reserved: of the blocks or of the state slots, whichever is more."""
+        return max(self._blocks.usage, self._slots.usage if self._slots_per_session else 0)
+
+    def can_reserve(self, length: int) -> bool:
+        """Whether `length` tokens fit now. Raises `TooLarge` if they would not fit in an empty cache."""
+        needed = self._blocks.blocks_for(length)
+        if needed > self._blocks.num_blocks:
+            capacity = self._blocks.num_blocks * self._blocks.block_size
+            raise TooLarge(f"the session needs {length} tokens, and the KV budget holds {capacity}")
+        return needed <= self._blocks.num_free and self._slots_per_session <= self._slots.num_free
+
+    @contextmanager
+    def reserve(self, length: int) -> Iterator[KVReservation]:
+        """Hold the blocks for `length` tokens. Check `can_reserve` first."""
+        reservation = KVReservation(
+            block_table=[self._blocks.allocate() for _ in range(self._blocks.blocks_for(length))],
+            state_slots=[self._slots.allocate() for _ in range(self._slots_per_session)],
+        )
+        try:
+            yield reservation
+        finally:
+            reservation.released = True
+            self._blocks.free(reservation.block_table)
+            self._slots.free(reservation.state_slots)
 
 
 class _SessionStep(NamedTuple):

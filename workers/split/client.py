@@ -12,20 +12,15 @@ from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Prompt, Sample, Sampling
 from pipeline.runtime.tasks import all_of, first_of
-from pipeline.streams.connection import DEFAULT_URL, Connection
+from pipeline.streams.transport.connection import DEFAULT_URL, Connection
 from workers.engine.model_runner import ModelRunner
-from workers.engine.samples import SampleWriter
-from workers.engine.sampling import rng_keys
-from workers.engine.stop import StopChecker
-from workers.engine.text_stream import TextStream
-from workers.model import architecture
+from workers.engine.samples import SampleWriter, rng_keys
+from workers.engine.stop import StopChecker, TextStream
+from workers.model.checkpoint import architecture
 from workers.model.devices import choose_devices, choose_dtype, dtype_name
-from workers.split.batcher import Batcher
-from workers.split.hidden_states import HiddenStates
-from workers.split.link import Link, SessionParams
-from workers.split.messages import MAX_STEP_TOKENS
-from workers.split.reservations import KVReservation, KVReservations
-from workers.split.route import LayerRange, ModelIdentity
+from workers.split.batcher import Batcher, KVReservation, KVReservations
+from workers.split.link import LayerRange, Link, ModelIdentity, SessionParams
+from workers.split.messages import MAX_STEP_TOKENS, HiddenStates
 from workers.split.session import Session
 from workers.split.threads import InlineStepRunner
 from workers.text.tokenizer import Tokenizer

@@ -1,28 +1,192 @@
-"""A client's link to the split workers, which all of its sessions share."""
+"""A client's link to the split workers: the layer ranges that a session visits, and its hop to each."""
 
 import asyncio
 import logging
+import math
+import random
+import time
 import uuid
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.client.no_workers import NoWorkersTimer
 from pipeline.client.producer import Producer, QueueLimits
-from pipeline.protocol.codec import decode
-from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost
+from pipeline.protocol.codec import decode, encode, encode_fields
+from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost, error_for
 from pipeline.protocol.samples import Sampling
-from pipeline.runtime.tasks import first_of
+from pipeline.protocol.status import WorkerInfo
+from pipeline.runtime.tasks import Backoff, first_of
 from pipeline.streams.channel import Channel
-from pipeline.streams.connection import Connection
+from pipeline.streams.job_queue import EncodedJob
 from pipeline.streams.status import read_snapshot
-from workers.split.hop import Hop
-from workers.split.messages import Answer, Open
-from workers.split.route import LayerRange, ModelIdentity, SplitWorker, find_route
+from pipeline.streams.transport.connection import Connection
+from workers.split.messages import Answer, HiddenStates, Open, StepRequest
+
+_FIRST_RESEND_TIMEOUT = 2.0  # seconds; it doubles with each resend of a step
 
 log = logging.getLogger(__name__)
 
 _LIVENESS_POLL_SECONDS = 0.5
 _ROUTE_POLL_SECONDS = 0.25
 _REPLY_TTL = 20  # seconds; workers drop the sessions of a client that has been gone for this long
+
+
+class _EncodedStep(NamedTuple):
+    position: int
+    body: bytes
+
+
+class Hop:
+    """Submits an `Open` job to a stage, and then exchanges steps with the worker that took it.
+
+    One step is in flight at a time. Once the hop has failed, every later step raises the same error.
+    """
+
+    def __init__(self, channel: Channel, producer: Producer, stage: str, job: Open) -> None:
+        self.stage = stage
+        self.session_id = job.session
+        self.worker_channel: str | None = None  # known once a worker has accepted the session
+        self.bytes_sent = 0
+        self._channel = channel
+        self._error: BaseException | None = None
+        self._answer: asyncio.Future[Answer] = asyncio.Future()  # to `Open`, and later to the last step
+        self._last_step: _EncodedStep | None = None
+        self._resend_at = 0.0
+        self._backoff = Backoff(_FIRST_RESEND_TIMEOUT, math.inf)
+        body = encode(job)
+        encoded = EncodedJob(id=job.session, route=stage, cost=len(body), body=body)
+        self._job_task = asyncio.create_task(self._run_job(producer, encoded))
+
+    async def wait_until_open(self) -> None:
+        """Wait until a worker has accepted the session."""
+        await self._answer
+
+    async def step(self, position: int, hidden: HiddenStates, sample_position: int | None) -> Answer:
+        """Send hidden states and wait for the answer. `sample_position` becomes `StepRequest.draw`."""
+        if self._error:
+            raise self._error
+        body = encode_fields(
+            session=self.session_id,
+            inbox=self._channel.name,
+            position=position,
+            hidden=vars(hidden),
+            draw=sample_position,
+        )
+        self._answer = asyncio.Future()
+        self._last_step = _EncodedStep(position, body)
+        self._backoff.reset()
+        self._send_last_step()
+        return await self._answer
+
+    def close(self) -> None:
+        """Withdraw the job, and tell the worker to end the session."""
+        self._job_task.cancel()
+        self.fail(SessionLost("the session has ended"))
+        if self.worker_channel:
+            end = StepRequest(session=self.session_id, inbox=self._channel.name)
+            self._channel.post(self.worker_channel, encode(end))
+
+    def receive(self, answer: Answer) -> None:
+        """Handle a worker's answer. Duplicates, and answers to earlier steps, are ignored."""
+        expected_position = self._last_step.position if self._last_step else None
+        if answer.code:
+            self.fail(error_for(answer.code, answer.message))
+        elif answer.inbox and self.worker_channel not in (None, answer.inbox):
+            self.fail(SessionLost(f"{self.stage} moved to another worker"))
+        elif answer.position == expected_position and not self._answer.done():
+            self.worker_channel = self.worker_channel or answer.inbox
+            self._answer.set_result(answer)
+
+    def fail(self, error: BaseException) -> None:
+        """Fail the step in flight and all later ones."""
+        self._error = self._error or error
+        if not self._answer.done():
+            self._answer.set_exception(error)
+
+    def resend_if_overdue(self) -> None:
+        """Send the step in flight again if its answer is late, since a channel may lose either message."""
+        in_flight = self._last_step and not self._answer.done()
+        if in_flight and time.monotonic() > self._resend_at:
+            self._send_last_step()
+
+    def _send_last_step(self) -> None:
+        assert self.worker_channel and self._last_step
+        self._channel.post(self.worker_channel, self._last_step.body)
+        self._resend_at = time.monotonic() + self._backoff.next_delay()
+        self.bytes_sent += len(self._last_step.body)
+
+    async def _run_job(self, producer: Producer, job: EncodedJob) -> None:
+        """Submit the job, and fail the hop when the job ends, since the worker's session ends with it."""
+        try:
+            reply = await producer.ask(job)
+        except PipelineError as error:
+            self.fail(error)
+        else:
+            code = reply.code or SessionLost.code
+            self.fail(error_for(code, reply.message or "the worker ended the session"))
+
+
+class ModelIdentity(NamedTuple):
+    """A client's model. Its workers must have the same fingerprint and dtype; the name is for messages."""
+
+    name: str
+    fingerprint: str | None
+    dtype: str
+
+    def matches(self, worker: WorkerInfo) -> bool:
+        return worker.fingerprint == self.fingerprint and worker.dtype == self.dtype
+
+
+class LayerRange(NamedTuple):
+    """The layers from `start` up to, and not including, `stop`."""
+
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return f"{self.start}:{self.stop}"
+
+    @property
+    def stage(self) -> str:
+        """The stage whose workers serve these layers."""
+        return f"split:{self}"
+
+
+class SplitWorker(NamedTuple):
+    """A live split worker."""
+
+    layers: LayerRange
+    info: WorkerInfo
+
+
+def find_route(workers: Sequence[SplitWorker], model: ModelIdentity, layers: LayerRange) -> list[LayerRange]:
+    """Return consecutive ranges that cover `layers`, or raise an `InvalidRequest` that says what is missing.
+
+    Where several ranges end at the same layer, each of their workers is as likely to be chosen as another.
+    """
+    usable = [worker.layers for worker in workers if model.matches(worker.info)]
+    random.shuffle(usable)
+    routes: dict[int, list[LayerRange]] = {layers.start: []}  # by the layer at which they stop
+    for candidate in sorted(usable, key=lambda candidate: candidate.stop):
+        if candidate.start in routes:
+            routes.setdefault(candidate.stop, [*routes[candidate.start], candidate])
+    if layers.stop in routes:
+        return routes[layers.stop]
+
+    for worker in workers:
+        if worker.layers.start in routes and worker.layers not in usable:
+            raise InvalidRequest(_describe_mismatch(worker, model))
+    gap_start = max(routes)
+    gap_stop = min((start for start, _ in usable if start > gap_start), default=layers.stop)
+    served = ", ".join(sorted({str(worker.layers) for worker in workers}))
+    raise InvalidRequest(f"no split worker serves layers {gap_start}:{gap_stop}; the workers have {served}")
+
+
+def _describe_mismatch(worker: SplitWorker, model: ModelIdentity) -> str:
+    prefix = f"the worker for layers {worker.layers} has another"
+    if worker.info.fingerprint != model.fingerprint:
+        return f"{prefix} model: {worker.info.model}, and this client has {model.name}"
+    return f"{prefix} dtype: {worker.info.dtype}, and this client has {model.dtype}"
 
 
 class SessionParams(NamedTuple):

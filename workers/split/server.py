@@ -10,13 +10,11 @@ from pipeline.protocol.errors import InvalidRequest, PipelineError, SessionLost
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import first_of
 from pipeline.streams.channel import Channel
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from workers.engine.model_runner import ModelRunner
-from workers.model.sampling_batch import SampleRequest
-from workers.split.batcher import Batcher, StepResult
-from workers.split.hidden_states import HiddenStates
-from workers.split.messages import MAX_STEP_TOKENS, Answer, Open, StepRequest
-from workers.split.reservations import KVReservation
+from workers.model.step import SampleRequest
+from workers.split.batcher import Batcher, KVReservation, StepResult
+from workers.split.messages import MAX_STEP_TOKENS, Answer, HiddenStates, Open, StepRequest
 from workers.split.threads import ModelLoop
 
 log = logging.getLogger(__name__)

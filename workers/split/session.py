@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from pipeline.protocol.errors import DeadLettered, InvalidRequest, SessionLost
-from workers.engine.sampling import SampledToken
-from workers.split.hidden_states import HiddenStates
-from workers.split.hop import Hop
-from workers.split.link import Link, SessionParams
-from workers.split.messages import MAX_STEP_TOKENS
+from workers.engine.samples import SampledToken
+from workers.split.link import Hop, Link, SessionParams
+from workers.split.messages import MAX_STEP_TOKENS, HiddenStates
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,28 @@
 from collections.abc import Callable, Sized
 from typing import Protocol
 
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions
 from pipeline.protocol.errors import PromptTooLong
-from pipeline.protocol.samples import Chat
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions
 from workers.text.response_templates import ResponseTemplate
-from workers.text.token_texts import TokenTexts
+
+UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 _PIECE_CHARS = 1 << 14
 _OVERLAP_CHARS = 1 << 10  # more than any token has
+
+
+class TokenTexts(dict[int, str]):
+    """Maps a token to the text that it adds to a sample, and decodes each token only once.
+
+    `UNKNOWN` stands for text that depends on the neighbouring tokens, as part of a character does.
+    """
+
+    def __init__(self, decode_token: Callable[[int], str]) -> None:
+        self._decode_token = decode_token
+
+    def __missing__(self, token: int) -> str:
+        text = self[token] = self._decode_token(token)
+        return text
 
 
 class TokenizerLike(Protocol):

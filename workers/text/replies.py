@@ -10,12 +10,10 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions, Tools
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.samples import Sample
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, ChatOptions, Sample, Tools
 from workers.text.protocol import TokenizerLike
-from workers.text.response_templates import REPLY_FIELDS, Field, Match, ResponseTemplate
-from workers.text.thinking import THINKING_TAGS
+from workers.text.response_templates import REPLY_FIELDS, THINKING_TAGS, Field, Match, ResponseTemplate
 from workers.text.tool_calls import MALFORMED, Calls, Function, is_prose
 
 Reply = dict[str, Any]

@@ -8,15 +8,14 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
-from pipeline.files.vocabulary import fingerprint
-from pipeline.protocol.chat import DEFAULT_CHAT_OPTIONS, ChatOptions
+from pipeline.inputs.vocabulary import fingerprint
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.samples import Chat
-from workers.model import architecture
-from workers.model.architecture import one_line
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions
+from workers.model.checkpoint import architecture
+from workers.model.checkpoint.architecture import one_line
 from workers.text.chat import ChatRenderer
+from workers.text.protocol import UNKNOWN, TokenTexts
 from workers.text.response_templates import ResponseTemplate, infer_response_template, markup_tokens
-from workers.text.token_texts import UNKNOWN, TokenTexts
 
 _DECODE_CONTEXT = 4  # tokens before the new ones that are decoded with them
 _PROBE = "Unsplittable words, aren't they?\n\n  x = [12.5] </end>"

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from pipeline.protocol.chat import Tools
+from pipeline.protocol.samples import Tools
 from workers.text.response_templates import Field, Match
 
 Function = dict[str, str]  # a `name`, and `arguments` as JSON text

@@ -1,9 +1,10 @@
-"""A training run's output folder: the checkpoint, the metrics and the reward plot."""
+"""A training run's settings, and its output folder: the checkpoint, the metrics and the rollouts."""
 
 import json
 import secrets
 import shutil
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pipeline import InvalidRequest
-from pipeline.files import steps
-from workers.model import loading
+from pipeline.outputs import steps
+from workers.model.checkpoint import loading
+from workers.training.options import TrainOptions
 
 
 class RunIdentity(BaseModel, frozen=True):
@@ -123,3 +125,17 @@ class Folder:
             axes.plot(numbers, np.array([line.reward for line in lines], float), marker=".")
         axes.grid(alpha=0.3)
         figure.savefig(self.path / "reward.png", dpi=120)
+
+
+class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
+    """The settings of a training run."""
+
+    store: str | Path
+    stages: Sequence[str]  # each job's route
+    seeded_draws: bool  # whether each job gets a sampling seed
+    served_dtype: torch.dtype | None  # the dtype in which weights are published
+    identity: RunIdentity
+
+    def seed_for(self, number: int) -> int | None:
+        """Return the sampling seed of the prompt with this number, or None if sampling is not seeded."""
+        return (self.seed << 32) | number if self.seeded_draws else None

@@ -11,21 +11,19 @@ from typing import Any
 import torch
 
 from pipeline import Batch, Pipeline, PipelineError
-from pipeline.files import steps
-from pipeline.files.output_settings import settings_path, write_settings
-from pipeline.files.steps import StepMetrics
+from pipeline.outputs import steps
+from pipeline.outputs.jsonl import settings_path, write_settings
+from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.stages import teacher_names
 from workers import Publisher
-from workers.model import architecture
+from workers.model.checkpoint import architecture
 from workers.text.tokenizer import load_tokenizer
-from workers.training.folder import CheckpointState, Folder
+from workers.training.folder import CheckpointState, Folder, Settings
 from workers.training.held_out import HeldOut
 from workers.training.logprobs import load_model
 from workers.training.loss import accumulate_gradient
 from workers.training.prompts import Prompts
-from workers.training.rank_report import RankReport
-from workers.training.ranks import Ranks
-from workers.training.settings import Settings
+from workers.training.ranks import RankReport, Ranks
 
 _MAX_GRAD_NORM = 1.0
 _EMPTY_BATCH: Batch[Any] = Batch([], [], [], 0, lambda: None)

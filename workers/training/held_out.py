@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from pipeline import Evaluation, Failure, Group, InvalidRequest, Pipeline
-from pipeline.files import steps
-from pipeline.files.output_rows import encode_row
-from pipeline.files.output_settings import replacing
-from pipeline.files.rows import Row
-from pipeline.files.steps import StepMetrics
-from pipeline.launch.output_row import output_row
+from pipeline.inputs.prompts import Row
+from pipeline.launch.rollout import output_row
+from pipeline.outputs import steps
+from pipeline.outputs.jsonl import replacing
+from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.arrays import as_list
-from pipeline.protocol.tally import Mean
-from workers.training.settings import Settings
+from pipeline.rows import encode_row
+from pipeline.stats.tally import Mean
+from workers.training.folder import Settings
 
 
 class HeldOut:

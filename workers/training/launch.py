@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import InvalidRequest
-from pipeline.files.steps import StepMetrics
-from pipeline.launch.config import REMOTE_ENGINES, WorkerConfig
+from pipeline.config import REMOTE_ENGINES, WorkerConfig
 from pipeline.launch.placement import share_gpus
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
+from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
-from workers.training.folder import Folder, RunIdentity
+from workers.training.folder import Folder, RunIdentity, Settings
 from workers.training.grpo import Trainer
 from workers.training.held_out import HeldOut
 from workers.training.ranks import Ranks
-from workers.training.settings import Settings
 
 
 def run_identity(folder: Folder, ranks: Ranks, *, model: str, input: str | None, seed: int) -> RunIdentity:

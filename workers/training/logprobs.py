@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from workers.model import architecture, loading
 from workers.model.backends.plain_sampler import MIN_LOGPROB
-from workers.model.head import Head, replace_forward
+from workers.model.checkpoint import architecture, loading
+from workers.model.model import Head, replace_forward
 
 LOGITS_CHUNK_TOKENS = 512  # with a vocabulary of 150,000, their logits take 0.3 GB in float32
 

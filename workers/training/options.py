@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel
 
-from pipeline.launch.config import Flag
+from pipeline.config import Flag
 
 
 class TrainOptions(BaseModel, frozen=True, title="Training", use_attribute_docstrings=True):

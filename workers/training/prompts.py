@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline import Pipeline, PipelineError
-from workers.training.folder import CheckpointState
-from workers.training.settings import Settings
+from workers.training.folder import CheckpointState, Settings
 from workers.training.tasks import nth_job
 
 

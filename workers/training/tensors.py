@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pipeline import Batch, Group, InvalidRequest, Sample
-from pipeline.protocol.advantages import advantages as advantages
-from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.arrays import Array, PackedArray, row_lengths
 from pipeline.protocol.samples import COLUMNS, SCORE_COLUMNS
 from pipeline.protocol.stages import Stage
+from pipeline.stats.tally import advantages as advantages
+from pipeline.stats.tally import floored_rewards
 
 log = logging.getLogger(__name__)
 

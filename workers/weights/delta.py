@@ -1,21 +1,52 @@
-"""Sparse deltas between two versions of a tensor.
+"""Sparse deltas between two versions of a tensor, computed on numpy's views of host tensors.
+
+Weights are hashed, compared and patched with numpy, one tensor on each thread. Torch would start an OpenMP
+team for each of those threads.
 
 A changed tensor is stored whole under `NAME`, or as the flat indices `NAME/at` and the new values `NAME/to`.
 A patch overwrites values and never adds to them, so applying it twice is harmless.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.protocol.errors import BadWeights
-from workers.weights import buffers
+from pipeline.runtime.child import cores
+
+T = TypeVar("T")
 
 _INDEX_BYTES = 4  # indices are int32
 _CHUNK_ELEMENTS = 2 << 20
+
+
+def clone(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy of a host tensor."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype)
+    as_bytes(copy)[:] = as_bytes(tensor)
+    return copy
+
+
+def as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """Return a tensor's bytes. They share its memory if it is contiguous."""
+    return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
+def as_bits(tensor: Tensor) -> NDArray[Any]:
+    """Return a tensor's elements as flat unsigned integers, in which 0.0 and -0.0 differ."""
+    return as_bytes(tensor).view(f"u{tensor.itemsize}")
+
+
+def on_all_cores(work: Callable[[str], T], sizes: Mapping[str, int]) -> dict[str, T]:
+    """Call `work` with each name in `sizes`, the largest first. The results are in the order of `sizes`."""
+    with ThreadPoolExecutor(cores(), "weights") as pool:
+        futures = {name: pool.submit(work, name) for name in sorted(sizes, key=lambda name: -sizes[name])}
+        return {name: futures[name].result() for name in sizes}
 
 
 class Patch(NamedTuple):
@@ -30,7 +61,7 @@ class Patch(NamedTuple):
 
     def apply(self, tensor: Tensor) -> None:
         """Write the new values into a contiguous tensor."""
-        buffers.as_bits(tensor)[self.indices.numpy()] = buffers.as_bits(self.values)
+        as_bits(tensor)[self.indices.numpy()] = as_bits(self.values)
 
 
 Change = Tensor | Patch
@@ -46,8 +77,8 @@ def diff(old: Tensor, new: Tensor) -> Change | None:
     """Return a patch from `old` to `new` if it is smaller than `new`, and else `new`. None if they match."""
     if old.shape != new.shape or old.dtype != new.dtype:
         return new
-    old_bits = buffers.as_bits(old)
-    new_bits = buffers.as_bits(new)
+    old_bits = as_bits(old)
+    new_bits = as_bits(new)
     max_changed = new.nbytes // (_INDEX_BYTES + new.itemsize) if new.numel() < 2**31 else 0
 
     # Count first: finding the indices is the slow part, and is wasted if too many have changed.

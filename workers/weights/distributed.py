@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from pipeline.protocol.errors import PipelineError, error_for
-from workers.model.architecture import one_line
+from workers.model.checkpoint.architecture import one_line
 
 T = TypeVar("T")
 

@@ -1,27 +1,73 @@
-"""The files of a weight store, in a folder or at any fsspec URL. Every call is under a watchdog."""
+"""The files of a weight store, in a folder or at any fsspec URL.
+
+A transfer holds one shard's bytes in memory, and moves them a block at a time so that silence is noticed.
+"""
 
 import hashlib
+import io
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, BinaryIO, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import fsspec
+import safetensors.torch
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel, Field, ValidationError
+from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline.protocol.errors import BadWeights, explain
 from pipeline.runtime.extras import require
 from pipeline.streams.versions import Announcement
-from workers.weights import shards
 from workers.weights.failures import MissingFile
 from workers.weights.watchdog import Progress, Watchdog
 
+BLOCK_BYTES = 8 << 20
+_SHARD_BYTES = 64 << 20  # several transfers run at once, and each copies its shard
+
 WRITE_SILENCE_TIMEOUT = 300.0  # a network file system may send a whole shard only as it is closed
 _FOLDER_PATTERN = r"v(\d{8,})-([0-9a-f]{8})([0-9a-f]{8})?"  # the number, the experiment's mark, and a token
+
+
+def split(entries: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Group entries into shards of up to 64 MiB. A larger tensor is a shard of its own."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in entries.items():
+        if shard and size + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard = {}
+            size = 0
+        shard[key] = tensor
+        size += tensor.nbytes
+    if shard:
+        yield shard
+
+
+def write_safetensors(file: BinaryIO, shard: dict[str, Tensor], progress: Progress) -> None:
+    """Write a shard to an open file."""
+    try:
+        data = memoryview(safetensors.torch.save(shard))
+    except KeyError as dtype:
+        raise BadWeights(f"a weight has the dtype {dtype}, which cannot be published") from None
+    for start in range(0, len(data), BLOCK_BYTES):
+        file.write(data[start : start + BLOCK_BYTES])
+        progress()
+
+
+def read_safetensors(file: BinaryIO, progress: Progress) -> dict[str, Tensor]:
+    """Read a shard from an open file. Each tensor has memory of its own."""
+    data = io.BytesIO()
+    while block := file.read(BLOCK_BYTES):
+        data.write(block)
+        progress()
+    try:
+        return safetensors.torch.load(data.getvalue())
+    except (SafetensorError, KeyError) as error:  # the latter for a dtype that torch lacks
+        raise BadWeights(f"a shard is damaged: {error}") from None
 
 
 class Folder(NamedTuple):
@@ -74,8 +120,8 @@ class StoreFiles:
         folder = f"{self._root}/{folder_name}"
 
         def write_shard(index: int, progress: Progress) -> None:
-            with self._fs.open(_shard_path(folder, index), "wb", block_size=shards.BLOCK_BYTES) as file:
-                shards.write(file, parts[index], progress)
+            with self._fs.open(_shard_path(folder, index), "wb", block_size=BLOCK_BYTES) as file:
+                write_safetensors(file, parts[index], progress)
 
         self._check_bucket()
         Watchdog().call(lambda: self._fs.makedirs(folder, exist_ok=True))
@@ -128,8 +174,8 @@ class VersionFiles:
 
         def read_shard(index: int, progress: Progress) -> dict[str, Tensor]:
             path = _shard_path(f"{self._root}/{folder_name}", index)
-            with self._fs.open(path, "rb", block_size=shards.BLOCK_BYTES) as file:
-                return shards.read(file, progress)
+            with self._fs.open(path, "rb", block_size=BLOCK_BYTES) as file:
+                return read_safetensors(file, progress)
 
         with self._detect_missing_file():
             parts = self._watchdog.map(read_shard, range(manifest.shards))

@@ -25,7 +25,7 @@ class Layout(BaseModel):
     @classmethod
     def of(cls, module: "nn.Module") -> Self:
         """Return the layout of a model."""
-        from workers.model import wrappers  # imports torch
+        from workers.model.checkpoint import wrappers  # imports torch
 
         state = module.state_dict(keep_vars=True)
         names_by_tensor = defaultdict(list)

@@ -1,4 +1,7 @@
-"""Publishes a trainer's weights: it copies them, and a background thread writes and announces the copy."""
+"""Publishes a trainer's weights: it copies them, and a background thread writes and announces them.
+
+The report is also a lease. A run has one publisher, and another takes its place only once it has gone silent.
+"""
 
 import asyncio
 import logging
@@ -18,24 +21,96 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.protocol.errors import BadWeights, InvalidRequest, PipelineError, RedisUnavailable
-from pipeline.protocol.status import WorkerInfo
-from pipeline.runtime.loop_thread import LoopThread
-from pipeline.runtime.tasks import Backoff, cancel
-from pipeline.streams.connection import DEFAULT_URL, Connection
+from pipeline.protocol.status import PublisherInfo, WorkerInfo
+from pipeline.runtime.child import unique_name
+from pipeline.runtime.tasks import Backoff, LoopThread, cancel
 from pipeline.streams.status import read_snapshot
-from pipeline.streams.versions import Announcement, VersionRegistry
-from workers.model.architecture import one_line
+from pipeline.streams.transport.connection import DEFAULT_URL, Connection
+from pipeline.streams.versions import Announcement, PublisherSnapshot, VersionRegistry
+from workers.model.checkpoint.architecture import one_line
 from workers.model.devices import DTYPES
 from workers.weights import distributed
 from workers.weights.layout import Layout
-from workers.weights.publisher_report import PublisherReport
 from workers.weights.snapshot import snapshot
 from workers.weights.store import Version, WeightStore, read
+
+_SLOW_WRITE_SECONDS = 5.0  # from then on a write is shown in `status`
+_CLAIM_POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 # What a wrong path causes. In a store that has not been written to yet, these are not waited out.
 _WRONG_PATH_ERRORS = (FileExistsError, NotADirectoryError, PermissionError)
+
+
+class PublisherReport:
+    """One publisher's report. It starts with the first version, so a rank that never publishes has none."""
+
+    def __init__(self, versions: VersionRegistry) -> None:
+        self.promised = 0  # the version that paced workers wait for; 0 if none is being written
+        self.store_error: str | None = None  # why the write is being tried again
+        self.writing_since: float | None = None  # in `time.monotonic()`
+        self.failure: PublisherInfo | None = None
+        self._versions = versions
+        self._name = unique_name()
+        self._first_version = 0
+        self._holds_run = False
+        self._lock = asyncio.Lock()  # or a promise could overtake its withdrawal
+
+    async def claim(self) -> None:
+        """Become or remain the run's publisher. If there is another, wait to see whether it is alive."""
+        first_seen = None
+        while other := await self._send(claim=True):
+            first_seen = first_seen or other
+            if other != first_seen:
+                raise InvalidRequest(
+                    f"another publisher ({other.name}) is at work on this run; close it or use another run. "
+                    "The ranks of one trainer publish from one process, or with `publish_collective`"
+                )
+            await asyncio.sleep(_CLAIM_POLL_SECONDS)
+
+    async def send(self) -> None:
+        """Send the report and renew the promise. Both lapse unless this is repeated."""
+        await self._send(claim=False)
+
+    async def fail(self, version: int, problem: str) -> None:
+        """Tell the trainers that a version will not come, and then let the workers go on without it."""
+        self.promised = 0
+        self.failure = PublisherInfo(failed=version, problem=problem)
+        with suppress(RedisUnavailable):
+            await self.send()
+            if self._holds_run:
+                await self._versions.promise(0)
+
+    async def withdraw(self) -> None:
+        """Remove the report, and the promise of a version that is still unwritten."""
+        with suppress(RedisUnavailable):
+            if self._holds_run:
+                if self.promised:
+                    await self._versions.promise(0)
+                await self._versions.leave(self._name)
+
+    async def _send(self, *, claim: bool) -> PublisherSnapshot | None:
+        """Report, or return the publisher that holds the run. Only a `claim` can begin to hold it."""
+        async with self._lock:
+            if not (claim or self._holds_run):
+                return None
+            self._first_version = self._first_version or self.promised
+            info = self.failure or PublisherInfo(problem=self._problem())
+            other = await self._versions.report(self._name, info, first_version=self._first_version)
+            self._holds_run = not other
+            if other:
+                self._first_version = 0
+            elif self.promised:
+                await self._versions.promise(self.promised)
+            return other
+
+    def _problem(self) -> str | None:
+        seconds = 0 if self.writing_since is None else time.monotonic() - self.writing_since
+        if not self.store_error and seconds < _SLOW_WRITE_SECONDS:
+            return None
+        problem = f"has waited {seconds:.0f} s for the weight store"
+        return f"{problem}: {self.store_error}" if self.store_error else problem
 
 
 class Publisher:

@@ -1,12 +1,21 @@
-"""A trainer's weights, copied to the host under the names that a plain model gives them."""
+"""The weights to publish, from a trainer or from a saved folder, under the names that a plain model has."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from pipeline.protocol.errors import BadWeights
-from workers.model import adapters, torch_internals
+from pipeline.protocol.errors import BadWeights, ModelRefused, PipelineError
+from workers.model import internals
+from workers.model.checkpoint import adapters, architecture, loading, wrappers
+from workers.model.checkpoint.adapter_folder import AdapterFolder
+from workers.model.checkpoint.architecture import one_line
+
+log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -51,7 +60,7 @@ def plain_names(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
                 f"{name} is sharded, quantised or not a tensor; publish a full state dict, "
                 "or under FSDP call `publish_collective` on every rank"
             )
-        plain_name = torch_internals.strip_wrapper_names(name)
+        plain_name = internals.strip_wrapper_names(name)
         if state.setdefault(plain_name, tensor) is not tensor:
             raise BadWeights(f"two weights are named {plain_name} once their wrappers' names are removed")
     return state
@@ -60,7 +69,7 @@ def plain_names(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 def _is_whole(name: str, tensor: object) -> bool:
     if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
         return False
-    if torch_internals.is_flat_parameter(name.rpartition(".")[2]):
+    if internals.is_flat_parameter(name.rpartition(".")[2]):
         return False
     return bool(getattr(tensor, "ds_numel", tensor.numel()) == tensor.numel())  # ZeRO-3 leaves it empty
 
@@ -68,5 +77,79 @@ def _is_whole(name: str, tensor: object) -> bool:
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield what `state_dict` would hold. Its hooks are not run, since they may wait for other ranks."""
     for path, part in module.named_modules(remove_duplicate=False):
-        for name, tensor in torch_internals.own_state(part):
+        for name, tensor in internals.own_state(part):
             yield f"{path}.{name}".removeprefix("."), tensor
+
+
+def read_checkpoint(name: str) -> nn.Module | dict[str, Tensor]:
+    """Return what `Publisher.publish` takes. transformers converts a checkpoint's own key names."""
+    path = Path(name)
+    try:
+        if path.is_file():
+            return load_file(path)
+        if adapter := AdapterFolder.find(name):
+            return _read_adapter(adapter)
+        if path.is_dir() and not (path / "config.json").exists():
+            return _read_tensors(sorted(path.glob("*.safetensors")))
+        model = _read_model(name)
+        if wrappers.is_wrapper(model):  # workers hold no towers, and it may have been saved without them
+            wrappers.keep_language_model(model)
+        return model
+    except ModelRefused as error:
+        raise BadWeights(str(error)) from error
+    except PipelineError:
+        raise
+    except Exception as error:
+        raise BadWeights(f"cannot read the checkpoint {name!r}: {one_line(error)}") from error
+
+
+def _read_tensors(files: list[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        more = load_file(file)
+        if twice := tensors.keys() & more.keys():
+            raise BadWeights(f"{min(twice)} is in {file.name} and in another file of {file.parent}")
+        tensors |= more
+    return tensors
+
+
+def _read_model(name: str, dtype: torch.dtype | None = None) -> Any:
+    """Load a model, by default in the dtype of its files, and refuse it if a tensor is missing or left."""
+    model_class = loading.model_class(architecture.load_config(name))
+    stored = _read_tensors(sorted(Path(name).glob("model*.safetensors")))
+    renamed = plain_names(stored.items())  # transformers would not know the names that DDP or compiling gave
+    state_dict = None if renamed.keys() == stored.keys() else renamed
+    return loading.read(model_class, name, dtype or _stored_dtype(stored), strict=True, state_dict=state_dict)
+
+
+def _stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype | str:
+    """Return a dtype that holds the stored tensors exactly.
+
+    `config.json` often still names the dtype that training began with, and would round the weights.
+    """
+    floats = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    if not floats:
+        return "auto"
+    return floats.pop() if len(floats) == 1 else torch.float32
+
+
+def _read_adapter(adapter: AdapterFolder) -> nn.Module:
+    """Load an adapter onto its base model, in float32 so that nothing that it saved is rounded."""
+    adapter.check()
+    if others := sorted(file.parent.name for file in Path(adapter.name).glob("*/adapter_config.json")):
+        log.warning(
+            "publishing the adapter in %s, and not those in its folders %s", adapter.name, ", ".join(others)
+        )
+    base = adapter.trained_on(_read_model(adapter.base, torch.float32))
+    _resize_embeddings(base, load_file(adapter.weights_file()))
+    return adapter.attach(base)
+
+
+def _resize_embeddings(base: Any, saved: dict[str, Tensor]) -> None:
+    """Give the base model the vocabulary size of the embeddings that an adapter saved, if it saved any."""
+    embeddings = base.get_input_embeddings()
+    path = wrappers.name_of(base, embeddings)
+    for name, tensor in plain_names(saved.items()).items():
+        is_whole_table = name.startswith(f"{path}.") and name.endswith(".weight")
+        if is_whole_table and len(tensor) != len(embeddings.weight):
+            base.resize_token_embeddings(len(tensor), mean_resizing=False)

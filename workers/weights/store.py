@@ -20,7 +20,7 @@ from torch import Tensor
 
 from pipeline.protocol.errors import BadWeights
 from pipeline.streams.versions import Announcement
-from workers.weights import buffers, delta, shards
+from workers.weights import delta, files
 from workers.weights.delta import Change, Patch
 from workers.weights.files import Folder, Manifest, StoreFiles, VersionFiles
 from workers.weights.watchdog import Watchdog
@@ -48,7 +48,7 @@ class Version:
 def checksum(tensor: Tensor) -> str:
     """Return the SHA-256 of a tensor's dtype, shape and bytes."""
     digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)} ".encode())
-    digest.update(buffers.as_bytes(tensor).data)
+    digest.update(delta.as_bytes(tensor).data)
     return digest.hexdigest()
 
 
@@ -81,7 +81,7 @@ class WeightStore:
             depth = 0
 
         checksums = _checksums_after(changes, parent.checksums)
-        parts = list(shards.split(delta.to_entries(changes)))
+        parts = list(files.split(delta.to_entries(changes)))
         manifest = Manifest(
             format=2, parent=parent.folder_name, depth=depth, shards=len(parts), checksums=checksums
         )
@@ -133,7 +133,7 @@ def read(
 
     def apply_patches(name: str) -> None:
         if is_held(name) and not in_place:
-            tensors[name] = buffers.clone(tensors[name])
+            tensors[name] = delta.clone(tensors[name])
         for patch in patches.pop(name):
             patch.apply(tensors[name])
 
@@ -151,8 +151,8 @@ def read(
                 patches[name].append(change)
             else:
                 raise BadWeights(f"it lacks {name}")
-        buffers.on_all_cores(apply_patches, {n: tensors[n].nbytes for n in patches if not is_held(n)})
-    buffers.on_all_cores(apply_patches, {name: tensors[name].nbytes for name in patches})
+        delta.on_all_cores(apply_patches, {n: tensors[n].nbytes for n in patches if not is_held(n)})
+    delta.on_all_cores(apply_patches, {name: tensors[name].nbytes for name in patches})
     return Version(announcement, tensors, checksums, depth=chain[-1][1].depth)
 
 
@@ -161,7 +161,7 @@ def _upgrade_format_1(changes: dict[str, Change], parent: dict[str, Tensor]) -> 
     upgraded = dict(changes)
     for name, change in changes.items():
         if isinstance(change, Patch) and name in parent:
-            upgraded[name] = whole = buffers.clone(parent[name])
+            upgraded[name] = whole = delta.clone(parent[name])
             change.apply(whole)
     return upgraded
 
@@ -171,7 +171,7 @@ def _changes_since(parent: Version, tensors: dict[str, Tensor]) -> Mapping[str, 
     if parent.tensors.keys() != tensors.keys():
         return None
     sizes = delta.sizes(tensors)
-    diffs = buffers.on_all_cores(lambda name: delta.diff(parent.tensors[name], tensors[name]), sizes)
+    diffs = delta.on_all_cores(lambda name: delta.diff(parent.tensors[name], tensors[name]), sizes)
     changes = {name: change for name, change in diffs.items() if change is not None}
     return changes if sum(delta.sizes(changes).values()) < _MAX_DELTA_SHARE * sum(sizes.values()) else None
 
@@ -186,7 +186,7 @@ def _checksums_after(changes: Mapping[str, Change], before: dict[str, str]) -> d
         history = f"{before.get(name)} {checksum(change.indices)} {checksum(change.values)}"
         return hashlib.sha256(history.encode()).hexdigest()
 
-    return before | buffers.on_all_cores(checksum_after, delta.sizes(changes))
+    return before | delta.on_all_cores(checksum_after, delta.sizes(changes))
 
 
 def _verify(actual: dict[str, str], expected: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a generate worker's weights current: it fetches each announced version and swaps it in."""
+"""Keeps a generate worker's weights current: it fetches each announced version, and has it swapped in."""
 
 import asyncio
 import time
@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, NamedTuple
 from pipeline.protocol.errors import BadWeights, Requeue, VersionUnavailable
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import first_of
-from pipeline.streams.connection import Connection
 from pipeline.streams.status import read_snapshot
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import PROMISE_SECONDS, Announcement, VersionRegistry
 from workers.weights.failures import LoadFailures
-from workers.weights.fetcher import Fetcher
 from workers.weights.layout import Layout
+from workers.weights.watchdog import Watchdog
 
-if TYPE_CHECKING:  # a stub worker imports this without torch
+if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from workers.weights.store import Version
+
 
 VERSION_TIMEOUT = 3600.0  # seconds that a job waits for its version while no new one is published
 STALL_SECONDS = 5.0  # of silence, after which a read counts as a problem although it goes on
@@ -26,6 +29,56 @@ Swap = Callable[[dict[str, "Tensor"], set[str], int], Awaitable[asyncio.Event | 
 
 It may return an event, which is set once the engine can afford another swap.
 """
+
+
+class Fetcher:
+    """Keeps the last version read, and patches it in place with the next delta."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._host_copy: Version | None = None
+        self._loaded_checksums: dict[str, str] = {}  # of the version that the engine holds
+        self._watchdog = Watchdog()
+
+    @property
+    def silence(self) -> float:
+        """The seconds for which the read that is under way has had nothing from the store."""
+        return self._watchdog.silence
+
+    async def fetch(self, announcement: Announcement) -> tuple[dict[str, "Tensor"], set[str]]:
+        """Return a version's weights, and the names of those that differ from the engine's.
+
+        Raises `OSError` if the store is away or silent, and `BadWeights` if the version is at fault.
+        """
+        self._watchdog = Watchdog()
+        try:
+            version, weights = await asyncio.to_thread(self._read, announcement)
+        finally:
+            self._watchdog.abort()  # if cancelled, so that the thread does not hold up an exit
+        loaded = self._loaded_checksums
+        changed = {
+            self._layout.own_name(name) for name, one in version.checksums.items() if loaded.get(name) != one
+        }
+        return weights, weights.keys() & changed
+
+    def mark_loaded(self) -> None:
+        """Note that the engine holds the version that was fetched last."""
+        assert self._host_copy
+        self._loaded_checksums = self._host_copy.checksums
+
+    def _read(self, announcement: Announcement) -> tuple["Version", dict[str, "Tensor"]]:
+        """Return a version, and its weights under the model's own names."""
+        from workers.weights import store  # imports torch
+
+        held = self._host_copy if self._host_copy and self._host_copy.tensors else store.Version()
+        try:
+            self._host_copy = store.read(announcement, held, in_place=True, watchdog=self._watchdog)
+        except (OSError, BadWeights):
+            raise
+        except Exception as error:
+            self._host_copy = None  # it may be half patched
+            raise BadWeights(f"{type(error).__name__}: {error}") from error
+        return self._host_copy, self._layout.fit(self._host_copy.tensors)
 
 
 class _Wait(NamedTuple):

@@ -9,27 +9,27 @@ from typing import get_args
 
 import msgpack
 
-from pipeline.client.admin import job_id
-from pipeline.client.status import run_status
+from pipeline.client.admin import job_id, run_status
 from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.stages import is_group_stage
 from pipeline.protocol.status import RunStatus
-from pipeline.protocol.tally import Tally
+from pipeline.stats.tally import Tally
 from pipeline.streams import admin, history
-from pipeline.streams.connection import Connection
 from pipeline.streams.history import INTERVAL_SECONDS, Interval, KeptJob, Owner
+from pipeline.streams.transport.connection import Connection
 from pipeline.viewer.index import GroupIndex
-from pipeline.viewer.outcome import Outcome
-from pipeline.viewer.overview import (
+from pipeline.viewer.sources.protocol import (
+    READ_SECONDS,
+    About,
     DeadLetterRow,
     Overview,
     Point,
     Problem,
+    Reading,
     outcome_problems,
     status_problems,
 )
-from pipeline.viewer.sources.protocol import READ_SECONDS, About, Reading
-from pipeline.viewer.table import Place, TableQuery
+from pipeline.viewer.table import Outcome, Place, TableQuery
 
 # The viewer keeps copies of what it has read, so that a group does not vanish while someone looks at it.
 _MAX_COPIED_BYTES = 1 << 30

@@ -1,20 +1,190 @@
-"""Shows an output file of `rollstream run`."""
+"""Shows an output file, which it indexes a piece at a time while the file may grow or be replaced."""
 
+import json
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from pipeline.files.output_settings import models_of, rows_path
+from pipeline.inputs.source import Source
+from pipeline.outputs.jsonl import models_of, rows_path
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.tally import Tally
+from pipeline.rows import Record, encode_row, scan, starts_as_row
+from pipeline.stats.tally import Tally
 from pipeline.viewer.index import GroupIndex
-from pipeline.viewer.outcome import Outcome
-from pipeline.viewer.overview import Overview, Point, outcome_problems
-from pipeline.viewer.sources.indexed_file import IndexedFile
-from pipeline.viewer.sources.protocol import READ_SECONDS, About, Reading
-from pipeline.viewer.table import TableQuery
+from pipeline.viewer.sources.protocol import READ_SECONDS, About, Overview, Point, Reading, outcome_problems
+from pipeline.viewer.table import Outcome, Place, TableQuery
+
+_HEAD_BYTES = 1 << 16
+_TAIL_BYTES = 1 << 10
 
 _SERIES = "output"
 _MAX_POINTS = 100
+
+
+class _LineReader:
+    """Reads JSONL as `run` writes it, and goes on where it stopped. A row's address is its offset."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._lines = 0
+        self._tail = b""  # the last bytes that were read
+
+    def has_only_grown(self) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(self._offset - len(self._tail))
+            return file.read(len(self._tail)) == self._tail
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line, record in scan(file, self._lines + 1):
+                start = self._offset
+                if not record.is_torn:
+                    self._offset += len(line)
+                    self._lines += line.endswith(b"\n")
+                    self._tail = (self._tail + line[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+                if not line.isspace():
+                    yield start, record
+
+    def row_at(self, offset: int) -> object:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            return next((record.fields for _, record in scan(file)), None)
+
+
+class IndexedFile:
+    """One output file. The groups of a training step lie at that `step`, and others at their row's number.
+
+    JSONL is read in place. Any other form, such as Parquet or gzip, has its rows copied into the index.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        index: GroupIndex,
+        *,
+        name: str,
+        series: str,
+        step: int | None = None,
+        on_row: Callable[[int, Tally], None] | None = None,
+    ) -> None:
+        """`on_row` gets each row's number and tally. The numbers start at 1 again if the file is replaced."""
+        self.path = path
+        self.series = series
+        self.step = step
+        self.complete = False
+        self.rows = 0
+        self.first_error: str | None = None  # of a row that is not an output row
+        self.error: str | None = None  # why the rest of the file cannot be read
+        self._torn: str | None = None  # where the last row is cut short
+        self._on_row = on_row
+        self._index = index
+        self._name = name
+        self._seen: tuple[int, int] | None = None  # the file's size and time when it was last opened
+        self._lines: _LineReader | None = None
+        self._records: Iterator[tuple[int, Record]] = iter(())
+        self._bad_rows = 0
+
+    def is_current(self) -> bool:
+        """True if all of the file is indexed, and it has not changed since."""
+        return self.complete and self._seen is not None and self._seen == stamp(self.path)
+
+    def read(self, deadline: float) -> None:
+        """Index at least one more row, and others until `deadline`."""
+        try:
+            self._follow_changes()
+            for address, record in self._records:
+                self._add(address, record)
+                if time.monotonic() > deadline:
+                    return
+        except OSError as error:
+            self.error = f"cannot read {self._name}: {error.strerror}"
+            self._seen = None
+        except InvalidRequest as error:
+            self.error = str(error)
+        self.complete = True
+
+    def notices(self) -> list[str]:
+        """Say what could not be read."""
+        notices = [self.error] if self.error else []
+        if self.first_error:
+            notices.append(f"{self.first_error}. Rows left out: {self._bad_rows:,}.")
+        if self._torn:
+            notices.append(
+                f"{self._name}: {self._torn} is cut short. Its run is still writing, or was stopped."
+            )
+        return notices
+
+    def find(self, address: str) -> Outcome | None:
+        """Return the outcome at the address that ends its key."""
+        self.read(deadline=0)
+        with suppress(OSError, ValueError, OverflowError):
+            if self._lines:
+                return Outcome.of_row(self._lines.row_at(int(address)))
+            while not (copy := self._index.copy(f"{self._name}:{address}")) and not self.complete:
+                self.read(deadline=0)
+            return Outcome.of_row(json.loads(copy)) if copy else None
+        return None
+
+    def forget(self) -> None:
+        """Remove its rows from the index. The next `read` starts again."""
+        if self.rows:
+            self._index.remove_part(self._name)
+        self.rows = self._bad_rows = 0
+        self.first_error = self.error = self._torn = self._seen = None
+        self._records = iter(())
+        self.complete = False
+
+    def _follow_changes(self) -> None:
+        status = self.path.stat()
+        seen = status.st_size, status.st_mtime_ns
+        if seen == self._seen:
+            return
+        self.complete = False
+        self.error = self._torn = None
+        self._records = iter(())
+        if not (self._lines and self.rows and self._lines.has_only_grown()):
+            self.forget()
+            self._lines = _LineReader(self.path) if _is_plain(self.path) else None
+        self._seen = seen
+        self._records = (
+            self._lines.records() if self._lines else enumerate(Source(str(self.path), tables=False))
+        )
+
+    def _add(self, address: int, record: Record) -> None:
+        if record.is_torn:
+            self._torn = record.where
+            return
+        try:
+            outcome = Outcome.of_row(record.fields)
+        except InvalidRequest as error:
+            self._bad_rows += 1
+            self.first_error = self.first_error or f"{self._name}: {record.where}: {error}"
+            return
+        self.rows += 1
+        position = self.rows if self.step is None else self.step
+        place = Place(key=f"{self._name}:{address}", series=self.series, position=position)
+        copy = encode_row(record.fields) if not self._lines and isinstance(record.fields, dict) else None
+        tally = self._index.add(outcome, place, part=self._name, copy=copy)
+        if self._on_row:
+            self._on_row(self.rows, tally)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Return a file's size and time, or None if it is not there."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _is_plain(path: Path) -> bool:
+    """True if the file is empty, or starts as JSONL that `run` wrote."""
+    with path.open("rb") as file:
+        head = file.readline(_HEAD_BYTES)
+    return starts_as_row(head) and b"\r" not in head.rstrip()
 
 
 class _Blocks:

@@ -6,17 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.files import steps
-from pipeline.files.output_settings import models_of
-from pipeline.files.steps import StepMetrics
+from pipeline.outputs import steps
+from pipeline.outputs.jsonl import models_of
+from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.tally import Tally
+from pipeline.stats.tally import Tally
 from pipeline.viewer.index import GroupIndex
-from pipeline.viewer.outcome import Outcome
-from pipeline.viewer.overview import Overview, Point, outcome_problems
-from pipeline.viewer.sources.indexed_file import IndexedFile, stamp
-from pipeline.viewer.sources.protocol import READ_SECONDS, About, Reading
-from pipeline.viewer.table import TableQuery
+from pipeline.viewer.sources.output import IndexedFile, stamp
+from pipeline.viewer.sources.protocol import READ_SECONDS, About, Overview, Point, Reading, outcome_problems
+from pipeline.viewer.table import Outcome, TableQuery
 
 _FOLDERS = {"training": steps.ROLLOUTS, "held-out": steps.EVALUATIONS}  # by series
 _METRICS = steps.BATCHES, steps.METRICS, steps.EVALUATION_METRICS

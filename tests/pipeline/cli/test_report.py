@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from pipeline import Failure, Group, InvalidRequest, Sample
 from pipeline.cli.main import app
-from pipeline.files.outcomes import read_outcomes
 from pipeline.launch.rollout import open_output
-from pipeline.protocol.pass_at_k import Passes
+from pipeline.outputs.reading import read_outcomes
+from pipeline.stats.summary import Passes
 from tests.support.outputs import FIXTURES, group, write
 
 

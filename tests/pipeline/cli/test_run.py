@@ -14,11 +14,11 @@ from typer.testing import CliRunner
 
 from pipeline import InvalidRequest
 from pipeline.cli.main import app
-from pipeline.files.outcomes import read_outcomes
-from pipeline.files.output_settings import settings_path
+from pipeline.outputs.jsonl import settings_path
+from pipeline.outputs.reading import read_outcomes
 from pipeline.protocol.status import WorkerInfo
-from pipeline.runtime.sockets import free_port
-from pipeline.streams.connection import Connection
+from pipeline.runtime.child import free_port
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.models import oracle
 from tests.support.processes import ROLLSTREAM, rollstream, until

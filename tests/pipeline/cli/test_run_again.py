@@ -7,16 +7,14 @@ import pytest
 from typer.testing import CliRunner
 
 from pipeline import Failure, Group, InvalidRequest, Sample, Sampling
-from pipeline.cli import progress as progress_module
+from pipeline.cli import run as progress_module
 from pipeline.cli.main import app
-from pipeline.cli.progress import RunProgress
-from pipeline.files.chats import ChatFormat
-from pipeline.files.outcomes import read_outcomes
-from pipeline.files.output_settings import settings_path, write_settings
-from pipeline.files.rollouts import Rollouts
-from pipeline.files.rows import Rows
+from pipeline.cli.run import RunProgress
+from pipeline.inputs.prompts import ChatFormat, Rows
 from pipeline.launch.rollout import open_output
-from pipeline.protocol.chat import ChatOptions
+from pipeline.outputs.jsonl import settings_path, write_settings
+from pipeline.outputs.reading import Rollouts, read_outcomes
+from pipeline.protocol.samples import ChatOptions
 from tests.support.models import oracle
 from tests.support.outputs import FIXTURES, episode, write
 from tests.support.outputs import group as graded

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from pipeline.cli.status import render
+from pipeline.cli.admin import render
 from pipeline.protocol.status import ResultsStatus, RunStatus, StageStatus, WorkerStatus
 
 

@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 from pipeline import InvalidRequest
 from pipeline.cli import main
 from pipeline.cli.flags import from_models
-from pipeline.launch.config import Flag
-from pipeline.launch.reward_specs import reward_identity
+from pipeline.config import Flag, reward_identity
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import cores
 from tests.support.processes import ROLLSTREAM, rollstream, until

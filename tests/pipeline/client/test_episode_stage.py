@@ -6,8 +6,8 @@ import pytest
 
 from pipeline import InvalidRequest, NoWorkers, Pipeline, Sampling
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import serving, state
 from tests.support.trainers import OneTurn, announce, generator, paced

@@ -21,7 +21,7 @@ from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.status import PublisherInfo
 from pipeline.serving.role import Role
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
 from tests.support.processes import until
 from tests.support.serving import episodes, serving, state

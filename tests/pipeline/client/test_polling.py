@@ -6,9 +6,9 @@ import pytest
 
 from pipeline import JobTimeout, Pipeline
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
 from pipeline.streams.status import read_snapshot
+from pipeline.streams.transport.connection import Connection
 from tests.support.trainers import announce
 
 

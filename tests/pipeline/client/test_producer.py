@@ -9,16 +9,15 @@ import numpy
 import pytest
 
 from pipeline import InvalidRequest, NoWorkers, Pipeline, Sample, Sampling
-from pipeline.client import job_encoder
+from pipeline.client import jobs as job_encoder
 from pipeline.client import pipeline as pipeline_module
-from pipeline.client.sent_jobs import JOBS_PER_CHECK
+from pipeline.client.producer import JOBS_PER_CHECK
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams import admin
-from pipeline.streams.batches import MAX_COMMAND_BYTES
-from pipeline.streams.client import Client
-from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.transport.client import Client
+from pipeline.streams.transport.connection import MAX_COMMAND_BYTES, Connection
 from tests.support.processes import until
 from tests.support.serving import Scripted, listening, serving, state
 
@@ -202,7 +201,7 @@ async def test_waiting_costs_the_same_for_fifty_thousand_jobs(server, run, comma
 @pytest.mark.expect_log("no live generate worker")
 @pytest.mark.parametrize("call", ["submit", "generate"])
 async def test_all_lost_jobs_are_sent_again_in_order_once_one_is_missed(server, run, monkeypatch, call):
-    monkeypatch.setattr("pipeline.client.sent_jobs.JOBS_PER_CHECK", 1)
+    monkeypatch.setattr("pipeline.client.producer.JOBS_PER_CHECK", 1)
     async with Pipeline(server.url, run, reply_ttl=1) as pipe:
         jobs = [getattr(pipe, call)([1], id=str(number)) for number in range(200)]
         calls = asyncio.gather(*jobs, return_exceptions=True)

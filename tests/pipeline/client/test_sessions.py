@@ -10,15 +10,13 @@ from hypothesis import strategies as st
 from pipeline import Group, InvalidRequest, Sample, Sampling
 from pipeline.client.sessions import Sessions
 from pipeline.protocol.errors import NonFinite, PromptTooLong
-from pipeline.protocol.messages import GenerateJob
-from pipeline.protocol.turns import SessionHistory, Turn
+from pipeline.protocol.messages import GenerateJob, SessionHistory, Turn
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.prefixes import PrefixStore
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, state, stub_tokens
 from workers.engine.stub import StubEngine
-from workers.roles.generate import Generate
+from workers.roles.generate import Generate, PrefixStore
 
 SAMPLING = Sampling(max_tokens=5, seed=3)
 

@@ -7,13 +7,13 @@ import httpx
 import openai
 import pytest
 
+from pipeline.config import WorkerConfig
 from pipeline.gateway import app
 from pipeline.gateway.handlers import GatewayConfig
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.gateway.run_client import RunClient
-from pipeline.launch.config import WorkerConfig
-from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.samples import ChatOptions
 from tests.support.processes import until
 from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import serving, state

@@ -2,7 +2,7 @@
 
 from pipeline import Sampling
 from pipeline.gateway.run_client import RunClient
-from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.samples import ChatOptions
 from tests.support.processes import until
 from tests.support.serving import serving, state
 from workers.engine.stub import StubEngine

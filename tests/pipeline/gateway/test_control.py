@@ -8,7 +8,8 @@ import httpx
 import pytest
 import torch
 
-from pipeline.gateway import app, gate, run_client
+from pipeline.gateway import app, run_client
+from pipeline.gateway import run_client as gate
 from pipeline.gateway.handlers import GatewayConfig, WeightUpdates
 from pipeline.gateway.run_client import RunClient
 from tests.support.models import QUESTION, build, ids, oracle, save

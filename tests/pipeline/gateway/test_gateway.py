@@ -18,7 +18,7 @@ import torch
 from transformers import AutoTokenizer
 
 from pipeline import Executor, PromptTooLong
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 from tests.support.gateways import Gateway
 from tests.support.models import QUESTION, SMOL, ids, oracle, oracle_rows
 from tests.support.processes import Processes, rollstream, until

@@ -7,8 +7,8 @@ import pytest
 
 from pipeline import Group
 from pipeline.compat import sglang
-from pipeline.gateway import encoding
-from pipeline.gateway.encoding import PIECE_BYTES, LazyArray, ReplyEncoder, json_fragments
+from pipeline.gateway import replies as encoding
+from pipeline.gateway.replies import PIECE_BYTES, LazyArray, ReplyEncoder, json_fragments
 from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.messages import GenerateJob
 from pipeline.runtime.tasks import cancel

@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline import InvalidRequest
-from pipeline.gateway import atropos, sglang
+from pipeline.gateway import dialects
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.gateway.openai_completions import CompletionRequest
 
@@ -11,9 +11,9 @@ from pipeline.gateway.openai_completions import CompletionRequest
 @pytest.mark.parametrize(
     ("kind", "body", "message"),
     [
-        (atropos.AtroposRequest, {"prompt": "a", "logprobs": "2"}, "logprobs: expected a whole number"),
-        (atropos.AtroposRequest, {"prompt": "a", "stream": True}, "stream: not supported"),
-        (sglang.SGLangRequest, {"logprob_start_len": -2}, "logprob_start_len: expected a whole number"),
+        (dialects.AtroposRequest, {"prompt": "a", "logprobs": "2"}, "logprobs: expected a whole number"),
+        (dialects.AtroposRequest, {"prompt": "a", "stream": True}, "stream: not supported"),
+        (dialects.SGLangRequest, {"logprob_start_len": -2}, "logprob_start_len: expected a whole number"),
         (CompletionRequest, {"prompt_logprobs": 0, "stream": True}, "prompt_logprobs: not supported"),
         (ChatRequest, {}, "messages: "),
         (ChatRequest, {"messages": [{"content": [{"type": "image_url"}]}]}, "messages: only text"),
@@ -33,6 +33,6 @@ def test_nulls_and_unknown_names_pass():
 
 
 def test_prompts_are_unwrapped_but_not_converted():
-    assert atropos.AtroposRequest.parse({"prompt": {"prompt_token_ids": [1, "2"]}}).prompt == [1, "2"]
+    assert dialects.AtroposRequest.parse({"prompt": {"prompt_token_ids": [1, "2"]}}).prompt == [1, "2"]
     turn = {"role": "user", "content": [{"text": "a"}, {"text": "b"}], "name": "me"}
     assert ChatRequest.parse({"messages": [turn]}).messages == [{**turn, "content": "a\nb"}]

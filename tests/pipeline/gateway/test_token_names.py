@@ -6,12 +6,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from pipeline import InvalidRequest, Sample
-from pipeline.files.vocabulary import Vocabulary
-from pipeline.gateway.encoding import json_fragments
 from pipeline.gateway.handlers import GatewayConfig
 from pipeline.gateway.openai import find_token_namer
-from pipeline.gateway.openai_logprobs import chat_logprobs, text_logprobs
-from pipeline.gateway.token_names import TextCursor, TokenNamer
+from pipeline.gateway.replies import TextCursor, TokenNamer, chat_logprobs, json_fragments, text_logprobs
+from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol.status import WorkerInfo
 
 TEXT = "a é€ 🙂\n\x00b"

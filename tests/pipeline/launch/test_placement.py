@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline import InvalidRequest
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.launch.placement import assign_devices, parse_devices, share_gpus, share_machine, stage_workers
 
 

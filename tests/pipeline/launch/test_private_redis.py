@@ -12,7 +12,7 @@ from redis.asyncio import Redis
 
 from pipeline import RedisUnavailable
 from pipeline.launch.private_redis import redis_or_private
-from pipeline.streams.connection import check_reachable
+from pipeline.streams.transport.connection import check_reachable
 from tests.support.processes import until
 
 

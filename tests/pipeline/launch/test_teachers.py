@@ -6,10 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import InvalidRequest
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig, parse_teachers
 from pipeline.launch.placement import assign_devices, stage_workers
 from pipeline.launch.rollout import choose_route
-from pipeline.launch.teachers import parse_teachers
 from tests.support.processes import rollstream
 from workers.cli.build import check_config
 from workers.engine.stub import logprob_of

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from pipeline import Sampling
 from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import ProgressWriter, read_records
-from workers.engine.samples import SampleWriter, new_sample
-from workers.engine.sampling import SampledToken
+from workers.engine.samples import SampledToken, SampleWriter, new_sample
 
 SAMPLING = Sampling(n=3, top_p=0.5, top_logprobs=2)
 

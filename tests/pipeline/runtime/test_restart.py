@@ -3,8 +3,7 @@
 import pytest
 
 from pipeline import WorkerError
-from pipeline.runtime.child import Child
-from pipeline.runtime.restart import RestartingChild
+from pipeline.runtime.child import Child, RestartingChild
 from pipeline.runtime.tasks import Backoff
 
 

@@ -11,13 +11,13 @@ import threading
 import pytest
 
 from pipeline import DeadLettered, Pipeline, RedisUnavailable, Sampling, WorkerError
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import EngineDied, ModelRefused
 from pipeline.protocol.status import WorkerInfo
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.deployments import Single
 from tests.support.models import build, ids, oracle, save

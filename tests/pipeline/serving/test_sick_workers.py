@@ -8,8 +8,8 @@ import pytest
 from pipeline import Group, InvalidRequest, NonFinite, Pipeline, WorkerError
 from pipeline.protocol.errors import CacheTooSmall
 from pipeline.serving import health
-from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, state
 

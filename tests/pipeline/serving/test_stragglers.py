@@ -7,8 +7,8 @@ import pytest
 from pipeline import Pipeline, Sampling
 from pipeline.protocol.errors import CacheTooSmall
 from pipeline.serving import stragglers
-from pipeline.serving.speed import SpeedMeter
-from pipeline.streams.speeds import Speed
+from pipeline.serving.stragglers import SpeedMeter
+from pipeline.streams.queue_consumer import Speed
 from tests.support.processes import until
 from tests.support.serving import serving, state, stub_tokens
 from workers.engine.stub import StubEngine

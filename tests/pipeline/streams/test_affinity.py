@@ -8,10 +8,9 @@ import pytest
 
 from pipeline import InvalidRequest, Pipeline
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.affinity import affinity_of
-from pipeline.streams.connection import Connection
-from pipeline.streams.job_queue import EncodedJob, JobQueue
+from pipeline.streams.job_queue import EncodedJob, JobQueue, affinity_of
 from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.transport.connection import Connection
 from tests.support.serving import Scripted, serving, state
 
 

@@ -1,6 +1,6 @@
 import itertools
 
-from pipeline.streams.batches import MAX_ARGUMENTS, MAX_COMMAND_BYTES, bounded
+from pipeline.streams.transport.connection import MAX_ARGUMENTS, MAX_COMMAND_BYTES, bounded
 
 
 def test_batches_keep_whole_rows_in_order_and_stay_under_the_argument_limit():

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from pipeline.protocol.errors import RedisUnavailable
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import Server, until
 from tests.support.serving import listening
 

@@ -20,10 +20,9 @@ from pipeline import (
 )
 from pipeline.protocol.codec import decode
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
-from pipeline.streams.pacing import take_paced
-from pipeline.streams.queue_consumer import Checkpoint, QueueConsumer
+from pipeline.streams.queue_consumer import Checkpoint, QueueConsumer, take_paced
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, state, stub_tokens, stubs
 

@@ -16,10 +16,9 @@ from hypothesis.stateful import (
 )
 
 from pipeline.protocol.status import WorkerInfo
-from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
-from pipeline.streams.pacing import take_paced, take_results
-from pipeline.streams.queue_consumer import Checkpoint, QueueConsumer
+from pipeline.streams.queue_consumer import Checkpoint, QueueConsumer, take_paced, take_results
+from pipeline.streams.transport.connection import Connection
 
 GENERATE = "stage:generate"
 REFERENCE = "stage:reference"

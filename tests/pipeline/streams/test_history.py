@@ -6,14 +6,13 @@ import pytest
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling
 from pipeline.protocol.codec import decode
-from pipeline.protocol.messages import GenerateJob
-from pipeline.protocol.tally import Mean, Tally
-from pipeline.protocol.turns import Turn
+from pipeline.protocol.messages import GenerateJob, Turn
 from pipeline.serving.history import HistoryWriter
+from pipeline.stats.tally import Mean, Tally
 from pipeline.streams import history
-from pipeline.streams.connection import Connection
 from pipeline.streams.history import Figures, KeptJob
 from pipeline.streams.queue_consumer import Delivery
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, stubs_that_refuse_large_ids
 

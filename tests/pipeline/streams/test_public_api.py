@@ -9,7 +9,7 @@ from redis.asyncio import Connection, ConnectionPool, Redis, SSLConnection
 
 import pipeline.streams
 
-SOURCES = sorted(Path(pipeline.streams.__file__).parent.glob("*.py"))
+SOURCES = sorted(Path(pipeline.streams.__file__).parent.rglob("*.py"))
 
 
 def is_private(name):

@@ -12,10 +12,9 @@ from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.status import TrainerInfo, WorkerInfo
 from pipeline.runtime.tasks import cancel
-from pipeline.streams.connection import Connection
 from pipeline.streams.job_queue import EncodedJob, JobQueue
-from pipeline.streams.pacing import take_paced
-from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.queue_consumer import QueueConsumer, take_paced
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import serving
 from workers.engine.stub import StubEngine

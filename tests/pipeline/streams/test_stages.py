@@ -4,8 +4,7 @@ import pytest
 
 from pipeline import InvalidRequest, NoWorkers, Pipeline
 from pipeline.protocol.stages import KINDS, Stage
-from pipeline.streams.connection import Connection
-from pipeline.streams.scripts import load_script
+from pipeline.streams.transport.connection import Connection, load_script
 from tests.support.serving import Scripted, serving, state
 
 LIST_KINDS = b"""

@@ -11,7 +11,7 @@ import hiredis
 import pytest
 
 from pipeline import Pipeline, RedisUnavailable
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import Scripted, listening, serving
 from tests.support.slow_link import slow_link

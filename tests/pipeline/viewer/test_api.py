@@ -11,13 +11,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from pipeline import Failure, InvalidRequest, Pipeline, Sampling
-from pipeline.files import steps
-from pipeline.files.output_settings import settings_path, write_settings
+from pipeline.outputs import steps
+from pipeline.outputs.jsonl import settings_path, write_settings
 from pipeline.protocol.status import WorkerInfo
-from pipeline.protocol.tally import Tally
+from pipeline.stats.tally import Tally
 from pipeline.streams import history
-from pipeline.streams.connection import Connection
 from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.transport.connection import Connection
 from pipeline.viewer.app import create
 from pipeline.viewer.sources import live, output, training
 from pipeline.viewer.sources.live import LiveSource

@@ -11,8 +11,8 @@ from playwright.async_api import async_playwright, expect
 from transformers import AutoTokenizer
 
 from pipeline import Failure, Pipeline, Sampling
-from pipeline.files.steps import BatchSaver
-from pipeline.runtime.sockets import free_port
+from pipeline.outputs.steps import BatchSaver
+from pipeline.runtime.child import free_port
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.serving import Scripted, rewarder, serving, stubs_that_refuse_large_ids
 from tests.support.viewer import MARKUP, append, episode, group, sample

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from pipeline.protocol.errors import InvalidRequest, WorkerError
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 from tests.support.processes import rollstream
 from workers.cli.check import app
 from workers.model.backends.cpu.backend import CpuBackend

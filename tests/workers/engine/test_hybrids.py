@@ -20,7 +20,7 @@ from workers.engine.protocol import ModelInput
 from workers.model.backends.cpu.kernels import load_kernels
 from workers.model.backends.cpu.layers import PackedLinear
 from workers.model.builder import build_model
-from workers.split.reservations import KVReservations
+from workers.split.batcher import KVReservations
 
 QWEN = "qwen3_5_text"
 

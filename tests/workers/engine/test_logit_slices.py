@@ -8,14 +8,13 @@ import torch
 from pipeline import Sampling
 from tests.support.models import ids, oracle
 from tests.support.serving import running
-from workers.engine import sampler
+from workers.engine import model_runner
 from workers.engine.protocol import ModelInput
 from workers.engine.transformers import TransformersEngine
 from workers.model.backends.hardware import CPU, CUDA
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
 from workers.model.forward_batch import ForwardBatch
-from workers.model.sampling_batch import SampleRequest, SamplingBatch
+from workers.model.step import Chunk, SampleRequest, SamplingBatch
 
 VOCAB_SIZE = 151_936
 
@@ -50,7 +49,7 @@ def test_a_slice_is_freed_before_the_next_is_computed(model, monkeypatch):
     chunk = Chunk(list(range(model.kv_cache.num_blocks)), 0, 100)
     hidden = model.forward(ForwardBatch([chunk], model.backend.block_size), tokens[:-1])
     batch = SamplingBatch.of([SampleRequest(Sampling(), 0, 0, token) for token in tokens[1:]])
-    logprobs = [scored.logprob for scored in sampler.sample(model, hidden, batch)]
+    logprobs = [scored.logprob for scored in model_runner.sample(model, hidden, batch)]
     assert len(slices) == 3
     assert logprobs == pytest.approx(oracle(model.name, tokens[:1], tokens[1:]), abs=1e-4)
 

@@ -11,12 +11,12 @@ from pipeline import InvalidRequest, NonFinite, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import CacheTooSmall, Requeue
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.engines import generate, native, tokens
 from tests.support.models import QUESTION, VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.processes import until
+from workers.engine.model_thread import StepSize
 from workers.engine.protocol import EngineRequest, ModelInput
-from workers.engine.step_size import StepSize
 from workers.roles.reference import Reference
 
 

@@ -13,18 +13,16 @@ import pytest
 from pipeline import InvalidRequest, JobTimeout, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import EngineDied, ModelRefused
-from pipeline.runtime.sockets import free_port
-from pipeline.serving.context import JobContext
+from pipeline.runtime.child import free_port
+from pipeline.serving.role import JobContext
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids, oracle, oracle_rows, plain
 from tests.support.processes import rollstream, until
 from tests.support.remote import Kit, mock_python, served
 from tests.support.serving import state
 from workers import Publisher
-from workers.engine.remote.dialect import LaunchPlan
+from workers.engine.remote.dialects import LaunchPlan, Sglang, Vllm
 from workers.engine.remote.engine import RemoteEngine
 from workers.engine.remote.server import Launch, Server
-from workers.engine.remote.sglang import Sglang
-from workers.engine.remote.vllm import Vllm
 from workers.roles.generate import Generate
 
 REAL = [

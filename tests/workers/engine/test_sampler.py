@@ -5,10 +5,10 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pipeline import Sampling
-from workers.engine.sampling import rng_keys
+from workers.engine.samples import rng_keys
 from workers.model.backends.hardware import CPU
 from workers.model.backends.plain_sampler import sample_logits
-from workers.model.sampling_batch import SampleRequest, SamplingBatch
+from workers.model.step import SampleRequest, SamplingBatch
 
 
 def sample(logits, requests, num_top):

@@ -9,9 +9,9 @@ import torch
 
 from pipeline import InvalidRequest, Sampling
 from pipeline.client.jobs import make_job
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.engines import updated
 from tests.support.models import build, ids, oracle
 from tests.support.processes import until

@@ -5,9 +5,8 @@ import random
 import pytest
 
 from pipeline import Sampling
-from workers.engine.stop import StopChecker
+from workers.engine.stop import StopChecker, TextStream
 from workers.engine.stub import ByteTokenizer
-from workers.engine.text_stream import TextStream
 from workers.text.tokenizer import Tokenizer
 
 WORDS = ["the", " answer", " is", "\n", "\n\n", "</", "a>", " 日本", "語", "🙂", "é", " ", "."]

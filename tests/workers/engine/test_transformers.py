@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BloomForCausalLM
 from pipeline import NonFinite, Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import CacheTooSmall, ModelRefused, WorkerError
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner

@@ -12,13 +12,13 @@ import pytest
 
 from pipeline import Group, Sample, Sampling
 from pipeline.gateway.openai_chat import ChatRequest
-from pipeline.protocol.chat import ChatOptions
-from pipeline.serving.context import JobContext
+from pipeline.protocol.samples import ChatOptions
+from pipeline.serving.role import JobContext
 from tests.support.templates import FAMILIES, Episode, tokenizer_of  # noqa: F401
 from workers.engine.stop import StopChecker
-from workers.episodes.attempt import Attempt
 from workers.episodes.endpoint import RetryHeaders
 from workers.episodes.progress import read_episodes
+from workers.episodes.runner import Attempt
 from workers.episodes.turns import Turns
 
 SEEDS = int(os.environ.get("TEST_SEEDS", "1"))

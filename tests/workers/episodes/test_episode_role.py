@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from pipeline import InvalidRequest, Pipeline, Sampling
-from pipeline.launch.config import WorkerConfig
-from pipeline.protocol.advantages import floored_rewards
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import UniformRewards
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
+from pipeline.stats.tally import floored_rewards
 from tests.support.agents import notes
 from tests.support.episodes import AGENT, Counting, is_gone
 from tests.support.processes import rollstream, until

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from pipeline import Pipeline, Sampling
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from tests.support.serving import serving
 from workers.engine.stub import StubEngine
-from workers.episodes.call_digest import call_digest
+from workers.episodes.agent import call_digest
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
 

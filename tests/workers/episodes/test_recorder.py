@@ -3,15 +3,13 @@
 import pytest
 
 from pipeline import Group, Sample, Span
-from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.codec import decode, encode
-from pipeline.protocol.samples import EpisodeError
+from pipeline.protocol.samples import ChatOptions, EpisodeError
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from workers import to_tensors
 from workers.engine.stub import ByteTokenizer, StubEngine, logprob_of
-from workers.episodes.recorder import Recorder, Turn
-from workers.episodes.sequences import share_prompt
+from workers.episodes.recorder import Recorder, Turn, share_prompt
 from workers.roles.reference import Reference
 
 

@@ -10,14 +10,14 @@ import torch
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Span
 from pipeline.client.jobs import make_job
-from pipeline.client.staleness import Lineage, newest_version
-from pipeline.files.parquet import ParquetOutput
+from pipeline.client.trainer.staleness import Lineage, newest_version
+from pipeline.outputs.parquet import ParquetOutput
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import UniformRewards
 from pipeline.protocol.samples import EpisodeError
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
-from pipeline.streams.connection import Connection
+from pipeline.serving.role import JobContext
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.models import build, oracle
 from tests.support.serving import rewarder

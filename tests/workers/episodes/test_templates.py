@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 
 from pipeline import Sample
-from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.samples import ChatOptions
 from tests.support.templates import FAMILIES, Episode
 from tests.support.templates import tokenizer_of as tokenizer_of
 from workers.episodes.recorder import Recorder

@@ -7,8 +7,8 @@ import pytest
 
 from pipeline import Group, InvalidRequest, Sample
 from pipeline.gateway.openai_chat import ChatRequest
-from pipeline.protocol.chat import ChatOptions
-from pipeline.serving.context import JobContext
+from pipeline.protocol.samples import ChatOptions
+from pipeline.serving.role import JobContext
 from workers.engine.stub import ByteTokenizer
 from workers.episodes import history
 from workers.episodes.progress import SavedEpisode

@@ -20,9 +20,9 @@ from transformers import (
 
 from pipeline import Pipeline, Sampling
 from pipeline.client.jobs import make_job
-from pipeline.files.vocabulary import load_vocabulary
+from pipeline.inputs.vocabulary import load_vocabulary
 from pipeline.protocol.errors import BadWeights, ModelRefused
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support import checkpoints as sweep
 from tests.support.models import QUESTION, build, ids, oracle, save
 from tests.support.processes import rollstream
@@ -32,11 +32,11 @@ from tests.support.wrappers import WRAPPERS, build_wrapper, perturb, save_adapte
 from workers import Publisher
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.engine.remote import checkpoint
-from workers.model import architecture, loading
+from workers.engine.remote import engine as checkpoint
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
+from workers.model.checkpoint import architecture, loading
 from workers.model.forward_batch import ForwardBatch
+from workers.model.step import Chunk
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
 from workers.text.tokenizer import Tokenizer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import InvalidRequest
 from workers.cli.build import build_engine, check_config
 

@@ -3,9 +3,8 @@ import random
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workers.model.block_tables import BlockTables
-from workers.model.chunk import Chunk
-from workers.model.forward_batch import ForwardBatch, to_device
+from workers.model.forward_batch import BlockTables, ForwardBatch, to_device
+from workers.model.step import Chunk
 
 
 def test_the_metadata_of_a_prefill_a_decode_and_a_fork():

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
 from workers.cli import build
-from workers.engine.remote.server import Launch, Server
-from workers.engine.remote.server_log import find_cause
-from workers.model import gpu_memory
+from workers.engine.remote.server import Launch, Server, find_cause
+from workers.model import devices
 from workers.model.backends.hardware import CUDA
 
 GIB = 2**30
@@ -37,7 +36,7 @@ def native_cache_gib(monkeypatch, share, weights_gib, neighbour_gib):
     """Load a mock model on a GPU of 80 GiB, and return the size of its cache."""
     limit = {GPU: 1.0}
     free = (80 - weights_gib - neighbour_gib) * GIB
-    monkeypatch.setattr("workers.model.gpu_memory.choose_devices", lambda _: [GPU])
+    monkeypatch.setattr("workers.model.devices.choose_devices", lambda _: [GPU])
     monkeypatch.setattr("torch.cuda.set_per_process_memory_fraction", lambda x, gpu: limit.update({gpu: x}))
     monkeypatch.setattr("torch.cuda.get_per_process_memory_fraction", limit.get)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda _: (free, 80 * GIB))
@@ -87,9 +86,9 @@ async def test_a_server_is_launched_with_its_share(name, flag, value, tmp_path):
 
 
 async def test_a_server_waits_while_a_native_worker_loads_on_its_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.model.gpu_memory.choose_devices", lambda _: [])
+    monkeypatch.setattr("workers.model.devices.choose_devices", lambda _: [])
     python = script(tmp_path / "python", f"touch {tmp_path}/started; exit 1")
-    with gpu_memory.loading_within_share("cuda", 0.45):
+    with devices.loading_within_share("cuda", 0.45):
         start = asyncio.create_task(failed_start("vllm", python))
         await asyncio.sleep(0.3)
         assert not (tmp_path / "started").exists()

@@ -8,15 +8,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from pipeline.protocol.errors import ModelRefused
 from tests.support.models import SMOL, SUPPORTED, ids, plain
-from workers.model import architecture
 from workers.model.attention import IMPLEMENTATION
-from workers.model.backends import paged_attention
+from workers.model.backends import plain as paged_attention
 from workers.model.backends.plain import PlainBackend
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
+from workers.model.checkpoint import architecture
+from workers.model.checks import LoadCheck
 from workers.model.forward_batch import ForwardBatch
-from workers.model.head import float32_linear
-from workers.model.load_check import LoadCheck
+from workers.model.model import float32_linear
+from workers.model.step import Chunk
 from workers.model.transformers_model import TransformersModel
 
 DTYPES = ["float32", "bfloat16"]
@@ -116,7 +116,7 @@ def test_a_fault_in_forks_resumed_chunks_or_mixed_batches_is_caught(tiny, fault,
     [("llama", lambda x: x), ("granite", lambda x: x / 4), ("gemma2", lambda x: 1.5 * (x / 1.5).tanh())],
 )
 def test_logits_are_never_rounded_to_bfloat16(tiny, kind, finish, monkeypatch):
-    monkeypatch.setattr("workers.model.head._TILE_VALUES", 128 * 64)
+    monkeypatch.setattr("workers.model.model._TILE_VALUES", 128 * 64)
     model = load(tiny(kind), "bfloat16")
     hidden = torch.randn(5, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
     for _ in range(2):

@@ -8,12 +8,12 @@ from safetensors.torch import load_file, save_file
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import HYBRIDS, REFUSED, SUPPORTED, build, ids, oracle, plain
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.model.backends.cpu.fused import FusedDecoder
+from workers.model.backends.cpu.backend import FusedDecoder
 from workers.model.backends.cpu.kernels import load_kernels
 from workers.model.backends.cpu.layers import PackedLinear
 from workers.model.builder import build_model
@@ -54,7 +54,7 @@ def test_what_would_be_wrong_is_refused_by_name(tiny, kind):
 
 
 def test_the_load_time_check_catches_attention_that_is_not_ours(tiny, monkeypatch):
-    monkeypatch.setattr("workers.model.architecture.sliding_windows", lambda model: [3] * 4)
+    monkeypatch.setattr("workers.model.checkpoint.architecture.sliding_windows", lambda model: [3] * 4)
     with pytest.raises(ModelRefused, match="differs from its own forward pass"):
         build_model(tiny(), "cpu")
 

@@ -10,14 +10,14 @@ import pytest
 
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
-from pipeline.launch.config import WorkerConfig
-from pipeline.serving.context import JobContext
+from pipeline.config import WorkerConfig
+from pipeline.serving.role import JobContext
 from tests.support.processes import rollstream
 from tests.support.scripted_model import save_scripted
 from tests.support.serving import running
 from workers.cli.build import build_engine
 from workers.rewards.builtin import exact_match, last_number, math_verify
-from workers.rewards.columns import columns
+from workers.rewards.function import columns
 from workers.roles.generate import Generate
 
 each_built_in = pytest.mark.parametrize("reward", [exact_match, last_number, math_verify])

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from pipeline.client.jobs import make_job
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.launch.placement import assign_devices, share_machine, stage_workers
 from pipeline.protocol.errors import ModelRefused
 from tests.support.models import build, save

@@ -5,10 +5,10 @@ import pytest
 
 from pipeline import Pipeline
 from pipeline.client.jobs import make_job
-from pipeline.protocol.advantages import floored_rewards
 from pipeline.protocol.errors import RewardFailed
 from pipeline.runtime.tasks import all_of, first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
+from pipeline.stats.tally import floored_rewards
 from tests.support.serving import rewarder, serving
 
 MODULE = "tests.support.rewards"

@@ -9,14 +9,14 @@ import pytest
 from openai.types.chat.chat_completion import Choice
 
 from pipeline import Pipeline, PipelineError
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import is_outage
 from tests.support.gateways import Gateway
 from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import rewarder, serving
 from workers.cli.build import build_engine
 from workers.roles.generate import Generate
-from workers.user_code import import_named
+from workers.usercode import import_named
 
 JUDGE = str(Path(__file__).parents[3] / "examples/judge.py")
 

@@ -8,14 +8,14 @@ import pytest
 from pipeline import InvalidRequest, Sample
 from pipeline.client.jobs import make_job, route_for
 from pipeline.protocol.errors import UniformRewards
-from pipeline.protocol.summary import Summary
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
+from pipeline.stats.summary import Summary
 from tests.support.serving import rewarder
 from workers.episodes.recorder import Recorder
-from workers.rewards import verl
-from workers.rewards.columns import columns
-from workers.rewards.results import CallLog, read_grades
+from workers.rewards import function as verl
+from workers.rewards.function import columns
+from workers.rewards.grades import CallLog, read_grades
 
 MODULE = "tests.support.rewards"
 

@@ -8,7 +8,7 @@ import pytest
 from pipeline import InvalidRequest
 from pipeline.client.jobs import make_job
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.processes import rollstream
 from tests.support.serving import rewarder
 from workers.rewards.builtin import exact_match, last_number

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from pipeline import Pipeline, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, ids
 from tests.support.serving import Sharing, running, serving, state
 from workers.engine.model_runner import ModelRunner

@@ -15,11 +15,11 @@ import pytest
 import requests
 
 from pipeline import InvalidRequest, Pipeline, Sampling, Unavailable
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol import limits
 from pipeline.protocol.errors import ModelRefused, is_outage
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.service import Service
 from tests.support.serving import joined, rewarder, serving, state, stubs

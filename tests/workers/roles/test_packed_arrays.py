@@ -7,7 +7,7 @@ from pipeline.client.jobs import make_job
 from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.serving import rewarder
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.reference import Reference

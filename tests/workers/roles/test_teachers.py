@@ -13,7 +13,7 @@ from pipeline.protocol.arrays import PackedArray
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import TooLarge
 from pipeline.runtime.tasks import first_of
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import VOCAB_SIZE, build, ids, oracle, oracle_rows, save
 from tests.support.serving import serving, state, stubs
 from workers import to_tensors
@@ -23,7 +23,7 @@ from workers.engine.stub import StubEngine, logprob_of
 from workers.engine.transformers import TransformersEngine
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
-from workers.training.distillation import check_vocabularies
+from workers.training.loss import check_vocabularies
 
 
 def native(name):

@@ -12,8 +12,7 @@ from pipeline.runtime.tasks import cancel
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
 from workers.model.backends.cpu.kernels import load_kernels
-from workers.split.batcher import Batcher
-from workers.split.reservations import KVReservations
+from workers.split.batcher import Batcher, KVReservations
 from workers.split.threads import InlineStepRunner
 
 

@@ -11,14 +11,14 @@ import torch
 
 from pipeline import InvalidRequest, Sampling
 from pipeline.client.jobs import make_job
-from pipeline.launch.config import WorkerConfig
+from pipeline.config import WorkerConfig
 from pipeline.protocol.codec import decode, encode
 from pipeline.protocol.errors import TooLarge, WorkerError
 from pipeline.runtime.tasks import cancel
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from pipeline.serving.worker import Worker
 from pipeline.streams.channel import Channel
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.models import SMOL, P, build, ids, oracle, plain, save
 from tests.support.processes import rollstream, until
 from tests.support.serving import running, serving, state
@@ -28,8 +28,7 @@ from workers.engine.native import NativeEngine
 from workers.model.builder import build_model
 from workers.roles.generate import Generate
 from workers.roles.split import Split
-from workers.split.hidden_states import HiddenStates
-from workers.split.messages import Answer, StepRequest
+from workers.split.messages import Answer, HiddenStates, StepRequest
 
 GREEDY = Sampling(temperature=0, max_tokens=16, ignore_eos=True)
 
@@ -134,8 +133,8 @@ def test_layers_spread_over_devices(tiny, kind):
     """Fake tensors have devices but no data, so a tensor that is left on the wrong device raises."""
     from torch._subclasses import FakeTensorMode
 
+    from workers.model.checkpoint.loading import layer_list
     from workers.model.devices import spread
-    from workers.model.layer_range import layer_list
 
     assert build_model(tiny(kind), "cpu,cpu").devices == [torch.device("cpu")] * 2
     model = build(kind)

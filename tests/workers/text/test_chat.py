@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from pipeline import InvalidRequest, Pipeline, Sampling
 from pipeline.client.jobs import make_job
-from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.samples import ChatOptions
 from tests.support.serving import serving
 from workers.engine.stub import StubEngine
 from workers.roles.generate import Generate

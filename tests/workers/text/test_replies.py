@@ -7,17 +7,16 @@ import time
 import pytest
 
 from pipeline import InvalidRequest, Sample, Sampling
-from pipeline.protocol.chat import ChatOptions
 from pipeline.protocol.messages import GenerateJob
 from pipeline.protocol.progress import read_records
+from pipeline.protocol.samples import ChatOptions
 from tests.support.scripted_model import real_template, save_scripted
 from workers.engine.stop import StopChecker
 from workers.engine.stub import StubEngine
 from workers.rewards.builtin import last_number
 from workers.roles.generate import Generate
 from workers.text.replies import ReplyStream, check_tools, parse_reply
-from workers.text.response_templates import read_response_template
-from workers.text.thinking import after_thinking
+from workers.text.response_templates import after_thinking, read_response_template
 from workers.text.tokenizer import Tokenizer
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "code": {"type": "string"}}

@@ -8,13 +8,13 @@ import transformers
 
 from pipeline import InvalidRequest, Pipeline, PromptTooLong, Sampling
 from pipeline.client.jobs import make_job
-from pipeline.launch.config import WorkerConfig
-from pipeline.protocol.chat import ChatOptions
+from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import ModelRefused
+from pipeline.protocol.samples import ChatOptions
 from pipeline.protocol.status import WorkerInfo
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from pipeline.serving.worker import Worker
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.scripted_model import byte_tokenizer, real_template
 from tests.support.serving import episodes, serving
 from workers.engine.stub import StubEngine

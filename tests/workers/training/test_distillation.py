@@ -8,11 +8,10 @@ import torch
 from transformers import AutoTokenizer
 
 from pipeline import Group, InvalidRequest, Sample, Sampling, Scores
-from pipeline.protocol.chat import ChatOptions
+from pipeline.protocol.samples import ChatOptions
 from tests.support.models import build, ids, oracle, oracle_rows, plain, save
 from tests.support.processes import rollstream
-from workers.training.distillation import check_vocabularies
-from workers.training.loss import accumulate_gradient
+from workers.training.loss import accumulate_gradient, check_vocabularies
 
 VOCAB_SIZE = 12
 PROMPT = [3, 4, 5]

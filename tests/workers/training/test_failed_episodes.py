@@ -2,11 +2,10 @@
 
 from pipeline import Batch, Group, Sample
 from pipeline.protocol.samples import EpisodeError, Span
-from workers.training.folder import Folder
+from workers.training.folder import Folder, Settings
 from workers.training.grpo import Trainer
 from workers.training.launch import run_identity
 from workers.training.ranks import Ranks
-from workers.training.settings import Settings
 
 
 def test_they_count_neither_for_the_reward_nor_for_staleness(tiny, tmp_path):

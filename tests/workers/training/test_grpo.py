@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from pipeline.files.outcomes import read_outcomes
-from pipeline.files.steps import step_files
+from pipeline.outputs.reading import read_outcomes
+from pipeline.outputs.steps import step_files
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.training import flags as flags
 from tests.support.training import train_on_two_ranks

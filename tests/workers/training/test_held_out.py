@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling
-from pipeline.files.steps import discard
+from pipeline.outputs.steps import discard
 from tests.support.models import oracle, plain
 from tests.support.processes import rollstream
 from tests.support.serving import Scripted, serving

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from pipeline import Group, Sample, Sampling
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 from tests.support.models import SUPPORTED, build, ids, oracle
 from workers.training import logprobs
 from workers.training.loss import accumulate_gradient

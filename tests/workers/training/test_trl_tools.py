@@ -14,7 +14,7 @@ from workers import TrlRollouts
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.roles.generate import Generate
-from workers.training.trl_tools import run_together
+from workers.training.trl import run_together
 
 CALL = ["<tool_call>", '\n{"name": "add", "arguments": {"a": 3, "b": 4}}\n', "</tool_call>"]
 

@@ -16,11 +16,10 @@ from pipeline import BadWeights
 from tests.support.adapters import PROMPT, TARGETS, lora, small, train
 from tests.support.models import ids, oracle_rows, save
 from tests.support.wrappers import build_wrapper
-from workers.model.adapters import MERGEABLE
-from workers.model.wrappers import keep_language_model
-from workers.weights.checkpoint import read_checkpoint
+from workers.model.checkpoint.adapters import MERGEABLE
+from workers.model.checkpoint.wrappers import keep_language_model
 from workers.weights.layout import Layout
-from workers.weights.snapshot import snapshot
+from workers.weights.snapshot import read_checkpoint, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on configurations
 

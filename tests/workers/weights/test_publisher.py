@@ -15,14 +15,15 @@ from fsspec.implementations.arrow import HadoopFileSystem
 
 from pipeline import BadWeights, InvalidRequest, Pipeline, PipelineError, VersionUnavailable
 from pipeline.streams import versions
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
 from tests.support.processes import until
 from tests.support.serving import serving, state
 from tests.support.stores import FIXTURES, announced
 from tests.support.trainers import generator, submit
 from workers import Publisher
-from workers.weights import publisher_report, store
+from workers.weights import publisher as publisher_report
+from workers.weights import store
 
 
 def weights(value):

@@ -14,7 +14,7 @@ from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import BadWeights, BlockingPipeline, PipelineError, Sampling
-from pipeline.runtime.sockets import free_port
+from pipeline.runtime.child import free_port
 from tests.support.adapters import PROMPT, SMALL, lora, small, train
 from tests.support.models import ids, oracle
 from tests.support.serving import serving

@@ -12,13 +12,13 @@ import torch
 
 from pipeline import BadWeights
 from tests.support.stores import FIXTURES, announced
-from workers.weights import buffers, delta, shards, store
+from workers.weights import delta, files, store
 from workers.weights.failures import MissingFile
 from workers.weights.watchdog import Watchdog
 
 
 def bits(tensors):
-    return {name: (one.dtype, one.shape, buffers.as_bytes(one).tobytes()) for name, one in tensors.items()}
+    return {name: (one.dtype, one.shape, delta.as_bytes(one).tobytes()) for name, one in tensors.items()}
 
 
 def mixed():
@@ -32,7 +32,7 @@ def changed(tensors, share):
     """Return a copy in which a random share of each tensor's elements differ by one bit."""
     copies = {name: tensor.clone() for name, tensor in tensors.items()}
     for tensor in copies.values():
-        buffers.as_bits(tensor)[(torch.rand(tensor.numel()) < share).numpy()] ^= 1
+        delta.as_bits(tensor)[(torch.rand(tensor.numel()) < share).numpy()] ^= 1
     return copies
 
 
@@ -53,8 +53,8 @@ def small_blocks(monkeypatch):
     """Small tensors then span several chunks, blocks and shards, as real ones do."""
     torch.manual_seed(0)
     monkeypatch.setattr(delta, "_CHUNK_ELEMENTS", 50)
-    monkeypatch.setattr(shards, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 300)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(files, "_SHARD_BYTES", 300)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -92,10 +92,10 @@ def test_a_delta_hashes_only_what_changed_and_copies_nothing(tmp_path, monkeypat
 
 def test_a_shard_shows_progress_after_each_block():
     tensors, file, positions = mixed(), io.BytesIO(), []
-    shards.write(file, tensors, lambda: positions.append(file.tell()))
+    files.write_safetensors(file, tensors, lambda: positions.append(file.tell()))
     size = file.tell()
     file.seek(0)
-    assert bits(shards.read(file, lambda: positions.append(file.tell()))) == bits(tensors)
+    assert bits(files.read_safetensors(file, lambda: positions.append(file.tell()))) == bits(tensors)
     assert positions == 2 * [*range(100, size, 100), size]
 
 

@@ -11,7 +11,7 @@ import torch
 
 from pipeline import Pipeline, Sampling, VersionUnavailable
 from pipeline.runtime.tasks import cancel
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
 from tests.support.serving import serving, state
 from workers import Publisher

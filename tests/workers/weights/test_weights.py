@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline import BadWeights, InvalidRequest, Pipeline, PipelineError, Sampling, VersionUnavailable
-from pipeline.streams.connection import Connection
+from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
 from tests.support.models import PARIS, QUESTION, SMOL, C, P, build, ids, oracle, plain, save
 from tests.support.processes import rollstream, until

@@ -1,4 +1,4 @@
-"""An engine that generates on a vLLM or SGLang server.
+"""An engine that generates on a vLLM or SGLang server, and gives it new weights as a checkpoint folder.
 
 Each sample is requested in slices. Between two slices its progress can be saved and the weights can change,
 so no request is ever in flight during an update. Where a sample ends is decided here, as for every engine.
@@ -16,6 +16,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+
 from pipeline.protocol.errors import (
     BadWeights,
     EngineDied,
@@ -29,16 +34,14 @@ from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import scratch_folder
 from pipeline.runtime.tasks import all_of, cancel, first_of
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput
-from workers.engine.remote import checkpoint
-from workers.engine.remote.dialect import RouteRefused
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
+from workers.engine.remote.dialects import RouteRefused
 from workers.engine.remote.server import Server
-from workers.engine.samples import SampleWriter, new_sample
-from workers.engine.sampling import SampledToken, rng_keys
+from workers.engine.samples import SampledToken, SampleWriter, new_sample, rng_keys
 from workers.engine.stop import StopChecker
 from workers.engine.swap_clock import SwapClock
-from workers.engine.token_stream import TokenStream
-from workers.model import architecture
+from workers.model.checkpoint import architecture, loading, wrappers
+from workers.model.internals import to_checkpoint_format
 from workers.text.protocol import TokenizerLike
 from workers.text.tokenizer import Tokenizer
 
@@ -48,6 +51,54 @@ _SLICE_TOKENS = 256
 _STREAMING_SLICE_TOKENS = 16
 _LABEL_PREFIX = "rollstream-"  # marks a server whose weights are no longer those that it started with
 _UNKNOWN_VERSION = -1  # of a server whose weights nobody can vouch for
+
+
+def skeleton(config: Any) -> nn.Module:
+    """Build the model without its data, and a wrapper without its towers, which the server keeps.
+
+    If the model is quantised or transformers cannot build it, every update is refused.
+    """
+    loading.refuse_classifier(config)
+    if architecture.quantisation(config):
+        return nn.Module()
+    try:
+        with torch.device("meta"):
+            if not wrappers.wrapper_class(config):
+                return AutoModelForCausalLM.from_config(config)
+            model = AutoModelForMultimodalLM.from_config(config)
+    except Exception:
+        return nn.Module()
+    wrappers.keep_language_model(model)
+    return model
+
+
+def write_adapter(folder: Path, model: Any, config: Any) -> None:
+    """Merge an adapter into its base model, and save the result as an update for a server of that base."""
+    merged = loading.load(config, torch.float32)
+    if loading.is_tied(model) and not loading.is_tied(merged):
+        raise ModelRefused(
+            f"the adapter {config.name_or_path!r} unties its base model's head, which a server cannot do. "
+            "Use the native engine, or merge it and save the model"
+        )
+    write(folder, model, merged.state_dict())
+
+
+def write(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
+    """Save the weights under a checkpoint's names.
+
+    A tied head is written out too: vLLM would keep its old one, and still answer 200.
+    """
+    state = model.state_dict(keep_vars=True)
+    given = {id(state[name]): name for name in weights}  # one name for each weight
+    whole = {}
+    for name, placeholder in state.items():
+        source = given[id(placeholder)]
+        whole[name] = weights[name] if name == source else weights[source].clone()
+    folder.mkdir(parents=True, exist_ok=True)
+    model.config.save_pretrained(folder)
+    stored = {name: weight.contiguous() for name, weight in to_checkpoint_format(model, whole).items()}
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "model.safetensors").chmod(0o644)
 
 
 class _Checkpoint(NamedTuple):
@@ -76,7 +127,7 @@ class RemoteEngine:
         config = self._config = architecture.load_config(model)
         base = architecture.base_name(model)
         self._is_adapter = base != model
-        self.skeleton: Any = checkpoint.skeleton(config)
+        self.skeleton: Any = skeleton(config)
         self.version = 0
         self._server = server
         self._parent_folder = folder
@@ -134,7 +185,7 @@ class RemoteEngine:
         old = self._latest
         new = _Checkpoint(self._folder / f"version-{version}", version)
         try:
-            await asyncio.to_thread(checkpoint.write, new.folder, self.skeleton, weights)
+            await asyncio.to_thread(write, new.folder, self.skeleton, weights)
             async with self._swap_lock:
                 paused_at = time.monotonic()
                 while self._in_flight:
@@ -172,7 +223,7 @@ class RemoteEngine:
                 folder.chmod(0o755)  # the server may run as another user
             if self._is_adapter:  # the server starts on the base model
                 merged = _Checkpoint(folder / "version-0", 0)
-                await asyncio.to_thread(checkpoint.write_adapter, merged.folder, self.skeleton, self._config)
+                await asyncio.to_thread(write_adapter, merged.folder, self.skeleton, self._config)
                 self._latest = merged
             while True:
                 async with self._server.up():

@@ -1,8 +1,9 @@
-"""Launches or attaches to an inference server, calls it, and notices when it is gone."""
+"""Launches or attaches to an inference server, calls it, and notices when and why it dies."""
 
 import asyncio
 import json
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -20,19 +21,30 @@ import aiohttp
 
 from pipeline.launch.placement import server_share
 from pipeline.protocol.errors import EngineDied, InvalidRequest, ModelRefused, WorkerError
-from pipeline.runtime.child import Child, scratch_folder
-from pipeline.runtime.sockets import free_port
-from workers.engine.remote.dialect import Dialect, LaunchPlan, RouteRefused
-from workers.engine.remote.server_log import find_cause
-from workers.engine.remote.sglang import Sglang
-from workers.engine.remote.vllm import Vllm
-from workers.model import gpu_memory
+from pipeline.runtime.child import Child, free_port, scratch_folder
+from workers.engine.remote.dialects import Dialect, LaunchPlan, RouteRefused, Sglang, Vllm
+from workers.model import devices
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_ERROR = re.compile(r"(?:\b[\w.]*(?:Error|Exception)|\berror): \S.*")
+# Warnings quote errors that the server survived, and a parent process only reports that its child failed.
+_NOT_THE_CAUSE = re.compile(r"\bWARNING\b|\b[Ss]ee\b.*\babove\b|\bcheck the logs\b|\bchild (process )?failed")
+_MAX_CAUSE_CHARS = 600
 
 _MAX_LOG_BYTES = 16 << 20
 _LOG_TAIL_LINES = 30
 _BAD_REQUEST_STATUSES = 400, 413, 422  # the only answers that blame the job
 _ROUTE_REFUSED_STATUSES = 401, 403, 404, 405
 _NO_ANSWER = aiohttp.ClientError, RuntimeError, TimeoutError  # RuntimeError: the session has been closed
+
+
+def find_cause(log: str) -> str:
+    """Return the last error in a log that is more than a pointer to another, or else the last line."""
+    lines = [line.strip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
+    for line in reversed(lines):
+        if (error := _ERROR.search(line)) and not _NOT_THE_CAUSE.search(line):
+            return error[0][:_MAX_CAUSE_CHARS]
+    return lines[-1][:_MAX_CAUSE_CHARS] if lines else "it printed nothing"
 
 
 @dataclass(frozen=True)
@@ -86,8 +98,8 @@ class Server:
             with scratch_folder() as folder:
                 self._log = folder / "log"
                 try:
-                    gpus = gpu_memory.physical_gpus(self.launch.device) if self.launch else []
-                    async with gpu_memory.load_locks(gpus):
+                    gpus = devices.physical_gpus(self.launch.device) if self.launch else []
+                    async with devices.load_locks(gpus):
                         self._child = self._start(self.launch, gpus, folder) if self.launch else None
                         await self._wait_until_healthy()
                     yield
@@ -153,7 +165,7 @@ class Server:
             key=self._key,
             folder=folder,
             memory_share=share,
-            free_share=gpu_memory.free_share(gpus) if share else 1.0,
+            free_share=devices.free_share(gpus) if share else 1.0,
         )
         self.dtype = None if "--dtype" in launch.arguments else plan.dtype
         flags, env = self.dialect.command(plan)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workers.model.forward_batch import to_device
-from workers.model.sampling_batch import SamplingBatch
+from workers.model.step import SamplingBatch
 
 VOCAB_BLOCK = 256
 MIN_LOGPROB = -1e30  # stands for log 0 among top logprobs, which JSON cannot hold

@@ -6,10 +6,10 @@ from typing import Protocol
 from torch import Tensor
 
 from workers.model.backends.hardware import Hardware
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.decoder import Inputs
 from workers.model.forward_batch import ForwardBatch
-from workers.model.kv_cache import KVCache, KVCacheSpec, LayerCache
-from workers.model.sampling_batch import SamplingBatch
+from workers.model.step import SamplingBatch
 
 
 class Unsupported(Exception):

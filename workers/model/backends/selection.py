@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 import torch
 
-from workers.model.architecture import one_line
 from workers.model.backends.cpu.backend import CpuBackend
 from workers.model.backends.cpu.kernels import DTYPES, load_kernels
 from workers.model.backends.plain import PlainBackend
 from workers.model.backends.protocol import Backend, Unsupported
+from workers.model.checkpoint.architecture import one_line
 from workers.model.decoder import Decoder
 
 log = logging.getLogger(__name__)

@@ -13,13 +13,12 @@ from workers.model.backends.cpu.attention import CpuAttention
 from workers.model.backends.cpu.kernels import Format, Kernels, load_kernels
 from workers.model.backends.cpu.layers import PackedLinear, install_kernels, logsumexp
 from workers.model.backends.cpu.packed_weight import pack_weights
-from workers.model.backends.paged_attention import PagedAttention
+from workers.model.backends.plain import PagedAttention
 from workers.model.backends.protocol import Unsupported
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
+from workers.model.cache import KVCache, KVCacheSpec, StateCache
 from workers.model.forward_batch import ForwardBatch
-from workers.model.kv_cache import KVCache, KVCacheSpec
-from workers.model.state_cache import StateCache
+from workers.model.step import Chunk
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -145,7 +144,7 @@ def test_a_layer_that_an_update_cannot_fuse_leaves_no_stale_weights(kernels, tmp
         assert logprobs(model, tokens, [0, 28, 29]) == pytest.approx(
             oracle(reference, tokens[:1], tokens[1:]), abs=1e-3
         )
-        monkeypatch.setattr("workers.model.backends.cpu.fused.FusedNorm", refuse)
+        monkeypatch.setattr("workers.model.backends.cpu.backend.FusedNorm", refuse)
 
 
 @pytest.mark.parametrize("window", [None, 5, 40])

@@ -7,15 +7,14 @@ import torch
 
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import SUPPORTED, build, ids, oracle
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.model.builder import build_model
-from workers.model.chunk import Chunk
 from workers.model.forward_batch import ForwardBatch
-from workers.model.sampling_batch import SampleRequest, SamplingBatch
+from workers.model.step import Chunk, SampleRequest, SamplingBatch
 from workers.roles.generate import Generate
 
 

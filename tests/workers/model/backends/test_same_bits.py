@@ -7,7 +7,7 @@ import torch
 
 from pipeline import Sampling
 from pipeline.client.jobs import make_job
-from pipeline.serving.context import JobContext
+from pipeline.serving.role import JobContext
 from tests.support.models import ids
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from workers.model.attention import AttentionLayer
 from workers.model.backends.cpu.kernels import DTYPES, Format, Kernels, fields
-from workers.model.backends.paged_attention import PagedAttention
+from workers.model.backends.plain import PagedAttention
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.forward_batch import ForwardBatch
-from workers.model.kv_cache import KVCache, KVCacheSpec, LayerCache
 
 _MAX_GROUP_ROWS = 24  # tokens in a group, times query heads for each key head
 

@@ -14,9 +14,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workers.model import torch_internals
-from workers.model.backends.cpu.allocator import MappedCheckpoints, allocate_words
-from workers.model.backends.cpu.kernels import DTYPES, Format, Kernels, fields
+from workers.model import internals
+from workers.model.backends.cpu.kernels import (
+    DTYPES,
+    Format,
+    Kernels,
+    MappedCheckpoints,
+    allocate_words,
+    fields,
+)
 
 _PANELS_AT_ONCE = 8  # are converted and packed, which bounds the temporaries
 # What torch may ask of a packed weight without its values.
@@ -130,7 +136,7 @@ class PackedWeight(nn.Parameter):
         in_place = name in ("__setitem__", "data") or (name.endswith("_") and not name.endswith("__"))
         if in_place and isinstance(args[0], cls) and func.__name__ != "__get__":
             raise TypeError(f"a packed weight is changed by `copy_`, not by `{name}`")
-        args, kwargs = torch_internals.map_nested(cls, cls.unpack, (args, kwargs))
+        args, kwargs = internals.map_nested(cls, cls.unpack, (args, kwargs))
         return func(*args, **kwargs)
 
 

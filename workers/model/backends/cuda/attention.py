@@ -14,9 +14,9 @@ from torch import Tensor
 from workers.model.attention import AttentionLayer
 from workers.model.backends.cuda import attention_kernels as kernels
 from workers.model.backends.cuda.attention_cache import copy_slots, write_cache
-from workers.model.backends.paged_attention import PagedAttention
+from workers.model.backends.plain import PagedAttention
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.forward_batch import ForwardBatch, to_device
-from workers.model.kv_cache import KVCache, KVCacheSpec, LayerCache
 
 MAX_HEAD_SIZE = 256
 SPLIT_KEYS = 512  # changing this changes the last bits of results

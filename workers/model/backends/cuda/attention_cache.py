@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.model.kv_cache import LayerCache
+from workers.model.cache import LayerCache
 
 
 def write_cache(cache: LayerCache, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:

@@ -11,17 +11,15 @@ from workers.model.attention import AttentionLayer
 from workers.model.backends.cuda import graphs, matmul, sampler
 from workers.model.backends.cuda.attention import TritonAttention
 from workers.model.backends.cuda.fused import FusedDecoder
-from workers.model.backends.cuda.graph_pool import GraphPool
-from workers.model.backends.cuda.self_check import SelfCheck
-from workers.model.backends.cuda.step_checks import try_attention, try_decode
-from workers.model.backends.paged_attention import PagedAttention
-from workers.model.backends.plain import PlainBackend
+from workers.model.backends.cuda.graphs import GraphPool
+from workers.model.backends.cuda.self_check import SelfCheck, try_attention, try_decode
+from workers.model.backends.plain import PagedAttention, PlainBackend
 from workers.model.backends.protocol import Unsupported
+from workers.model.cache import KVCache, LayerCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch, to_device
-from workers.model.head import float32_linear
-from workers.model.kv_cache import KVCache, LayerCache
-from workers.model.sampling_batch import SamplingBatch
+from workers.model.model import float32_linear
+from workers.model.step import SamplingBatch
 
 
 class CudaBackend(PlainBackend):

@@ -1,20 +1,126 @@
-"""Runs a range of layers like Llama's as a few launches each, from tensors that are already on the device."""
+"""Runs a range of layers like Llama's as a few launches each, with joined weights and checked kernels.
 
-from collections.abc import Callable
+The modules' own weights become views of the joined ones. So each is held once, an update through
+`state_dict` lands where a captured graph reads it, and the model's own code still runs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workers.model.attention import AttentionLayer
-from workers.model.backends.cuda.joined_layer import JoinedLayer, can_join, norm_of
-from workers.model.backends.cuda.layer_kernels import choose_kernels
+from workers.model.backends.cuda import layers, matmul, plain_layers
+from workers.model.backends.cuda.plain_layers import Norm, Rotary
 from workers.model.backends.cuda.self_check import SelfCheck
 from workers.model.backends.protocol import Unsupported
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
+from workers.model.checkpoint.architecture import is_like_llama
 from workers.model.decoder import Decoder
-from workers.model.kv_cache import KVCache, LayerCache
+
+AddRmsNorm = Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]]
+RotateAndWrite = Callable[[Tensor, Tensor, Tensor, Rotary, LayerCache], Tensor]
+GatedSilu = Callable[[Tensor], Tensor]
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+_TRIAL_ROWS = 19  # more than a tile of most kernels, and no multiple of one
 
 # Attends with a layer's queries, once the step's keys and values are in its cache.
 Read = Callable[[LayerCache, AttentionLayer, Tensor], Tensor]
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class JoinedLayer:
+    """One layer's parameters, as the kernels take them."""
+
+    def __init__(self, module: Any, cos_sin: Tensor) -> None:
+        attention = module.self_attn
+        mlp = module.mlp
+        head_norms = None
+        if hasattr(attention, "q_norm"):
+            head_norms = norm_of(attention.q_norm), norm_of(attention.k_norm)
+        self.input_norm = norm_of(module.input_layernorm)
+        self.qkv_proj = _join([attention.q_proj, attention.k_proj, attention.v_proj])
+        self.rotary = Rotary(cos_sin, head_norms)
+        self.o_proj = _join([attention.o_proj])
+        self.mlp_norm = norm_of(module.post_attention_layernorm)
+        self.gate_up_proj = _join([mlp.gate_proj, mlp.up_proj])
+        self.down_proj = _join([mlp.down_proj])
+
+
+def can_join(module: Any) -> bool:
+    """Whether a layer is like Llama's, with linear layers that are not quantised."""
+    if not is_like_llama(module):
+        return False
+    return all(type(child) is nn.Linear for name, child in module.named_modules() if name.endswith("_proj"))
+
+
+def norm_of(module: Any) -> Norm:
+    return Norm(module.weight.detach(), module.variance_epsilon)
+
+
+def _join(linears: Sequence[nn.Linear]) -> Projection:
+    """Join linear layers that take the same input."""
+    weight = _share([linear.weight for linear in linears])
+    return Projection(
+        weight, None if linears[0].bias is None else _share([linear.bias for linear in linears])
+    )
+
+
+@torch.inference_mode(False)  # a parameter that is made outside inference mode cannot take its tensors
+def _share(parameters: Sequence[Tensor]) -> Tensor:
+    """Concatenate parameters into one contiguous tensor, and make each a view of it."""
+    joined = torch.cat([parameter.detach() for parameter in parameters])
+    for parameter, view in zip(parameters, joined.split(list(map(len, parameters))), strict=True):
+        parameter.data = view
+    return joined
+
+
+class LayerKernels(NamedTuple):
+    add_rms_norm: AddRmsNorm
+    rotate_and_write: RotateAndWrite
+    gated_silu: GatedSilu
+    linear: Linear
+
+
+def choose_kernels(
+    check: SelfCheck, layer: JoinedLayer, spec: KVCacheSpec, *, batch_invariant: bool
+) -> LayerKernels:
+    """Try the kernels at a layer's shapes. Unless `batch_invariant`, the products are cuBLAS's."""
+
+    def try_norm(add_rms_norm: AddRmsNorm) -> list[Tensor]:
+        x, residual = (check.random(_TRIAL_ROWS, len(layer.input_norm.weight)) for _ in range(2))
+        return [*add_rms_norm(x, None, layer.input_norm), *add_rms_norm(x, residual, layer.mlp_norm)]
+
+    def try_rotary(rotate_and_write: RotateAndWrite) -> list[Tensor]:
+        qkv = check.random(_TRIAL_ROWS, len(layer.qkv_proj.weight))
+        rows = torch.arange(_TRIAL_ROWS, dtype=torch.int32, device=spec.device)
+        positions = 7919 * rows % len(layer.rotary.cos_sin)
+        slot_mapping = rows.flip(0) - 1  # the last row is padding
+        cache = LayerCache(*qkv.new_zeros(2, 1, _TRIAL_ROWS, spec.num_kv_heads, spec.head_size))
+        return [rotate_and_write(qkv, positions, slot_mapping, layer.rotary, cache), *cache]
+
+    def try_gate(gated_silu: GatedSilu) -> list[Tensor]:
+        return [gated_silu(check.random(_TRIAL_ROWS, len(layer.gate_up_proj.weight)))]
+
+    def try_linear(linear: Linear) -> list[Tensor]:
+        products = layer.qkv_proj, layer.o_proj, layer.gate_up_proj, layer.down_proj
+        return [linear(check.random(_TRIAL_ROWS, weight.shape[1]), weight, bias) for weight, bias in products]
+
+    linear: Linear = plain_layers.linear
+    if batch_invariant:
+        linear = check.choose("the batch-invariant product", matmul.linear, linear, try_linear)
+    return LayerKernels(
+        check.choose("the norm kernel", layers.add_rms_norm, plain_layers.add_rms_norm, try_norm),
+        check.choose("the rotary kernel", layers.rotate_and_write, plain_layers.rotate_and_write, try_rotary),
+        check.choose("the activation kernel", layers.gated_silu, plain_layers.gated_silu, try_gate),
+        linear,
+    )
 
 
 class FusedDecoder:

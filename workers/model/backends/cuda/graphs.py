@@ -1,11 +1,13 @@
-"""Runs decode steps as CUDA graphs, one for each padded batch size.
+"""Captures and runs decode steps as CUDA graphs, one for each padded batch size.
 
 A graph repeats its launches on the addresses that it captured. So a step's inputs are copied into buffers
 that never move, and the graphs belong to one KV cache.
 """
 
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -14,13 +16,53 @@ from torch import Tensor
 
 from workers.model.backends.cuda.attention import paged_attention, plan_attention
 from workers.model.backends.cuda.fused import FusedDecoder
-from workers.model.backends.cuda.graph_pool import GraphPool
+from workers.model.cache import KVCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch, to_device
-from workers.model.kv_cache import KVCache
 
 MAX_BATCH_SIZE = 1024  # a larger step takes the device longer than its launches take the host
 _TOKEN_IDS, _POSITIONS, _SLOTS, _SEQ_LENS = range(4)
+
+
+class GraphPool:
+    """Graphs that share their scratch memory, so only one may run at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # the default stream cannot capture
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Return a function that repeats the launches of `step`, which must be safe to run twice.
+
+        `torch.cuda.graph` would also wait for the device and empty the allocator, in the midst of serving.
+        """
+        graph = torch.cuda.CUDAGraph()
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream), _no_garbage_collection():
+                step()  # compiles the kernels, and gives cuBLAS its workspace for this stream
+                # Other threads may use the GPU meanwhile, as one that fetches weights does.
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        finally:
+            current.wait_stream(self._stream)
+        return graph.replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Keep the collector from destroying an old graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def can_replay(batch: ForwardBatch) -> bool:

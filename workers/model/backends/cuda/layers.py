@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.model.backends.cuda.plain_layers import Norm, Rotary
-from workers.model.kv_cache import LayerCache
+from workers.model.cache import LayerCache
 
 _TILE_VALUES = 2048  # what one program takes, unless a single row is wider
 

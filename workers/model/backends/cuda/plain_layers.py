@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workers.model.kv_cache import LayerCache
+from workers.model.cache import LayerCache
 
 
 class Norm(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from workers.model.backends import plain_sampler
 from workers.model.backends.cuda import sampler_kernels as kernels
 from workers.model.forward_batch import to_device
-from workers.model.sampling_batch import SamplingBatch
+from workers.model.step import SamplingBatch
 
 _NUM_WARPS = 8
 _CHECK_TOLERANCE = 1e-4

@@ -1,1 +1,0 @@
-"""Input files of prompts, and output files of results."""

@@ -1,0 +1,188 @@
+"""The groups and the metrics of each training step, as files in a training folder.
+
+A step's file is `step-N.jsonl`. With several ranks, the later ones write `step-N.1.jsonl` and so on.
+"""
+
+import errno
+import itertools
+import json
+import logging
+import math
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from pipeline.outputs.jsonl import replacing
+from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.messages import Failure, Group
+from pipeline.rows import encode_row
+from pipeline.stats.tally import Tally
+
+log = logging.getLogger(__name__)
+
+# In a training folder
+ROLLOUTS = "rollouts"
+EVALUATIONS = "eval"
+METRICS = "metrics.jsonl"
+EVALUATION_METRICS = "eval_metrics.jsonl"
+BATCHES = "batches.jsonl"  # in place of METRICS, for a trainer of the user's own
+
+_STEP_FILE = re.compile(r"step-([0-9]+)(\.[0-9]+)?\.jsonl")
+_MEASURE_SECONDS = 60  # a folder may have many thousand files
+
+
+class StepMetrics(BaseModel, extra="allow"):
+    """One line of a metrics file, of any release. A line holds only the fields that its writer set.
+
+    In `METRICS` it covers all ranks, with the first rank's times. In `BATCHES` it is one rank's batch.
+    """
+
+    step: int  # of an evaluation: how many steps the weights have had
+    reward: float | None = None  # the mean over samples; None if only teachers judge them
+    kl: float | None = None  # the mean over tokens
+    teacher_kl: dict[str, float] = {}  # the reverse KL to each teacher, as a mean over tokens
+    staleness: int | None = None  # of the oldest group, in versions
+    logprob_gap: float | None = None  # the largest difference between the trainer's logprob and the sampler's
+    seconds_waited: float | None = None  # for the batch
+    tokens: int | None = None
+    trained: list[int] = []  # prompt numbers
+    dropped: list[int] = []  # the numbers of the prompts that failed or were dropped
+    seconds: float
+    metrics: dict[str, float] = {}  # as `Batch.metrics` or `Evaluation.metrics`
+    tally: Tally = Tally()  # a batch has this in place of `metrics`, so that ranks can be merged
+    # Of an evaluation
+    version: int | None = None
+    input: str | None = None  # the fingerprint of the prompt file
+    problem: str | None = None  # the first failure or reward error
+
+    def encode(self) -> bytes:
+        return f"{json.dumps(self.model_dump(include=self.model_fields_set))}\n".encode()
+
+    def append_to(self, path: Path) -> None:
+        with path.open("ab") as file:
+            file.write(self.encode())  # in one piece, as several ranks may append
+
+
+def read_metrics(path: Path) -> tuple[list[StepMetrics], list[int]]:
+    """Return a metrics file's lines, and the numbers of the damaged ones. A torn last line is neither."""
+    lines, damaged = [], []
+    with suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                lines.append(StepMetrics.model_validate(json.loads(line)))
+            except (ValueError, RecursionError):
+                if line.endswith("\n") and line.strip():
+                    damaged.append(number)
+    return lines, damaged
+
+
+def metrics_up_to(path: Path, step: int | None) -> list[StepMetrics]:
+    """Return the lines that a checkpoint at `step` holds, or without a checkpoint none."""
+    if step is None:
+        return []
+    lines, damaged = read_metrics(path)
+    if damaged:
+        raise InvalidRequest(
+            f"{path}: line {damaged[0]} is damaged, or not from `rollstream train`; move the file away"
+        )
+    return [line for line in lines if line.step <= step]
+
+
+class BatchSaver:
+    """Saves a trainer's batches as the steps that follow those in the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            (folder / ROLLOUTS).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InvalidRequest(f"save_to: cannot write {folder}: {error.strerror}") from None
+        self._folder = folder
+        self._rollouts = RolloutWriter(folder)
+        self._step = _last_step(folder)
+        self._saved_at = time.monotonic()
+
+    def save(self, outcomes: Sequence[Group | Failure], *, staleness: int | None) -> None:
+        """Write a batch and its metrics."""
+        now = time.monotonic()
+        self._step += 1
+        line = StepMetrics(
+            step=self._step, seconds=now - self._saved_at, staleness=staleness, tally=Tally.of(outcomes)
+        )
+        self._saved_at = now
+        self._rollouts.write(self._step, outcomes)
+        with suppress(OSError):
+            line.append_to(self._folder / BATCHES)
+
+
+class RolloutWriter:
+    """Writes one rank's part of each step, while the disk has more room left than the rollouts take."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / ROLLOUTS
+        self._bytes = 0
+        self._measured_at = -math.inf
+
+    def write(self, step: int, outcomes: Sequence[Group | Failure]) -> None:
+        """If that fails, it warns and leaves no file, so that training goes on."""
+        try:
+            self._folder.mkdir(exist_ok=True)
+            self._check_room()
+            path = _create(self._folder, step)
+            try:
+                with path.open("wb") as file:
+                    rows = ({**outcome.row(), "meta": outcome.meta} for outcome in outcomes)
+                    file.writelines(encode_row(row, compact=True) for row in rows)  # the trainer waits
+            except OSError:
+                path.unlink()
+                raise
+        except OSError as error:
+            log.warning("the rollouts of step %d are not saved in %s: %s", step, self._folder, error.strerror)
+
+    def _check_room(self) -> None:
+        """Raise `OSError` before the rollouts take the room that checkpoints and weights need."""
+        if time.monotonic() - self._measured_at > _MEASURE_SECONDS:
+            self._bytes = sum(path.stat().st_size for path in step_files(self._folder) if path.exists())
+            self._measured_at = time.monotonic()
+        disk = shutil.disk_usage(self._folder)
+        if disk.total and disk.free < self._bytes:  # some network file systems tell no size
+            raise OSError(errno.ENOSPC, "they take more room than the disk has left; delete old steps' files")
+
+
+def step_files(folder: Path) -> dict[Path, int]:
+    """Return the step of each such file in `folder`."""
+    matches = {path: _STEP_FILE.fullmatch(path.name) for path in folder.glob("step-*")}
+    return {path: int(match[1]) for path, match in matches.items() if match}
+
+
+def discard(folder: Path, *, after: int | None) -> None:
+    """Delete the groups and the metrics that a checkpoint at this step does not hold, or with None all."""
+    for subfolder, metrics in (ROLLOUTS, folder / METRICS), (EVALUATIONS, folder / EVALUATION_METRICS):
+        if metrics.exists():
+            with replacing(metrics.resolve()) as temporary:
+                temporary.write_bytes(b"".join(line.encode() for line in metrics_up_to(metrics, after)))
+        for path, step in step_files(folder / subfolder).items():
+            if after is None or step > after:
+                path.unlink()
+
+
+def _last_step(folder: Path) -> int:
+    """Return the last step that has files or metrics. The files may have been deleted."""
+    numbers = list(step_files(folder / ROLLOUTS).values())
+    with suppress(OSError):
+        numbers += (line.step for line in read_metrics(folder / BATCHES)[0])
+    return max(numbers, default=0)
+
+
+def _create(folder: Path, step: int) -> Path:
+    """Create an empty file under the first name for this step that no other rank has taken."""
+    suffixes = itertools.chain([""], map(".{}".format, itertools.count(1)))
+    while True:
+        path = folder / f"step-{step}{next(suffixes)}.jsonl"
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            return path

@@ -1,0 +1,1 @@
+"""Tallies, pass@k and comparisons."""

@@ -1,0 +1,1 @@
+"""Reads a checkpoint: its config, its weights and its adapters."""
