@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Two processes with one thread each, as most tests wait or use one core. Their workers start from bytecode.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: install demo train train-agent test test-slow test-triton sweep lint bench gpu gpu-pack
 
@@ -30,15 +32,15 @@ train-agent: .venv/installed
 		--max-tokens 10 --steps 12 --out out/train-agent
 
 test: .venv/developing
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: .venv/developing
-	$(BIN)/pytest -m 'slow and not gpu and not engines and not triton'
+	$(PYTEST) -m 'slow and not gpu and not engines and not triton'
 
 # A CUDA build of torch brings the Triton that it needs, so constraints.txt pins none.
 test-triton: .venv/developing
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
-	$(BIN)/pytest tests/triton -m triton
+	$(PYTEST) tests/triton -m triton
 
 sweep: .venv/developing
 	$(BIN)/python -m tests.sweep
