@@ -18,8 +18,8 @@ KNOWN_COLUMNS = {"id", "answer", *PROMPT_COLUMNS, *JSON_COLUMNS}
 
 Fields = dict[str, Any]  # a row's values by column name; users choose both
 
-_PROMPT_COLUMNS = ("prompt", "prompt_ids", *CHAT_OPTION_NAMES)
-_GROUP_COLUMNS = (*_PROMPT_COLUMNS, "tokenizer", "samples")
+_OUTPUT_PROMPT_COLUMNS = ("prompt", "prompt_ids", *CHAT_OPTION_NAMES)
+_GROUP_COLUMNS = (*_OUTPUT_PROMPT_COLUMNS, "tokenizer", "samples")
 _COLUMNS = {"id", "seed", "sampling", "meta", "error", *_GROUP_COLUMNS}
 _ROW_STARTS = b'{"id": "', b'{"id":"'
 
@@ -121,7 +121,7 @@ def job_of(row: object) -> Group | None:
     """Return an error row's prompt and `meta` as a job, or None if it has no valid ones."""
     try:
         row = _checked(row)
-        columns = {name: row[name] for name in _PROMPT_COLUMNS if name in row}
+        columns = {name: row[name] for name in _OUTPUT_PROMPT_COLUMNS if name in row}
         return Group.checked(id=str(row["id"]), meta=meta_of(row), **columns)
     except InvalidRequest:
         return None

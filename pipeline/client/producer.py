@@ -1,10 +1,11 @@
 """Sends a client's jobs to Redis, and keeps each until it has an outcome, to resend what Redis loses.
 
-While nothing is wrong, a check costs the same for any number of jobs. It locates those that were just
-committed, and a few others in turn. It locates them all only after a sign that Redis may have lost some.
-
 One task sends all submissions and cancellations, in batches and in order. So any number of callers share one
 connection, and a cancellation never overtakes its job.
+
+The producer checks now and then that Redis still has its jobs. While nothing is wrong, that costs the same
+for any number of jobs. It locates those that were just committed, and a few others in turn. It locates them
+all only after a sign that Redis may have lost some.
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """A JSONL output that an interrupted run can resume, and the hidden file with an output's settings.
 
-A hidden one records its input and settings, so that two runs are never mixed. Others hold what is unfinished.
+The settings file keeps two runs from being mixed in one output. Other files beside it hold unfinished work.
 """
 
 import fcntl

@@ -1,7 +1,8 @@
 """The messages on the streams. A job is a `Group`, and each stage fills in its own fields.
 
-Client and worker each keep the session's latest sequences. A prefix is named by a hash of its ids, so a
-worker restores exactly those ids, or says that it lacks them.
+An episode's `Turn` leaves out the start of its prompt, as client and worker each keep the latest sequences of
+its session. A prefix is named by a hash of its ids, so a worker restores exactly those ids, or says that it
+lacks them.
 """
 
 import hashlib

@@ -1,6 +1,7 @@
 """The owner's side of the queue: submit jobs, see where they are, read their outcomes, and commit them.
 
-Redis remembers each session's worker, so all clients agree on it. `lua/take.lua` has the rules.
+A job of a session prefers that session's last worker. Redis remembers it, so all clients agree;
+`lua/affinity.lua` has the rules.
 """
 
 import asyncio

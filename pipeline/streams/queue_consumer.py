@@ -1,8 +1,9 @@
 """The consumer's side of the queue, for workers and trainers: take jobs, renew the lease, and finish.
 
-New jobs for the trainers wait in a paced stage's backlog. Each time that a trainer takes results, it says how
-many groups may be in flight for it. Each time that a worker takes jobs, it admits as many from the backlog as
-those limits allow. Both happen inside the take's own script, so they are atomic and cost no round trip.
+Pacing starts a group only if a trainer will use it before it is too stale. New jobs for the trainers wait in
+a paced stage's backlog. Each time that a trainer takes results, it says how many groups may be in flight for
+it. Each time that a worker takes jobs, it admits as many from the backlog as those limits allow. Both happen
+inside the take's own script, so they are atomic and cost no round trip.
 
 Pacing belongs to the trainers that asked for it. It outlasts them, so that a restart starts no stale work,
 and ends only when they are gone and a consumer without a staleness bound has to wait.

@@ -1,7 +1,7 @@
 """What runs in an episode's own process: the `Episode` that an agent gets, its `once`, and the agent's call.
 
-The process and its worker exchange lists over a `Link`. The worker sends the episode's fields,
-and answers each `recall` and `record`. The process ends with `returned`, `raised` or `unavailable`.
+The process and its worker exchange lists over a `Link`. The worker sends the episode's fields, and answers
+each `recall` and `record`. The process ends with `returned`, `raised` or `unavailable`.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """Recognises a recorded conversation in a request, and finds where its last reply ends in the next prompt.
 
-Each function takes `rendered`, the later prompt from where the reply should start. It returns the text after
-the reply, or None if the chat template did not keep the reply.
+Each `after_*` function takes `rendered`, the later prompt from where the reply should start. It returns the
+text after the reply, or None if the chat template did not keep the reply.
 """
 
 import copy

@@ -1,7 +1,7 @@
 """The paged KV cache, the state slots of a hybrid's recurrent layers, and their sizes.
 
-A mixer is a gated delta net, a short convolution or a Mamba block. It keeps a state of a fixed size for each
-sequence, where attention keeps keys and values for each token.
+A recurrent layer's module, its mixer, is a gated delta net, a short convolution or a Mamba block. It keeps a
+state of a fixed size for each sequence, where attention keeps keys and values for each token.
 """
 
 import inspect

@@ -1,7 +1,8 @@
 """The load-time check, which compares our forward pass with the model's own.
 
 In half precision, eager attention rounds its scores, which makes it less exact than the code under test. So
-the oracle runs the model's eager attention in float32. The weights stay as they are, and are never copied.
+the oracle, the model's own pass, runs its eager attention in float32. The weights stay as they are, and are
+never copied.
 """
 
 import math

@@ -1,7 +1,7 @@
 """The built-in reward functions, and how they find a sample's response and its row's answer.
 
-Each gives 1 if what a sample says after its thinking meets one of the row's answers, and else 0. Each raises
-if it can read none of those answers.
+Each reward gives 1 if what a sample says after its thinking meets one of the row's answers, and else 0. Each
+raises if it can read none of those answers.
 """
 
 import math

@@ -1,7 +1,7 @@
 """The program of a reward process, which records the call that it runs, so that a hang is charged to it.
 
-It first sends the function's traits. A request is `[call, columns]`, or
-`[call, None]` to cancel. A reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
+The process first sends the function's traits. A request is `[call, columns]`, or `[call, None]` to cancel. A
+reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
 """
 
 import asyncio

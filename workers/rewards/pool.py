@@ -1,13 +1,14 @@
 """A reward function as a source of rewards: its processes, and what happens when a call fails.
 
-A call of a plain function has a process to itself. The calls of an async function share a few. If one of
-those ends its process, the others run again, which does not count as a try.
+`RewardPool` has the processes. A call of a plain function has a process to itself. The calls of an async
+function share a few. If one such call ends its process, the others run again, which does not count as a try.
 
-A function may compare the samples of a call, and nothing shows whether it does. So a call on a single sample
-only finds out whether that sample makes the function fail. The rewards come from one call on all the others.
+`FunctionSource` makes the calls. A function may compare the samples of a call, and nothing shows whether it
+does. So a call on a single sample only finds out whether that sample makes the function fail. The rewards
+come from one call on all the others.
 
-A sample is blamed only if it fails twice while a control, a call that has succeeded before, still does.
-If the control fails alike, something that the function needs is away.
+A sample is blamed only if it fails twice while a control, a call that has succeeded before, still does. If
+the control fails alike, something that the function needs is away.
 """
 
 import asyncio

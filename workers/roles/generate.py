@@ -23,7 +23,7 @@ from workers.text.response_templates import opens_thinking
 from workers.validation import encode_prompt, prepare, text_settings
 from workers.weights.watcher import WeightWatcher
 
-_MAX_TOKENS = 1 << 25  # 128 MiB
+_PREFIX_STORE_TOKENS = 1 << 25  # 128 MiB
 _SESSION_TOKENS = 256  # what a session counts as beside its ids, so that short ones are bounded too
 
 _TAG_TOKENS = 32  # the end of a prompt, in which an opening tag is looked for
@@ -32,7 +32,7 @@ _TAG_TOKENS = 32  # the end of a prompt, in which an opening tag is looked for
 class PrefixStore:
     """Keeps the histories of the sessions that had a turn here most recently."""
 
-    def __init__(self, max_tokens: int = _MAX_TOKENS) -> None:
+    def __init__(self, max_tokens: int = _PREFIX_STORE_TOKENS) -> None:
         self._histories: OrderedDict[str, SessionHistory] = OrderedDict()  # the least recent first
         self._free_tokens = max_tokens
 

@@ -1,6 +1,7 @@
 """How a model marks the reasoning and the tool calls of its replies, in transformers' format.
 
-Older checkpoints have none, so one is put together from what their chat template and vocabulary show.
+Older checkpoints have no such response template, so one is put together from what their chat template and
+vocabulary show.
 """
 
 import json

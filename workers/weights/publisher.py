@@ -1,6 +1,7 @@
 """Publishes a trainer's weights: it copies them, and a background thread writes and announces them.
 
-The report is also a lease. A run has one publisher, and another takes its place only once it has gone silent.
+A publisher reports its state to the run, and that report is also a lease. A run has one publisher, and
+another takes its place only once it has gone silent.
 """
 
 import asyncio
