@@ -16,6 +16,7 @@ def part(name, code, limit=60):
     return Part(name, limit, [sys.executable, "-S", "-c", code])
 
 
+@pytest.mark.slow
 async def test_the_run_goes_on_past_a_failure_and_a_hang(tmp_path):
     parts = [
         part("fails", "raise ValueError('a cause')"),

@@ -6,7 +6,6 @@ The process first loads the code, and sends a map: what the worker must know of 
 import asyncio
 import hashlib
 import os
-import signal
 import socket
 import sys
 import threading
@@ -101,6 +100,7 @@ class Link:
         self.socket = sock
         self._messages = unpacker()
         self._send_lock = threading.Lock()
+        self._load_deadline = time.monotonic() + _LOAD_SECONDS
 
     def send(self, message: Any) -> None:
         """Send a message from any thread of the process."""
@@ -131,8 +131,9 @@ class Link:
         """Return the process's first message, if it is here. Raises `InvalidRequest` if it cannot load."""
         first = next(iter(self), None)
         if first is None and status is not None:
-            is_late = status == -signal.SIGALRM
-            first = {"problem": f"it took {_LOAD_SECONDS} s" if is_late else exit_message(status)}
+            first = {"problem": exit_message(status)}
+        if first is None and time.monotonic() > self._load_deadline:
+            first = {"problem": f"it took over {_LOAD_SECONDS} s"}
         if first and "problem" in first:
             raise InvalidRequest(f"cannot load {what}: {first['problem']}")
         return first
@@ -144,14 +145,12 @@ class Link:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Limit the time in which the process loads the user's code. If that fails, say why and exit."""
-        signal.alarm(_LOAD_SECONDS)
+        """If the process cannot load the user's code in this block, send why and exit."""
         try:
             yield
         except BaseException as error:
             self.send({"problem": str(error) if isinstance(error, InvalidRequest) else describe(error)})
             sys.exit()
-        signal.alarm(0)
 
 
 def exit_message(status: int) -> str:

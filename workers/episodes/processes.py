@@ -49,6 +49,7 @@ class AgentProcesses:
         try:
             self.digest = self._link.wait_until_loaded(f"the agent {name!r}", self._server.poll)["digest"]
         except InvalidRequest:
+            self._server.kill()
             self._close()
             raise
 

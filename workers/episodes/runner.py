@@ -105,11 +105,11 @@ class Attempt:
         self._hit_turn_limit = False
         self._fault: asyncio.Future[EpisodeError] = asyncio.get_running_loop().create_future()
 
-    async def run(self, process: EpisodeProcess) -> End:
+    async def run(self, process: EpisodeProcess, fields: dict[str, Any]) -> End:
         """Return how the episode ended, or raise `Interrupted` if that would not be the agent's doing."""
         try:
             outcome: Outcome = await first_of(
-                asyncio.shield(self._fault), self._serve(process), self._end_on_timeout()
+                asyncio.shield(self._fault), self._serve(process, fields), self._end_on_timeout()
             )
             undelivered = [one for one in self._all_answers() if not (one.delivered or one.replayed)]
             if undelivered and not self._fault.done():
@@ -162,13 +162,15 @@ class Attempt:
                 self._fault.set_result(_our_fault(error))
             raise
 
-    async def _serve(self, process: EpisodeProcess) -> Outcome:
-        """Answer the process's calls for `once`, and return the outcome that it sends."""
+    async def _serve(self, process: EpisodeProcess, fields: dict[str, Any]) -> Outcome:
+        """Send the episode's fields, answer the calls for `once`, and return the outcome that comes back."""
+        await process.link.send_async(pack(fields))
         async for message in process.link:
             match message:
                 case ["recall", number, key]:
                     with self._clock.paused():
-                        await process.link.send_async(pack([number, await self._saved.recall(key)]))
+                        result = await self._saved.recall(key)
+                    await process.link.send_async(pack([number, result]))
                 case ["record", number, key, result]:
                     with self._clock.paused():
                         await self._saved.add(once=SavedResult(key=key, result=result))
@@ -294,5 +296,4 @@ class EpisodeRunner:
                 "seed": job.seed or 0,
                 "max_turns": config.max_turns,
             }
-            await process.link.send_async(pack(fields))
-            return await attempt.run(process)
+            return await attempt.run(process, fields)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pipeline.client.sessions import Sessions
 from pipeline.config import WorkerConfig
 from pipeline.inputs.vocabulary import load_vocabulary
+from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import InvalidRequest, ModelRefused, Unavailable, WorkerError
 from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.samples import Sample
@@ -62,7 +63,7 @@ class Episodes(Role[Group]):
     async def handle(self, job: Group, context: JobContext) -> Group:
         assert self._policy  # it takes no job before
         _check_job(job)
-        episodes = await asyncio.to_thread(read_episodes, context, job.sampling.n)
+        episodes = await run_by_size(read_episodes, context, job.sampling.n, num_bytes=len(context.journal))
         progress = sum(map(self._runner.count_progress, episodes))
         self._group_size = len(episodes)
         name = uuid.uuid4().hex

@@ -1,6 +1,7 @@
 """The files of a weight store, in a folder or at any fsspec URL.
 
-A transfer holds one shard's bytes in memory, and moves them a block at a time so that silence is noticed.
+A transfer holds up to two copies of one shard in memory, and moves its bytes a block at a time so that
+silence is noticed.
 """
 
 import hashlib

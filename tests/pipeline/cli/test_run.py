@@ -136,6 +136,7 @@ async def test_children_die_with_a_killed_run_and_it_resumes(processes, prompts,
     assert (rollstream(*command).returncode, len(read(out))) == (0, 10)
 
 
+@pytest.mark.slow
 def test_it_uses_running_workers_and_status_shows_them(any_url, run, processes, prompts, out):
     processes.worker(any_url, run, "generate", "--engine=stub")
     where = "--redis", any_url, "--run", run

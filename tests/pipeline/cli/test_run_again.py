@@ -32,6 +32,7 @@ def rows_of(path, **chat):
 
 
 @pytest.mark.parametrize(("old", "new"), [("old.jsonl", "new.parquet"), ("old.parquet", "new.jsonl")])
+@pytest.mark.slow
 def test_it_is_graded_again_and_all_else_stays(tmp_path, old, new):
     plain = Group(id="plain", prompt="p", prompt_ids=[1], meta={"answer": "4"})
     plain.samples = [Sample(token_ids=[30], text="4", reward_error="it raised")]

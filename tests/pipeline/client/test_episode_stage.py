@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pipeline import InvalidRequest, NoWorkers, Pipeline, Sampling
-from pipeline.protocol.status import WorkerInfo
+from pipeline.protocol.status import RELEASE, WorkerInfo
 from pipeline.streams.queue_consumer import QueueConsumer
 from pipeline.streams.transport.connection import Connection
 from tests.support.processes import until
@@ -70,7 +70,9 @@ async def test_a_paced_turn_waits_for_a_worker_that_is_behind(url, run):
 
 async def test_no_episode_starts_on_a_version_that_every_worker_refused(url, run):
     async with Connection(url, run) as connection, Pipeline(url, run) as pipe:
-        await QueueConsumer(connection, "stage:generate", 30).renew(WorkerInfo(refused=1, problem="is sick"))
+        await QueueConsumer(connection, "stage:generate", 30).renew(
+            WorkerInfo(release=RELEASE, refused=1, problem="is sick")
+        )
         await announce(url, run, 1)
         _, batch = await paced(pipe, 1)
         async with serving(url, run, OneTurn):

@@ -124,6 +124,7 @@ async def test_a_bad_episode_costs_only_itself(workers, play, tmp_path):
 
 
 @pytest.mark.expect_log("episode 0 of job", "device is lost")
+@pytest.mark.slow
 async def test_a_fault_of_ours_gets_no_reward_although_the_agent_swallows_it(workers, play):
     async with workers():
         failed, good = (await play("swallows_errors", n=2)).samples

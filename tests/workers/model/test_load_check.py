@@ -45,6 +45,7 @@ def test_half_precision_is_refused_only_if_every_sequence_differs(tiny, spoiled,
         load(tiny(), "bfloat16", plain=True)
 
 
+@pytest.mark.slow
 def test_a_middle_range_of_a_real_model_loads_in_bfloat16():
     assert load(SMOL, "bfloat16", layers=slice(3, 15)).layers == range(3, 15)
 

@@ -28,7 +28,7 @@ class NoContext(torch.nn.Module):
 class Unigram(torch.nn.Module):
     """A model whose next token has the probabilities (1/2, 1/4, 1/4) in any context."""
 
-    device = torch.device("cpu")
+    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self):
         super().__init__()

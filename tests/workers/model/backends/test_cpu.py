@@ -31,6 +31,7 @@ def kernels(request):
     return load_kernels() if request.param == "native" else Kernels(f"-DLANES={request.param}")
 
 
+@pytest.mark.slow
 def test_the_build_that_this_processor_does_not_get_compiles():
     if not load_kernels() or platform.machine() != "x86_64":
         pytest.skip("needs a C compiler for x86")
