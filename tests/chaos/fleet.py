@@ -163,10 +163,11 @@ class Fleet:
         if service := self._services.get(target):
             name, value = ("is_down", True) if action == "stop" else ("rate", RATE_LIMIT)
             setattr(service, name, value)
-            self._end_after(CONDITION_LEASES, fault, lambda: setattr(service, name, None))
+            refusals = partial(service.answers.get, "reset" if action == "stop" else 429)
+            self._end_after(CONDITION_LEASES, fault, lambda: setattr(service, name, None), refusals)
             return
         condition = fault
-        if action in SIGNALS or target == "generate":
+        if action in SIGNALS or action == "slow":
             name = await self._busy_episode_worker(rng) if target == "episode" else None
             name = name or rng.choice(self._wanted(target))
             child = await until(lambda: self._children.get(name))
@@ -174,11 +175,12 @@ class Fleet:
         if action in SIGNALS:
             self._signal(fault, child, SIGNALS[action])
             return
+        hits = (lambda: self.conditions.hits()[fault]) if action == "sicken" else None
         self.conditions.set(condition)
         if action == "slow":  # it starts anew, as a worker that was fast a moment ago counts as fast
             self._signal(fault, child, signal.SIGKILL)
             await self.wait_until_up(target)
-        self._end_after(CONDITION_LEASES, fault, lambda: self.conditions.clear(condition))
+        self._end_after(CONDITION_LEASES, fault, lambda: self.conditions.clear(condition), hits)
 
     async def _busy_episode_worker(self, rng):
         """Return the name of a worker that is in the middle of an episode, or None if none gets there."""
@@ -204,9 +206,14 @@ class Fleet:
         elif number != signal.SIGCONT:
             self.conditions.clear(f"joined {child.pid}")
 
-    def _end_after(self, leases, fault, end):
+    def _end_after(self, leases, fault, end, count_hits=None):
+        """End a fault after so many leases. With `count_hits`, it lasts longer while it has hit nothing."""
+        before = count_hits and count_hits()
+
         async def wait_and_end():
             await asyncio.sleep(leases * self._lease)
+            with suppress(TimeoutError):
+                await until(lambda: not count_hits or count_hits() != before, 4 * leases * self._lease)
             end()
 
         self._lasting[fault] = asyncio.create_task(wait_and_end())

@@ -27,6 +27,7 @@ class FaultyEngine(StubEngine):
         self._index = index
 
     async def generate(self, request):
+        self._conditions.rename("sicken generate", f"sicken generate {self._index}")  # the first to look
         if self._conditions.holds(f"sicken generate {self._index}"):
             self._conditions.note_hit("sicken generate")
             raise NonFinite("the logits hold NaN")
