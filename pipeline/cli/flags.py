@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import json
 import os
+import tomllib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,6 +38,45 @@ Teacher = Annotated[
 ]
 ScoreTopLogprobs = Annotated[
     int, typer.Option(min=0, max=limits.TOP_LOGPROBS, help="How many top tokens each teacher gives.")
+]
+
+
+def _read_config(context: typer.Context, path: Path | None) -> Path | None:
+    """Make a TOML file's keys the defaults of the command's flags. `input` is its file of prompts."""
+    if not path:
+        return None
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"--config {path}: {error}") from None
+    flags = {"input" if one.name == "file" else one.name: one for one in context.command.params}
+    context.default_map = {}
+    for key, value in values.items():
+        name = key.replace("-", "_")
+        if name not in flags or name == "config_file":
+            raise InvalidRequest(f"--config {path}: {key!r} is not a flag of this command")
+        if (name in OPTIONS and OPTIONS[name].secret) or (name == "redis" and "@" in str(value)):
+            raise InvalidRequest(
+                f"--config {path}: the file is saved, so give {key} as {variable_name(name)}"
+            )
+        items = value if isinstance(value, list) else [value]
+        if isinstance(value, list) and not flags[name].multiple:
+            raise InvalidRequest(f"--config {path}: {key} takes one value")
+        # As text, so that each is checked as if it had been typed.
+        texts = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
+        context.default_map[str(flags[name].name)] = texts if flags[name].multiple else texts[0]
+    return path
+
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="TOML",
+        help="A file of flags. Flags here win.",
+        is_eager=True,
+        callback=_read_config,
+    ),
 ]
 
 
@@ -114,7 +155,9 @@ def from_models(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(context: typer.Context, **arguments: Any) -> None:
         if "command_line" in own:
-            typed = [flag.name for flag in flags if _source(context, flag.name) == "COMMANDLINE"]
+            typed = [
+                flag.name for flag in flags if _source(context, flag.name) in ("COMMANDLINE", "DEFAULT_MAP")
+            ]
             arguments["command_line"] = CommandLine(typed)
         for name, (model, fields) in models.items():
             arguments[name] = _build(model, {field: arguments.pop(field) for field in fields}, context)
@@ -156,7 +199,7 @@ def _find(kind: type[T], metadata: Iterable[object]) -> T:
 
 
 def _source(context: typer.Context, name: str) -> str:
-    """Say where a flag's value came from: COMMANDLINE, ENVIRONMENT or DEFAULT."""
+    """Say where a value came from: COMMANDLINE, ENVIRONMENT, DEFAULT_MAP (a config file) or DEFAULT."""
     source = context.get_parameter_source(name)
     return source.name if source else "DEFAULT"
 

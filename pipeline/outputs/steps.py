@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -48,6 +49,10 @@ class StepMetrics(BaseModel, extra="allow"):
     teacher_kl: dict[str, float] = {}  # the reverse KL to each teacher, as a mean over tokens
     staleness: int | None = None  # of the oldest group, in versions
     logprob_gap: float | None = None  # the largest difference between the trainer's logprob and the sampler's
+    learning_rate: float | None = None
+    grad_norm: float | None = None  # before clipping; None if it was not finite, and the step was skipped
+    clip_fraction: float | None = None  # the share of tokens whose ratio was clipped
+    changed: dict[str, list[Any]] = {}  # after a resume, the old and new value of each changed setting
     seconds_waited: float | None = None  # for the batch
     tokens: int | None = None
     trained: list[int] = []  # prompt numbers

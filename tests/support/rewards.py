@@ -46,6 +46,10 @@ def first_id(completion_ids, **_):
     return [ids[0] / 300 for ids in completion_ids]
 
 
+def high_first_id(completion_ids):
+    return [ids[0] > 150 for ids in completion_ids]
+
+
 def _count_call(calls):
     """Note a call in the file that the column `calls` names, and return how many there have been."""
     with Path(calls[0]).open("a") as file:

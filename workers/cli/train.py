@@ -29,6 +29,7 @@ app = terminal.new_app()
 
 # Worker options that count with --redis too: they choose the published dtype and the route.
 _TRAINER_READS = {"device", "dtype", "agent", "reward"}
+_NOT_RECORDED = {"model", "seed", "steps"}  # the first two cannot change at a resume, and the last often does
 
 
 def show_step(line: StepMetrics, steps: int) -> None:
@@ -39,6 +40,7 @@ def show_step(line: StepMetrics, steps: int) -> None:
         *_phrases(rewards | losses),
         f"kl {line.kl:.4f}",
         *_teacher_kls(line.teacher_kl),
+        "skipped, as its gradient is not finite" if line.grad_norm is None else f"grad {line.grad_norm:.3g}",
         f"staleness {line.staleness}",
         f"gap {line.logprob_gap:.1e}",
         f"{line.seconds:.1f} s",
@@ -79,6 +81,7 @@ def train(
     command_line: flags.CommandLine,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Started again, it resumes from here.")],
     file: Annotated[str | None, typer.Argument(help="The prompts. Default: single-digit sums.")] = None,
+    config_file: flags.ConfigFile = None,
     teacher: flags.Teacher = None,
     score_top_logprobs: flags.ScoreTopLogprobs = 8,
     store: Annotated[str | None, typer.Option(metavar="DIR_OR_URL", help="Default: DIR/weights.")] = None,
@@ -129,6 +132,10 @@ def train(
     if teachers:
         jobs = [{**job, "score_top_logprobs": score_top_logprobs} for job in jobs]
 
+    choices = options.model_dump(exclude=_NOT_RECORDED) | prompts.model_dump(mode="json")
+    choices |= {"reward": reward_identity(config.reward), "agent": config.agent, "teacher": teachers}
+    choices |= {"temperature": sampling.temperature, "max_tokens": max_tokens}
+
     # These import torch, so they wait until the flags and the prompts are known to be good.
     from workers.model.checkpoint import architecture, loading
     from workers.model.devices import choose_devices, choose_dtype
@@ -145,6 +152,9 @@ def train(
         check_vocabularies(model, teachers, prompts.chat_options if has_chats else None)
     folder = Folder(out)
     ranks = Ranks()
+    if ranks.first:
+        folder.claim()
+    ranks.barrier()
     saved = folder.saved()
     settings = Settings(
         **dict(options),
@@ -152,8 +162,11 @@ def train(
         stages=stages,
         seeded_draws=not redis and config.engine != "sglang",  # SGLang takes no seed by default
         identity=run_identity(folder, ranks, model=model, input=fingerprint, seed=options.seed),
+        choices=choices,
         served_dtype=choose_dtype(config.dtype, choose_devices(config.device)[0]),
     )
+    if config_file and ranks.first and config_file.is_file():
+        (out / "run.toml").write_bytes(config_file.read_bytes())
     workers = leave_memory_for_trainer(workers, ranks)
 
     held_out = None

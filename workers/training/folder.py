@@ -1,6 +1,9 @@
 """A training run's settings, and its output folder: the checkpoint, the metrics and the rollouts."""
 
+import itertools
 import json
+import os
+import re
 import secrets
 import shutil
 from collections import defaultdict
@@ -10,15 +13,19 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pipeline import InvalidRequest
+from pipeline import InvalidRequest, PipelineError
 from pipeline.outputs import steps
 from workers.model.checkpoint import loading
 from workers.training.options import TrainOptions
+
+_STATE = "rollstream.json"  # written last, so it marks a checkpoint as whole
 
 
 class RunIdentity(BaseModel, frozen=True):
@@ -43,6 +50,7 @@ class CheckpointState(BaseModel):
     ahead: list[int]  # the consumed prompts above `floor`
     consumers: list[dict[str, Any]]  # each rank's `Results.state_dict()`
     identity: RunIdentity
+    choices: dict[str, Any] = {}  # as `Settings.choices`
 
 
 class Folder:
@@ -52,6 +60,37 @@ class Folder:
         self.path = path
         self.checkpoint = path / "checkpoint"
         self.metrics = path / steps.METRICS
+        self._lock = FileLock(path / ".lock", timeout=0)
+
+    def claim(self) -> None:
+        """Take the folder for as long as this process lives, and mend the link that a copy has lost."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InvalidRequest(
+                f"another `rollstream train` uses {self.path}; choose another --out"
+            ) from None
+        if not self.checkpoint.is_symlink() and (saved := self.saved()):
+            folder = self.path / f"step-{saved.step}"
+            shutil.rmtree(folder, ignore_errors=True)
+            self.checkpoint.rename(folder)
+            self._link(folder)
+        elif not self.checkpoint.exists() and (whole := self._whole_checkpoints()):
+            self._link(whole[max(whole)])
+
+    def keep_earlier_results(self) -> Path | None:
+        """Move any metrics and rollouts to a new subfolder, and return it. For a run with no checkpoint."""
+        names = steps.METRICS, steps.EVALUATION_METRICS, steps.BATCHES, steps.ROLLOUTS, steps.EVALUATIONS
+        results = [self.path / name for name in names if (self.path / name).exists()]
+        if not any(any(path.iterdir()) if path.is_dir() else path.stat().st_size for path in results):
+            return None
+        candidates = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        earlier = next(path for path in candidates if not path.exists())
+        earlier.mkdir()
+        for path in results:
+            path.rename(earlier / path.name)
+        return earlier
 
     def name(self) -> str:
         """Return the random prefix of this run's job ids, and create it on first use.
@@ -69,7 +108,7 @@ class Folder:
         if not self.checkpoint.exists():
             return None
         try:
-            stored = json.loads((self.checkpoint / "rollstream.json").read_bytes())
+            stored = json.loads((self.checkpoint / _STATE).read_bytes())
             return CheckpointState.model_validate(stored)
         except (OSError, ValueError):
             raise InvalidRequest(
@@ -85,29 +124,57 @@ class Folder:
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
     def save(
-        self, state: CheckpointState, *, model: Any, tokenizer: Any, optimizer: torch.optim.Optimizer
+        self,
+        state: CheckpointState,
+        *,
+        model: Any,
+        tokenizer: Any,
+        optimizer: torch.optim.Optimizer,
+        keep: int,
     ) -> None:
-        """Write a new checkpoint, and then delete the previous one."""
+        """Write a new checkpoint to the disk, and only then delete all but the latest `keep`."""
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise PipelineError(f"the weights are not finite after step {state.step}, and are not saved")
         folder = self.path / f"step-{state.step}"
-        shutil.rmtree(folder, ignore_errors=True)
-        loading.save(model, folder, source=state.identity.model)
-        tokenizer.save_pretrained(folder)
+        whole = self._whole_checkpoints()
+        for step, path in self._checkpoints().items():
+            if step not in whole or path == folder:  # what a kill has left, or a step back
+                shutil.rmtree(path)
         optimizer_tensors = {
             f"{index}.{name}": tensor
             for index, parameter_state in optimizer.state_dict()["state"].items()
             for name, tensor in parameter_state.items()
         }
-        save_file(optimizer_tensors, folder / "optimizer.state")
-        (folder / "rollstream.json").write_text(json.dumps(state.model_dump()))
+        try:
+            loading.save(model, folder, source=state.identity.model)
+            tokenizer.save_pretrained(folder)
+            save_file(optimizer_tensors, folder / "optimizer.state")
+            (folder / "state.new").write_text(json.dumps(state.model_dump()))
+            _sync(*folder.iterdir())
+            (folder / "state.new").rename(folder / _STATE)
+            _sync(folder, self.path)
+            self._link(folder)
+        except (OSError, SafetensorError) as error:
+            if self.checkpoint.resolve() != folder.resolve():
+                shutil.rmtree(folder, ignore_errors=True)
+            raise PipelineError(f"cannot save {folder}: {error}; the earlier checkpoints are whole") from None
+        for step in sorted((step for step in whole if step < state.step), reverse=True)[keep - 1 :]:
+            (whole[step] / _STATE).unlink()
+            shutil.rmtree(whole[step])
 
-        # `checkpoint` is a symlink, because renaming a link is atomic and replacing a folder is not.
-        previous = self.checkpoint.resolve() if self.checkpoint.exists() else None
-        link = self.path / "checkpoint.new"
-        link.unlink(missing_ok=True)
+    def _checkpoints(self) -> dict[int, Path]:
+        paths = (path for path in self.path.glob("step-*") if path.is_dir() and not path.is_symlink())
+        return {int(path.name[5:]): path for path in paths if re.fullmatch(r"step-[0-9]+", path.name)}
+
+    def _whole_checkpoints(self) -> dict[int, Path]:
+        return {step: path for step, path in self._checkpoints().items() if (path / _STATE).exists()}
+
+    def _link(self, folder: Path) -> None:
+        """Point `checkpoint` to a folder. Renaming a link is atomic, and replacing a folder is not."""
+        link = self.path / f"checkpoint.{secrets.token_hex(4)}"
         link.symlink_to(folder.name)
         link.replace(self.checkpoint)
-        if previous:
-            shutil.rmtree(previous)
+        _sync(self.path)
 
     def plot_rewards(self) -> None:
         """Draw the mean reward of each step so far to `reward.png`, or without rewards the KL to teachers."""
@@ -127,6 +194,16 @@ class Folder:
         figure.savefig(self.path / "reward.png", dpi=120)
 
 
+def _sync(*paths: Path) -> None:
+    """Return once these files and folders are on the disk, so that a power cut does not lose them."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
     """The settings of a training run."""
 
@@ -135,6 +212,7 @@ class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
     seeded_draws: bool  # whether each job gets a sampling seed
     served_dtype: torch.dtype | None  # the dtype in which weights are published
     identity: RunIdentity
+    choices: dict[str, Any] = Field(default_factory=dict)  # flags that a resume may change, but names
 
     def seed_for(self, number: int) -> int | None:
         """Return the sampling seed of the prompt with this number, or None if sampling is not seeded."""

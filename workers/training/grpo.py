@@ -4,13 +4,17 @@ The first rank publishes the weights and submits the prompts. Every rank takes i
 Results are committed only after a checkpoint holds them, so a resumed run trains on each prompt once.
 """
 
+import logging
+import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from pipeline import Batch, Pipeline, PipelineError
+from pipeline.config import flag_name
 from pipeline.outputs import steps
 from pipeline.outputs.jsonl import settings_path, write_settings
 from pipeline.outputs.steps import StepMetrics
@@ -25,7 +29,11 @@ from workers.training.loss import accumulate_gradient
 from workers.training.prompts import Prompts
 from workers.training.ranks import RankReport, Ranks
 
+log = logging.getLogger(__name__)
+
 _MAX_GRAD_NORM = 1.0
+_MAX_SKIPPED_STEPS = 3  # in a row, for gradients that are not finite
+_MAX_ROUNDS = 8  # of prompts for one step, while groups are dropped
 _EMPTY_BATCH: Batch[Any] = Batch([], [], [], 0, lambda: None)
 
 
@@ -55,6 +63,10 @@ class Trainer:
         self._step = saved.step if saved else 0
         self._consumer_states = saved.consumers if saved else []
         self._prompts = Prompts(settings, jobs, saved)
+        self._skipped_steps = 0
+        before = saved.choices if saved else {}
+        choices = settings.choices.items()
+        self._changed = {name: [before[name], new] for name, new in choices if before.get(name, new) != new}
 
     async def train(
         self, url: str, run: str, show: Callable[[StepMetrics], None], held_out: HeldOut | None = None
@@ -78,20 +90,21 @@ class Trainer:
                     wait = not (self._prompts.has_submitted and settings.max_staleness)
                     version = publisher.publish_collective(self._model, wait=wait)
                     step_began += await self._evaluate(pipe, held_out, version)  # it is no part of the step
+                    min_version = version if wait else 0
                     if self._ranks.first:
-                        min_version = version if wait else 0
                         await self._prompts.submit(pipe, self._groups_ahead(), min_version=min_version)
                     self._ranks.barrier()  # or another rank could find the run empty
 
                     wait_began = time.monotonic()
-                    batch = await anext(results, _EMPTY_BATCH)
+                    batch = await self._refill(pipe, await anext(results, _EMPTY_BATCH), min_version)
                     seconds_waited = time.monotonic() - wait_began
 
                     if settings.rollouts:  # first, so that a step that fails can be read too
                         lost = batch.failures + batch.dropped
                         rollouts.write(self._step + 1, [*batch.groups, *lost])
-                    reports = self._optimize(batch)
+                    reports, update = self._optimize(batch)
                     metrics = self._record(reports, step_began=step_began, seconds_waited=seconds_waited)
+                    metrics = metrics.model_copy(update=update)
                     if self._ranks.first:
                         metrics.append_to(self._folder.metrics)
                         show(metrics)
@@ -105,6 +118,12 @@ class Trainer:
     def _prepare_folder(self) -> None:
         """Delete what was written after the checkpoint, and note the model for `rollstream view`."""
         path = self._folder.path
+        if not self._step and (earlier := self._folder.keep_earlier_results()):
+            log.info(
+                "%s has no checkpoint, so training starts anew; its results so far are in %s", path, earlier
+            )
+        for name, (old, new) in self._changed.items():
+            log.info("resuming with %s %s, which was %s", flag_name(name), new, old)
         steps.discard(path, after=self._step or None)
         self._folder.metrics.touch()  # the viewer knows a training folder by it
         write_settings(settings_path(path / steps.ROLLOUTS), {"model": self._settings.model})
@@ -116,38 +135,80 @@ class Trainer:
             await held_out.evaluate(pipe, step=self._step, version=version)
         return time.monotonic() - began
 
+    async def _refill(self, pipe: Pipeline, batch: Batch[Any], min_version: int) -> Batch[Any]:
+        """Add groups in place of those that were dropped or failed, until every rank's batch is full."""
+        settings = self._settings
+        latest = batch
+        for rounds in range(1, _MAX_ROUNDS):
+            empty = [group for group in batch.groups if not group.sequences]  # all their episodes failed
+            missing = settings.groups - len(batch.groups) + len(empty)
+            lost = [one.id for one in (*batch.failures, *batch.dropped, *empty)]
+            has_worked = bool(latest.dropped) or any(group.sequences for group in latest.groups)
+            all_missing, all_lost, worked = zip(*self._ranks.gather((missing, lost, has_worked)), strict=True)
+            # The first failures may be from before a restart. If new prompts fail too, more will not help.
+            if not any(all_missing) or not (any(worked) or rounds <= settings.max_staleness + 1):
+                break
+            self._prompts.consume([id for ids in all_lost for id in ids])
+            if self._ranks.first:
+                await self._prompts.submit(pipe, self._groups_ahead(), min_version=min_version)
+            self._ranks.barrier()
+            latest = _EMPTY_BATCH
+            if missing:
+                more = pipe.results(missing, max_staleness=settings.max_staleness, until_empty=True)
+                latest = await anext(more, _EMPTY_BATCH)
+            batch = replace(
+                batch,
+                groups=batch.groups + latest.groups,
+                failures=batch.failures + latest.failures,
+                dropped=batch.dropped + latest.dropped,
+                version=max(batch.version, latest.version),
+                regenerated=batch.regenerated + latest.regenerated,
+            )
+        return batch
+
     def _groups_ahead(self) -> int:
         """Count the groups of this step, and of as many later ones as `max_staleness` allows."""
         settings = self._settings
         steps_in_flight = min(settings.max_staleness + 1, settings.steps - self._step)
         return steps_in_flight * settings.groups * self._ranks.count
 
-    def _optimize(self, batch: Batch[Any]) -> list[RankReport]:
-        """Take one optimizer step on the batches of all ranks, and return every rank's report."""
-        samples = [sample for group in batch.groups for sample in group.samples]
-        tokens = sum(sample.num_loss_tokens for sample in samples)
-        total_tokens = sum(self._ranks.gather(tokens))
+    def _optimize(self, batch: Batch[Any]) -> tuple[list[RankReport], dict[str, Any]]:
+        """Take one optimizer step on the batches of all ranks. Returns their reports, and its own metrics."""
+        settings = self._settings
+        sequences = [sequence for group in batch.groups for sequence in group.sequences]
+        tokens = sum(sample.num_loss_tokens for group in batch.groups for sample in group.samples)
+        with_loss = sum(sequence.num_loss_tokens > 0 for sequence in sequences)
+        total_tokens, total_sequences = map(sum, zip(*self._ranks.gather((tokens, with_loss)), strict=True))
         losses = [
             accumulate_gradient(
                 self._model,
                 group,
-                beta=self._settings.beta,
-                teacher_weight=self._settings.teacher_weight,
+                settings,
                 total_tokens=total_tokens,
-                micro_batch_tokens=self._settings.micro_batch_tokens,
+                total_sequences=total_sequences,
+                micro_batch_tokens=settings.micro_batch_tokens,
                 autocast=self._autocast,
             )
             for group in batch.groups
         ]
         self._ranks.all_reduce_gradients(self._model.parameters())
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), _MAX_GRAD_NORM)
-        if total_tokens:  # or momentum alone would move the weights
+        norm = float(torch.nn.utils.clip_grad_norm_(self._model.parameters(), _MAX_GRAD_NORM))
+        is_finite = math.isfinite(norm)
+        self._skipped_steps = 0 if is_finite else self._skipped_steps + 1
+        if self._skipped_steps == _MAX_SKIPPED_STEPS:
+            raise PipelineError(f"the gradient was not finite in {_MAX_SKIPPED_STEPS} steps in a row")
+        learning_rate = self._optimizer.param_groups[0]["lr"] = settings.learning_rate_at(self._step)
+        if total_tokens and is_finite:  # with no tokens, momentum alone would move the weights
             self._optimizer.step()
         self._optimizer.zero_grad()
         self._step += 1
 
-        report = RankReport.of(batch, losses, tokens=tokens)
-        return [RankReport.model_validate(fields) for fields in self._ranks.gather(report.model_dump())]
+        update: dict[str, Any] = {"learning_rate": learning_rate, "grad_norm": norm if is_finite else None}
+        if self._changed:
+            update["changed"], self._changed = self._changed, {}
+        # What a skipped step measured may not be finite either.
+        report = RankReport.of(batch, losses if is_finite else [], tokens=tokens)
+        return [RankReport.model_validate(one) for one in self._ranks.gather(report.model_dump())], update
 
     def _record(self, reports: list[RankReport], *, step_began: float, seconds_waited: float) -> StepMetrics:
         """Mark the step's prompts as consumed, and return its metrics. Raises if it had nothing to learn."""
@@ -165,6 +226,7 @@ class Trainer:
             reward=metrics.get("reward"),
             kl=report.kl_sum / max(report.tokens, 1),
             teacher_kl={name: total / report.tokens for name, total in report.teacher_kl_sums.items()},
+            clip_fraction=report.clipped / max(report.tokens, 1),
             staleness=report.staleness,
             logprob_gap=report.logprob_gap,
             seconds_waited=seconds_waited,
@@ -184,7 +246,14 @@ class Trainer:
                 ahead=sorted(self._prompts.ahead),
                 consumers=consumer_states,
                 identity=self._settings.identity,
+                choices=self._settings.choices,
             )
-            self._folder.save(state, model=self._model, tokenizer=self._tokenizer, optimizer=self._optimizer)
+            self._folder.save(
+                state,
+                model=self._model,
+                tokenizer=self._tokenizer,
+                optimizer=self._optimizer,
+                keep=self._settings.keep_checkpoints,
+            )
             self._folder.plot_rewards()
         self._ranks.barrier()  # no rank may commit its results before the checkpoint is written

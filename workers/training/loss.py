@@ -1,4 +1,4 @@
-"""The losses: GRPO's clipped surrogate with a KL penalty, and the reverse KL to a teacher."""
+"""The losses: a recipe's policy gradient with a KL penalty, and the reverse KL to a teacher."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,9 +11,8 @@ from pipeline.protocol.samples import ChatOptions
 from workers import to_tensors
 from workers.text.tokenizer import Tokenizer
 from workers.training.logprobs import completion_logprobs
+from workers.training.options import Recipe
 from workers.training.tensors import ScoreTensors
-
-_CLIP_RANGE = 0.2
 
 
 def check_vocabularies(student: str, teachers: Mapping[str, str], chat: ChatOptions | None = None) -> None:
@@ -63,6 +62,7 @@ class GroupLoss(NamedTuple):
 
     loss: float  # the group's share of the step's loss
     kl_sum: float  # summed over its tokens
+    clipped: int  # how many tokens had their ratio clipped
     logprob_gap: float  # the largest difference between the trainer's logprob and the sampler's
     teacher_kl_sums: dict[str, float]  # by each teacher's name
 
@@ -70,32 +70,33 @@ class GroupLoss(NamedTuple):
 def accumulate_gradient(
     model: Any,
     group: Group,
+    recipe: Recipe,
     *,
-    beta: float,
     total_tokens: int,
+    total_sequences: int,
     micro_batch_tokens: int,
     autocast: bool,
-    teacher_weight: float = 1.0,
 ) -> GroupLoss:
     """Add the gradient of one group's loss to the model's gradients, a micro-batch at a time.
 
     Args:
-        beta: the weight of the KL penalty, which is 0 for a group without reference logprobs.
+        recipe: the loss's settings. A group without reference logprobs has no KL penalty.
         total_tokens: the tokens with loss in the whole step, on all ranks. Dividing by it makes the sum
             over micro-batches, groups and ranks a mean over tokens.
+        total_sequences: likewise, the sequences that have any.
         micro_batch_tokens: the most tokens in a forward pass, prompts and padding included. A longer sample
             runs alone, with gradient checkpointing.
         autocast: whether matrix products run in bfloat16.
-        teacher_weight: the weight of the mean reverse KL to the teachers that have scored the group.
     """
     if not any(sample.num_loss_tokens for sample in group.samples):
-        return GroupLoss(loss=0.0, kl_sum=0.0, logprob_gap=0.0, teacher_kl_sums={})
-    batch = to_tensors([group]).to(model.device)
+        return GroupLoss(loss=0.0, kl_sum=0.0, clipped=0, logprob_gap=0.0, teacher_kl_sums={})
+    batch = to_tensors([group], scale=recipe.scale_rewards).to(model.device)
     assert batch.old_logprobs is not None
     advantages = torch.zeros_like(batch.old_logprobs) if batch.advantages is None else batch.advantages
     scores = batch.scores or {}
     lengths = batch.attention_mask.sum(1).tolist()
     loss_sum = kl_sum = logprob_gap = 0.0
+    clipped = 0
     teacher_kl_sums = dict.fromkeys(scores, 0.0)
     for rows in _micro_batches(lengths, micro_batch_tokens):
         longest = lengths[rows[0]]
@@ -122,23 +123,29 @@ def accumulate_gradient(
         logprobs, old_logprobs = sampled[:, 0], batch.old_logprobs[rows][mask]
 
         log_ratio = logprobs - old_logprobs
-        surrogate = _clipped_surrogate(log_ratio, advantages[rows][mask])
+        surrogate, is_clipped = _surrogate(recipe, logprobs, log_ratio, advantages[rows][mask], mask)
         ref_logprobs = logprobs if batch.ref_logprobs is None else batch.ref_logprobs[rows][mask]
         ref_log_ratio = ref_logprobs - logprobs
         kl = ref_log_ratio.exp() - ref_log_ratio - 1  # the k3 estimator
-        loss = (beta * kl - surrogate).sum() / total_tokens
+        divisor = {
+            "tokens": total_tokens,
+            "sequences": total_sequences * mask.sum(1, keepdim=True).expand_as(mask)[mask],
+            "max_tokens": total_sequences * group.sampling.max_tokens,
+        }[recipe.mean_over]
+        loss = ((recipe.beta * kl - surrogate) / divisor).sum()
         for (name, teacher), top in zip(teachers.items(), tops, strict=True):
             teacher_kl = reverse_kl(
                 teacher, token_ids=token_ids, logprobs=logprobs, old_logprobs=old_logprobs, top_logprobs=top
             ).sum()
-            loss = loss + teacher_weight / len(teachers) * teacher_kl / total_tokens
+            loss = loss + recipe.teacher_weight / len(teachers) * teacher_kl / total_tokens
             teacher_kl_sums[name] += teacher_kl.item()
         loss.backward()
 
         loss_sum += loss.item()
         kl_sum += kl.sum().item()
+        clipped += int(is_clipped.sum())
         logprob_gap = max(logprob_gap, log_ratio.abs().max().item())
-    return GroupLoss(loss=loss_sum, kl_sum=kl_sum, logprob_gap=logprob_gap, teacher_kl_sums=teacher_kl_sums)
+    return GroupLoss(loss_sum, kl_sum, clipped, logprob_gap, teacher_kl_sums)
 
 
 def _micro_batches(lengths: list[int], max_tokens: int) -> Iterator[list[int]]:
@@ -150,7 +157,17 @@ def _micro_batches(lengths: list[int], max_tokens: int) -> Iterator[list[int]]:
         rows = rows[count:]
 
 
-def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor) -> Tensor:
+def _surrogate(
+    recipe: Recipe, logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the objective of each token in `mask`, and whether clipping has changed it."""
+    if recipe.ratio == "sequence":
+        by_row = log_ratio.new_zeros(mask.shape).masked_scatter(mask, log_ratio)
+        means = by_row.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+        log_ratio = means.expand_as(mask)[mask]
     ratio = log_ratio.exp()
-    clipped_ratio = ratio.clamp(1 - _CLIP_RANGE, 1 + _CLIP_RANGE)
-    return torch.min(ratio * advantages, clipped_ratio * advantages)
+    if recipe.objective == "cispo":
+        weight = ratio.detach().clamp(max=1 + recipe.clip_high)
+        return weight * advantages * logprobs, weight < ratio
+    clipped = ratio.clamp(1 - recipe.clip_low, 1 + recipe.clip_high) * advantages
+    return torch.min(ratio * advantages, clipped), clipped < ratio * advantages

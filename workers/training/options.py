@@ -1,13 +1,55 @@
 """The options of `rollstream train`. Each field is a flag. This imports no torch, so help is quick."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from pipeline.config import Flag
 
+# Each preset holds the settings in which it differs from the defaults.
+_PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"beta": 0, "clip_high": 0.28, "skip_uniform": True},
+    "dr_grpo": {"beta": 0, "scale_rewards": False, "mean_over": "max_tokens"},
+    "gspo": {"beta": 0, "ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4, "mean_over": "sequences"},
+    "cispo": {"beta": 0, "objective": "cispo", "clip_high": 4.0},
+}
 
-class TrainOptions(BaseModel, frozen=True, title="Training", use_attribute_docstrings=True):
+
+class Recipe(BaseModel, frozen=True, use_attribute_docstrings=True):
+    """The loss, and the groups that it is taken on. A setting that is given wins over its preset."""
+
+    loss: Annotated[Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"], Flag("Loss")] = "grpo"
+    """A preset of the settings below."""
+    objective: Annotated[Literal["ppo", "cispo"], Flag("Loss")] = "ppo"
+    """Clip the surrogate, or only cap each token's weight."""
+    ratio: Annotated[Literal["token", "sequence"], Flag("Loss")] = "token"
+    """Each token's own ratio to the sampler, or its sequence's geometric mean."""
+    clip_low: Annotated[float, Flag("Loss", min=0, max=1)] = 0.2
+    """The ratio is clipped at 1 minus this."""
+    clip_high: Annotated[float, Flag("Loss", min=0)] = 0.2
+    """The ratio is clipped at 1 plus this."""
+    mean_over: Annotated[Literal["tokens", "sequences", "max_tokens"], Flag("Loss")] = "tokens"
+    """The step's tokens, each sequence and then all of them, or --max-tokens for each sequence."""
+    scale_rewards: Annotated[bool, Flag("Loss", negatable=True)] = True
+    """Divide advantages by their group's standard deviation."""
+    beta: Annotated[float, Flag("Loss", min=0)] = 0.01
+    """The KL term's weight. 0 needs no reference."""
+    teacher_weight: Annotated[float, Flag("Loss", min=0)] = 1.0
+    """The weight of the KL to the teachers."""
+    skip_uniform: Annotated[bool, Flag("Loss", negatable=True)] = False
+    """Replace groups whose rewards are all equal."""
+    skip_uniform_on: Annotated[str | None, Flag("Loss", metavar="NAME")] = None
+    """The same, comparing only this part of the reward."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return _PRESETS.get(given.get("loss", "grpo"), {}) | given
+
+
+class TrainOptions(Recipe, frozen=True, title="Training"):
     """What the user chooses for a training run."""
 
     model: str
@@ -22,18 +64,16 @@ class TrainOptions(BaseModel, frozen=True, title="Training", use_attribute_docst
     max_tokens: Annotated[int | None, Flag("Sampling", min=1)] = None
     """Default: 256, and 16 for the sums."""
     learning_rate: Annotated[float, Flag(min=0)] = 2e-5
-    beta: Annotated[float, Flag(min=0)] = 0.01
-    """The KL term's weight. 0 needs no reference."""
-    teacher_weight: Annotated[float, Flag(min=0)] = 1.0
-    """The weight of the KL to the teachers."""
+    warmup_steps: Annotated[int, Flag(min=0)] = 0
+    """Steps over which the learning rate rises to its full value."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate then falls, to 0 after the last step."""
     max_staleness: Annotated[int, Flag(min=0)] = 0
     """Versions that a rollout may lag."""
-    skip_uniform: bool = False
-    """Drop groups whose rewards are all equal."""
-    skip_uniform_on: Annotated[str | None, Flag(metavar="NAME")] = None
-    """The same, comparing only this part of the reward."""
     save_every: Annotated[int, Flag(min=1)] = 4
     """Steps between checkpoints."""
+    keep_checkpoints: Annotated[int, Flag(min=1)] = 3
+    """How many of the latest checkpoints stay."""
     rollouts: Annotated[bool, Flag(negatable=True)] = True
     """Write each step's groups to DIR/rollouts."""
     seed: Annotated[int, Flag(min=0, max=2**20)] = 0
@@ -41,3 +81,11 @@ class TrainOptions(BaseModel, frozen=True, title="Training", use_attribute_docst
     """Held-out prompts, for before and after training."""
     eval_every: Annotated[int | None, Flag(min=1, metavar="N")] = None
     """Evaluate after every N steps too."""
+
+    def learning_rate_at(self, step: int) -> float:
+        """Return the learning rate of the step that follows `step` steps."""
+        if step < self.warmup_steps:
+            return self.learning_rate * (step + 1) / self.warmup_steps
+        done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * shares[self.schedule]

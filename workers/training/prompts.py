@@ -40,7 +40,7 @@ class Prompts:
         if foreign := [id for id in job_ids if not id.startswith(prefix)]:
             raise PipelineError(f"job {foreign[0]!r} is not this trainer's; give it a --run of its own")
         numbers = sorted(int(id.removeprefix(prefix)) for id in job_ids if "~" not in id)
-        self.ahead.update(numbers)
+        self.ahead.update(number for number in numbers if number >= self.floor)
         while self.floor in self.ahead:
             self.ahead.remove(self.floor)
             self.floor += 1

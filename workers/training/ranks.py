@@ -68,6 +68,7 @@ class RankReport(BaseModel):
     tally: Tally
     tokens: int
     kl_sum: float
+    clipped: int
     teacher_kl_sums: dict[str, float]
     logprob_gap: float  # this and the next are the largest of any group
     staleness: int
@@ -83,6 +84,7 @@ class RankReport(BaseModel):
             tally=batch.tally,
             tokens=tokens,
             kl_sum=sum(loss.kl_sum for loss in losses),
+            clipped=sum(loss.clipped for loss in losses),
             teacher_kl_sums=_sum_by_name(loss.teacher_kl_sums for loss in losses),
             logprob_gap=max((loss.logprob_gap for loss in losses), default=0),
             staleness=batch_staleness(batch.groups, batch.version) or 0,
@@ -99,6 +101,7 @@ class RankReport(BaseModel):
             tally=Tally.merged(report.tally for report in reports),
             tokens=sum(report.tokens for report in reports),
             kl_sum=sum(report.kl_sum for report in reports),
+            clipped=sum(report.clipped for report in reports),
             teacher_kl_sums=_sum_by_name(report.teacher_kl_sums for report in reports),
             logprob_gap=max(report.logprob_gap for report in reports),
             staleness=max(report.staleness for report in reports),

@@ -25,6 +25,7 @@ from workers import to_tensors
 from workers.engine.stub import StubEngine, logprob_of
 from workers.roles.reference import Reference
 from workers.training.loss import accumulate_gradient
+from workers.training.options import Recipe
 
 ADVANTAGE = sqrt(0.5)  # of the reward 1 beside the reward 0
 QUESTION = {"role": "user", "content": "What is 3 + 4?"}
@@ -82,7 +83,13 @@ def test_the_gradient_is_that_of_the_drawn_tokens_alone():
         (advantage * (nll * mask).sum() / 4).backward()
 
     assert [sample.num_loss_tokens for sample in group.samples] == [3, 0, 1, 0]
-    options = {"beta": 0.0, "total_tokens": 4, "micro_batch_tokens": 1, "autocast": False}
+    options = {
+        "recipe": Recipe(beta=0),
+        "total_sequences": 3,
+        "total_tokens": 4,
+        "micro_batch_tokens": 1,
+        "autocast": False,
+    }
     assert accumulate_gradient(model, group, **options).logprob_gap < 1e-4
     assert accumulate_gradient(model, Group(id="b", prompt_ids=[1], samples=[failed()]), **options).loss == 0
     for ours, expected in zip(model.parameters(), plain_model.parameters(), strict=True):

@@ -12,6 +12,7 @@ from pipeline.protocol.samples import ChatOptions
 from tests.support.models import build, ids, oracle, oracle_rows, plain, save
 from tests.support.processes import rollstream
 from workers.training.loss import accumulate_gradient, check_vocabularies
+from workers.training.options import Recipe
 
 VOCAB_SIZE = 12
 PROMPT = [3, 4, 5]
@@ -35,8 +36,9 @@ def scores_of(rows, token_ids, k):
 
 def accumulate(model, samples, *, total_tokens, temperature=1.0, **options):
     group = Group(id="a", prompt_ids=PROMPT, sampling=Sampling(temperature=temperature), samples=samples)
-    options = {"beta": 0, "micro_batch_tokens": 100, "autocast": False, **options}
-    return accumulate_gradient(model, group, total_tokens=total_tokens, **options)
+    sizes = {"total_sequences": len(samples), "micro_batch_tokens": options.pop("micro_batch_tokens", 100)}
+    recipe = Recipe(**{"beta": 0, **options})
+    return accumulate_gradient(model, group, recipe, total_tokens=total_tokens, autocast=False, **sizes)
 
 
 @pytest.mark.parametrize(

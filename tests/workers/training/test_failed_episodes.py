@@ -34,6 +34,6 @@ def test_they_count_neither_for_the_reward_nor_for_staleness(tiny, tmp_path):
         Group.model_construct(id=f"{identity.name}/1", prompt_ids=[6], samples=[good]),
     ]
     trainer = Trainer(settings, [], folder, ranks)
-    reports = trainer._optimize(Batch(groups, [], [], 5, lambda: None))
+    reports, _ = trainer._optimize(Batch(groups, [], [], 5, lambda: None))
     metrics = trainer._record(reports, step_began=0, seconds_waited=0)
     assert (metrics.reward, metrics.staleness, metrics.tokens) == (1, 0, 1)

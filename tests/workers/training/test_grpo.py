@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from pipeline.outputs.reading import read_outcomes
 from pipeline.outputs.steps import step_files
 from tests.support.processes import ROLLSTREAM, rollstream, until
+from tests.support.serving import joined
 from tests.support.training import flags as flags
 from tests.support.training import train_on_two_ranks
 
@@ -105,8 +107,82 @@ def test_steps_whose_groups_are_all_dropped_change_nothing_and_end_nothing(flags
     options = "--reward=flat=tests.support.rewards:constant@0.5", "--skip-uniform-on=flat", "--beta=0"
     done = rollstream("train", *flags, *options, "--steps=2", "--groups=2", f"--out={out}")
     assert done.returncode == 0, done.stderr
-    assert [(line["trained"], line["dropped"]) for line in metrics(out)] == [([], [0, 1]), ([], [2, 3])]
+    assert [(line["trained"], line["dropped"]) for line in metrics(out)] == [
+        ([], [*range(16)]),
+        ([], [*range(16, 32)]),
+    ]
     before, after = (
         AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (tiny(), out / "checkpoint")
     )
     assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_a_recipe_from_a_file_has_full_batches_and_a_resume_names_what_changed(flags, tmp_path):
+    out, recipe = tmp_path / "out", Path(__file__).parents[3] / "examples" / "dapo.toml"
+    own = [flag for flag in flags if not flag.startswith("--reward")]
+    own += [
+        f"--config={recipe}",
+        "--reward=tests.support.rewards:high_first_id",
+        f"--out={out}",
+        "--groups=2",
+    ]
+    train_on_two_ranks(*own, "-n", "2", "--steps=3")
+    done = rollstream("train", *own, "-n", "3", "--steps=4")
+    assert "resuming with -n 3, which was 2" in done.stderr, done.stderr
+    lines = metrics(out)
+    assert [len(line["trained"]) for line in lines] == [4, 4, 4, 2]
+    assert any(line["dropped"] for line in lines)
+    numbers = sorted(number for line in lines for number in line["trained"] + line["dropped"])
+    assert numbers == list(range(len(numbers)))
+    assert [line["learning_rate"] for line in lines[:3]] == [5e-4, 1e-3, 1e-3]
+    assert [line.get("changed") for line in lines] == [None, None, None, {"n": [2, 3]}]
+    assert (out / "run.toml").read_text() == recipe.read_text()
+
+
+async def test_a_restart_on_the_same_redis_goes_on_past_its_old_failures(
+    flags, tiny, real_url, run, tmp_path, processes
+):
+    prompts, model, _, *others = flags
+    mended = tmp_path / "mended"
+    reward = tmp_path / "judge.py"
+    reward.write_text(
+        "import os\ndef f(completion_ids):\n"
+        f"    if not os.path.exists({str(mended)!r}): raise ConnectionError('the judge is down')\n"
+        "    return [ids[0] for ids in completion_ids]"
+    )
+    processes.worker(real_url, run, "generate", model)
+    processes.worker(real_url, run, "reward", f"--reward={reward}:f", "--outage-timeout=0")
+    await joined(real_url, run, 2)
+    out = tmp_path / "out"
+    command = (
+        "train",
+        prompts,
+        model,
+        *others,
+        f"--redis={real_url}",
+        f"--run={run}",
+        f"--out={out}",
+        "--beta=0",
+        "--steps=1",
+    )
+    assert "the judge is down" in (await asyncio.to_thread(rollstream, *command)).stderr
+    mended.touch()
+    done = await asyncio.to_thread(rollstream, *command)
+    assert done.returncode == 0, done.stderr
+    assert [len(line["trained"]) for line in metrics(out)] == [4]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("lr = 1", "'lr' is not a flag"),
+        ("steps = 1.5", "valid integer"),
+        ("groups = [1, 2]", "takes one value"),
+        ("redis = 'redis://:secret@127.0.0.1'", "ROLLSTREAM_REDIS"),
+        ("steps = ", "line 1"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(text, words, tmp_path):
+    (tmp_path / "run.toml").write_text(text + "\n")
+    done = rollstream("train", "--config=run.toml", "--model=m", "--out=out", cwd=tmp_path)
+    assert (done.returncode, words in done.stderr, "secret" in done.stderr) == (2, True, False), done.stderr

@@ -11,8 +11,11 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 from pipeline import Group, Sample, Sampling
 from tests.support.models import build, ids, oracle
 from workers.training import loss
+from workers.training.options import Recipe
 
-accumulate_gradient = partial(loss.accumulate_gradient, micro_batch_tokens=100, autocast=False)
+accumulate_gradient = partial(
+    loss.accumulate_gradient, total_sequences=2, micro_batch_tokens=100, autocast=False
+)
 
 ADVANTAGE = sqrt(0.5)  # of the reward 1 beside the reward 0
 # The gradient of log p(token) in the logits is onehot(token) - p, here for p = (1/2, 1/4, 1/4).
@@ -44,7 +47,7 @@ class Unigram(torch.nn.Module):
 def loss_and_gradient(*samples, temperature=1.0, beta=0.0, total_tokens=2):
     model = Unigram()
     group = Group(id="a", prompt_ids=[2], sampling=Sampling(temperature=temperature), samples=list(samples))
-    return accumulate_gradient(model, group, beta=beta, total_tokens=total_tokens), model.bias.grad
+    return accumulate_gradient(model, group, Recipe(beta=beta), total_tokens=total_tokens), model.bias.grad
 
 
 @pytest.mark.parametrize(
@@ -121,6 +124,6 @@ def test_on_policy_the_groups_add_up_to_the_policy_gradient_of_a_plain_forward_p
             nll = torch.nn.functional.cross_entropy(logits / 0.7, torch.tensor(completion), reduction="sum")
             (advantage * nll / 12).backward()
         group = Group(id="a", prompt_ids=prompt, sampling=Sampling(temperature=0.7), samples=samples)
-        accumulate_gradient(model, group, beta=0.0, total_tokens=12)
+        accumulate_gradient(model, group, Recipe(beta=0), total_tokens=12)
     for ours, expected in zip(model.parameters(), plain_model.parameters(), strict=True):
         assert (ours.grad - expected.grad).norm() < 1e-4 * expected.grad.norm()

@@ -19,6 +19,7 @@ from pipeline.runtime.child import free_port
 from tests.support.models import SUPPORTED, build, ids, oracle
 from workers.training import logprobs
 from workers.training.loss import accumulate_gradient
+from workers.training.options import Recipe
 from workers.training.ranks import Ranks
 from workers.training.tensors import advantages
 
@@ -67,7 +68,8 @@ def accumulate(model, group, micro_batch_tokens, *, total_tokens=None, autocast=
     return accumulate_gradient(
         model,
         group,
-        beta=BETA,
+        Recipe(beta=BETA),
+        total_sequences=len(group.samples),
         total_tokens=total_tokens or sum(len(sample.token_ids) for sample in group.samples),
         micro_batch_tokens=micro_batch_tokens,
         autocast=autocast,

@@ -1,0 +1,122 @@
+"""Nothing costs a training folder its last good checkpoint."""
+
+import errno
+import shutil
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from pipeline import Batch, Group, InvalidRequest, PipelineError, Sample
+from tests.support.models import build
+from workers.training import folder as folder_module
+from workers.training.folder import CheckpointState, Folder, RunIdentity, Settings
+from workers.training.grpo import Trainer
+from workers.training.ranks import Ranks
+
+IDENTITY = RunIdentity(model="m", input=None, seed=0, name="a")
+
+
+@pytest.fixture
+def save(tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny())
+
+    def save(folder, step, model=None):
+        model = model or build()
+        state = CheckpointState(format=1, step=step, floor=0, ahead=[], consumers=[], identity=IDENTITY)
+        folder.save(
+            state, model=model, tokenizer=tokenizer, optimizer=torch.optim.AdamW(model.parameters()), keep=2
+        )
+
+    return save
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.path.glob("step-*"))
+
+
+def test_the_latest_checkpoints_stay_and_what_a_kill_has_left_goes(save, tmp_path):
+    folder = Folder(tmp_path)
+    save(folder, 1)
+    save(folder, 2)
+    (tmp_path / "step-7").mkdir()
+    (tmp_path / "step-best").mkdir()
+    save(folder, 3)
+    assert (checkpoints(folder), folder.saved().step) == (["step-2", "step-3", "step-best"], 3)
+
+
+def test_a_full_disk_and_weights_that_are_not_finite_leave_the_checkpoint(save, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder, broken = Folder(tmp_path), build()
+    save(folder, 1)
+    broken.lm_head.weight.data[0, 0] = torch.nan
+    with pytest.raises(PipelineError, match="not finite"):
+        save(folder, 2, broken)
+    monkeypatch.setattr(folder_module, "save_file", refuse)
+    with pytest.raises(PipelineError, match=r"cannot save .*No space left"):
+        save(folder, 2)
+    assert (checkpoints(folder), folder.saved().step) == (["step-1"], 1)
+
+
+def test_every_file_is_on_the_disk_before_the_link_moves(save, tmp_path, monkeypatch):
+    folder, synced = Folder(tmp_path), []
+    monkeypatch.setattr(folder_module, "_sync", lambda *paths: folder.saved() or synced.extend(paths))
+    save(folder, 1)
+    assert len(synced) == len(list(folder.checkpoint.iterdir())) + 2  # and the two folders
+
+
+@pytest.mark.parametrize(
+    "copy", [{}, {"ignore": shutil.ignore_patterns("checkpoint")}], ids=["followed", "lost"]
+)
+def test_a_copy_without_the_link_resumes(save, tmp_path, copy):
+    save(Folder(tmp_path / "first"), 1)
+    folder = Folder(shutil.copytree(tmp_path / "first", tmp_path / "copy", **copy))
+    folder.claim()
+    assert folder.saved().step == 1
+    save(folder, 2)
+    assert (checkpoints(folder), folder.saved().step) == (["step-1", "step-2"], 2)
+
+
+def test_a_second_trainer_in_the_folder_is_refused(tmp_path):
+    first = Folder(tmp_path)
+    first.claim()
+    with pytest.raises(InvalidRequest, match="another `rollstream train`"):
+        Folder(tmp_path).claim()
+
+
+def new_trainer(tiny, path):
+    given = {
+        "stages": ["generate", "reward"],
+        "seeded_draws": True,
+        "served_dtype": None,
+        "identity": IDENTITY,
+    }
+    return Trainer(Settings(model=tiny(), steps=9, store=path, **given), [], Folder(path), Ranks())
+
+
+def test_results_without_a_checkpoint_are_kept(tiny, tmp_path):
+    for number in 1, 2:
+        (tmp_path / "rollouts").mkdir()
+        (tmp_path / "rollouts" / "step-1.jsonl").write_text("rows")
+        (tmp_path / "metrics.jsonl").write_text(f"line {number}")
+        new_trainer(tiny, tmp_path)._prepare_folder()
+        assert (tmp_path / f"earlier-{number}" / "metrics.jsonl").read_text() == f"line {number}"
+        assert (tmp_path / f"earlier-{number}" / "rollouts" / "step-1.jsonl").read_text() == "rows"
+        assert (tmp_path / "metrics.jsonl").read_text() == ""
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_in_the_end_stops_the_run(tiny, tmp_path):
+    def step(logprob):
+        samples = [Sample(token_ids=[id], logprobs=[logprob], reward=id) for id in (5, 6)]
+        batch = Batch([Group(id="a/0", prompt_ids=[4], samples=samples)], [], [], 0, lambda: None)
+        return trainer._optimize(batch)[1]["grad_norm"]
+
+    trainer = new_trainer(tiny, tmp_path)
+    before = trainer._model.lm_head.weight.clone()
+    assert step(-1e30) is None and trainer._model.lm_head.weight.equal(before)
+    assert step(-5.0) > 0 and not trainer._model.lm_head.weight.equal(before)
+    assert [step(-1e30), step(-1e30)] == [None, None]
+    with pytest.raises(PipelineError, match="not finite in 3 steps"):
+        step(-1e30)
