@@ -269,7 +269,8 @@ async def test_the_executor_and_the_adapter_for_trl(server, tmp_path):
         assert await asyncio.to_thread(script) == ({"a": 8, "b": 8}, True)
 
 
-async def test_an_agent_is_given_its_episode(fake_url, run, tmp_path):
+async def test_an_agent_is_given_its_episode(fake_url, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     (tmp_path / "reader.py").write_text(
         "from tests.support.agents import ask\n"
         "def solve(e):\n"

@@ -63,6 +63,7 @@ def _server_command(folder: Path) -> tuple[str, list[str], dict[str, str]]:
         config.write_text(f"requirepass {password}\n")
         listen = [str(config), "--bind", "127.0.0.1", "--port", str(port)]
     durable = ["--dir", str(folder), "--save", "", "--appendonly", "yes", "--maxmemory-policy", "noeviction"]
+    durable += ["--appendfsync", "no"]  # by default a busy disk delays writes, which a kill would then lose
     return url, [program, *listen, *durable], {}
 
 
