@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import re
 import secrets
 import shutil
 from collections import defaultdict
@@ -25,7 +24,7 @@ from pipeline.outputs import steps
 from workers.model.checkpoint import loading
 from workers.training.options import TrainOptions
 
-_STATE = "rollstream.json"  # written last, so it marks a checkpoint as whole
+_STATE = "rollstream.json"
 
 
 class RunIdentity(BaseModel, frozen=True):
@@ -76,7 +75,7 @@ class Folder:
             shutil.rmtree(folder, ignore_errors=True)
             self.checkpoint.rename(folder)
             self._link(folder)
-        elif not self.checkpoint.exists() and (whole := self._whole_checkpoints()):
+        elif not self.checkpoint.exists() and (whole := self._checkpoints()):
             self._link(whole[max(whole)])
 
     def keep_earlier_results(self) -> Path | None:
@@ -136,38 +135,34 @@ class Folder:
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise PipelineError(f"the weights are not finite after step {state.step}, and are not saved")
         folder = self.path / f"step-{state.step}"
-        whole = self._whole_checkpoints()
-        for step, path in self._checkpoints().items():
-            if step not in whole or path == folder:  # what a kill has left, or a step back
-                shutil.rmtree(path)
+        partial = self.path / "step.partial"
+        shutil.rmtree(partial, ignore_errors=True)  # what a kill has left
         optimizer_tensors = {
             f"{index}.{name}": tensor
             for index, parameter_state in optimizer.state_dict()["state"].items()
             for name, tensor in parameter_state.items()
         }
         try:
-            loading.save(model, folder, source=state.identity.model)
-            tokenizer.save_pretrained(folder)
-            save_file(optimizer_tensors, folder / "optimizer.state")
-            (folder / "state.new").write_text(json.dumps(state.model_dump()))
-            _sync(*folder.iterdir())
-            (folder / "state.new").rename(folder / _STATE)
-            _sync(folder, self.path)
+            loading.save(model, partial, source=state.identity.model)
+            tokenizer.save_pretrained(partial)
+            save_file(optimizer_tensors, partial / "optimizer.state")
+            (partial / _STATE).write_text(json.dumps(state.model_dump()))
+            _sync(*partial.iterdir(), partial)
+            shutil.rmtree(folder, ignore_errors=True)  # after a step back
+            partial.rename(folder)
             self._link(folder)
         except (OSError, SafetensorError) as error:
-            if self.checkpoint.resolve() != folder.resolve():
-                shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
             raise PipelineError(f"cannot save {folder}: {error}; the earlier checkpoints are whole") from None
-        for step in sorted((step for step in whole if step < state.step), reverse=True)[keep - 1 :]:
-            (whole[step] / _STATE).unlink()
-            shutil.rmtree(whole[step])
+        earlier = [path for step, path in sorted(self._checkpoints().items()) if step < state.step]
+        for path in earlier[::-1][keep - 1 :]:
+            shutil.rmtree(path.rename(partial))
 
     def _checkpoints(self) -> dict[int, Path]:
-        paths = (path for path in self.path.glob("step-*") if path.is_dir() and not path.is_symlink())
-        return {int(path.name[5:]): path for path in paths if re.fullmatch(r"step-[0-9]+", path.name)}
-
-    def _whole_checkpoints(self) -> dict[int, Path]:
-        return {step: path for step, path in self._checkpoints().items() if (path / _STATE).exists()}
+        folders = (state.parent for state in self.path.glob(f"step-*/{_STATE}"))
+        return {
+            int(one.name[5:]): one for one in folders if one.name[5:].isdecimal() and not one.is_symlink()
+        }
 
     def _link(self, folder: Path) -> None:
         """Point `checkpoint` to a folder. Renaming a link is atomic, and replacing a folder is not."""

@@ -142,7 +142,7 @@ class Trainer:
         for rounds in range(1, _MAX_ROUNDS):
             empty = [group for group in batch.groups if not group.sequences]  # all their episodes failed
             missing = settings.groups - len(batch.groups) + len(empty)
-            lost = [one.id for one in (*batch.failures, *batch.dropped, *empty)]
+            lost = [job.id for job in batch.failures + batch.dropped] + [group.id for group in empty]
             has_worked = bool(latest.dropped) or any(group.sequences for group in latest.groups)
             all_missing, all_lost, worked = zip(*self._ranks.gather((missing, lost, has_worked)), strict=True)
             # The first failures may be from before a restart. If new prompts fail too, more will not help.

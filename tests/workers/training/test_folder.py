@@ -32,17 +32,19 @@ def save(tiny):
 
 
 def checkpoints(folder):
-    return sorted(path.name for path in folder.path.glob("step-*"))
+    return sorted(path.name for path in folder.path.glob("step*"))
 
 
 def test_the_latest_checkpoints_stay_and_what_a_kill_has_left_goes(save, tmp_path):
     folder = Folder(tmp_path)
     save(folder, 1)
     save(folder, 2)
-    (tmp_path / "step-7").mkdir()
-    (tmp_path / "step-best").mkdir()
+    (tmp_path / "step.partial").mkdir()
+    (tmp_path / "step.partial" / "half.safetensors").touch()
+    (tmp_path / "step-0").mkdir()  # not one of ours
     save(folder, 3)
-    assert (checkpoints(folder), folder.saved().step) == (["step-2", "step-3", "step-best"], 3)
+    assert (checkpoints(folder), folder.saved().step) == (["step-0", "step-2", "step-3"], 3)
+    assert not list(tmp_path.rglob("half.safetensors"))
 
 
 def test_a_full_disk_and_weights_that_are_not_finite_leave_the_checkpoint(save, tmp_path, monkeypatch):
@@ -64,7 +66,7 @@ def test_every_file_is_on_the_disk_before_the_link_moves(save, tmp_path, monkeyp
     folder, synced = Folder(tmp_path), []
     monkeypatch.setattr(folder_module, "_sync", lambda *paths: folder.saved() or synced.extend(paths))
     save(folder, 1)
-    assert len(synced) == len(list(folder.checkpoint.iterdir())) + 2  # and the two folders
+    assert len(synced) == len(list(folder.checkpoint.iterdir())) + 1  # and their folder
 
 
 @pytest.mark.parametrize(
