@@ -55,6 +55,8 @@ def _read_config(context: typer.Context, path: Path | None) -> Path | None:
         name = key.replace("-", "_")
         if name not in flags or name == "config_file":
             raise InvalidRequest(f"--config {path}: {key!r} is not a flag of this command")
+        if name != key and name in values:
+            raise InvalidRequest(f"--config {path}: {name} is given twice")
         if (name in OPTIONS and OPTIONS[name].secret) or (name == "redis" and "@" in str(value)):
             raise InvalidRequest(
                 f"--config {path}: the file is saved, so give {key} as {variable_name(name)}"

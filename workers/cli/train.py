@@ -99,6 +99,10 @@ def train(
     teachers = parse_teachers(teacher)
     if not teachers:
         command_line.refuse(["teacher_weight", "score_top_logprobs"], "there is no --teacher")
+    if options.objective == "cispo":
+        command_line.refuse(["clip_low"], "cispo only caps a token's weight")
+    if options.skip_uniform_on and not options.skip_uniform:
+        command_line.refuse(["skip_uniform"], "--skip-uniform-on drops groups all the same")
     if not file:
         command_line.refuse(["system", "system_column"], "the sums have a system message of their own")
     if not file and not options.eval:
@@ -135,6 +139,8 @@ def train(
     choices = options.model_dump(exclude=_NOT_RECORDED) | prompts.model_dump(mode="json")
     choices |= {"reward": reward_identity(config.reward), "agent": config.agent, "teacher": teachers}
     choices |= {"temperature": sampling.temperature, "max_tokens": max_tokens}
+    if options.schedule != "constant":  # its learning rate depends on them
+        choices["steps"] = steps
 
     # These import torch, so they wait until the flags and the prompts are known to be good.
     from workers.model.checkpoint import architecture, loading

@@ -72,9 +72,12 @@ class Folder:
             ) from None
         if not self.checkpoint.is_symlink() and (saved := self.saved()):
             folder = self.path / f"step-{saved.step}"
-            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():  # either of the two may be cut short
+                folder.rename(f"{folder}.copy")
             self.checkpoint.rename(folder)
             self._link(folder)
+        elif self.checkpoint.is_symlink() and not self.checkpoint.exists():
+            raise InvalidRequest(f"{self.checkpoint} points to {self.checkpoint.readlink()}, which is gone")
         elif not self.checkpoint.exists() and (whole := self._checkpoints()):
             self._link(whole[max(whole)])
 
@@ -159,10 +162,9 @@ class Folder:
             shutil.rmtree(path.rename(partial))
 
     def _checkpoints(self) -> dict[int, Path]:
-        folders = (state.parent for state in self.path.glob(f"step-*/{_STATE}"))
-        return {
-            int(one.name[5:]): one for one in folders if one.name[5:].isdecimal() and not one.is_symlink()
-        }
+        folders = [state.parent for state in self.path.glob(f"step-*/{_STATE}")]
+        ours = (one for one in folders if one.name[5:].isdecimal() and not one.is_symlink())
+        return {int(one.name[5:]): one for one in ours}
 
     def _link(self, folder: Path) -> None:
         """Point `checkpoint` to a folder. Renaming a link is atomic, and replacing a folder is not."""

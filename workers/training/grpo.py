@@ -76,12 +76,7 @@ class Trainer:
         rollouts = steps.RolloutWriter(self._folder.path)
         with Publisher(settings.store, url, run, dtype=settings.served_dtype) as publisher:
             async with Pipeline(url, run) as pipe:
-                results = pipe.results(
-                    settings.groups,
-                    max_staleness=settings.max_staleness,
-                    state=self._consumer_states,
-                    until_empty=True,
-                )
+                results = pipe.results(state=self._consumer_states)  # for the state and the commits
                 if self._ranks.first:
                     self._prepare_folder()
                 while self._step < settings.steps:
@@ -90,13 +85,9 @@ class Trainer:
                     wait = not (self._prompts.has_submitted and settings.max_staleness)
                     version = publisher.publish_collective(self._model, wait=wait)
                     step_began += await self._evaluate(pipe, held_out, version)  # it is no part of the step
-                    min_version = version if wait else 0
-                    if self._ranks.first:
-                        await self._prompts.submit(pipe, self._groups_ahead(), min_version=min_version)
-                    self._ranks.barrier()  # or another rank could find the run empty
 
                     wait_began = time.monotonic()
-                    batch = await self._refill(pipe, await anext(results, _EMPTY_BATCH), min_version)
+                    batch = await self._collect(pipe, min_version=version if wait else 0)
                     seconds_waited = time.monotonic() - wait_began
 
                     if settings.rollouts:  # first, so that a step that fails can be read too
@@ -135,36 +126,44 @@ class Trainer:
             await held_out.evaluate(pipe, step=self._step, version=version)
         return time.monotonic() - began
 
-    async def _refill(self, pipe: Pipeline, batch: Batch[Any], min_version: int) -> Batch[Any]:
-        """Add groups in place of those that were dropped or failed, until every rank's batch is full."""
-        settings = self._settings
-        latest = batch
-        for rounds in range(1, _MAX_ROUNDS):
-            empty = [group for group in batch.groups if not group.sequences]  # all their episodes failed
-            missing = settings.groups - len(batch.groups) + len(empty)
-            lost = [job.id for job in batch.failures + batch.dropped] + [group.id for group in empty]
-            has_worked = bool(latest.dropped) or any(group.sequences for group in latest.groups)
-            all_missing, all_lost, worked = zip(*self._ranks.gather((missing, lost, has_worked)), strict=True)
-            # The first failures may be from before a restart. If new prompts fail too, more will not help.
-            if not any(all_missing) or not (any(worked) or rounds <= settings.max_staleness + 1):
-                break
-            self._prompts.consume([id for ids in all_lost for id in ids])
+    async def _collect(self, pipe: Pipeline, min_version: int) -> Batch[Any]:
+        """Submit prompts, and more for those that are lost, until every rank's batch is full."""
+        batch = _EMPTY_BATCH
+        for round in range(_MAX_ROUNDS):
             if self._ranks.first:
                 await self._prompts.submit(pipe, self._groups_ahead(), min_version=min_version)
-            self._ranks.barrier()
-            latest = _EMPTY_BATCH
-            if missing:
-                more = pipe.results(missing, max_staleness=settings.max_staleness, until_empty=True)
-                latest = await anext(more, _EMPTY_BATCH)
+            self._ranks.barrier()  # or another rank could find the run empty
+            before = self._missing(batch), len(batch.dropped)
+            batch = await self._take(pipe, batch)
+            has_worked = (self._missing(batch), len(batch.dropped)) != before
+            lost = [job.id for job in batch.failures + batch.dropped]
+            lost += [group.id for group in batch.groups if not group.sequences]
+            reports = self._ranks.gather((self._missing(batch), has_worked, lost))
+            missing, worked, all_lost = zip(*reports, strict=True)
+            # The first failures may be from before a restart. If new prompts fail too, more will not help.
+            if not any(missing) or (round and not any(worked)):
+                break
+            self._prompts.consume([id for ids in all_lost for id in ids])
+        return batch
+
+    async def _take(self, pipe: Pipeline, batch: Batch[Any]) -> Batch[Any]:
+        """Add results to a batch until it is full, or the run has no jobs left."""
+        while missing := self._missing(batch):
+            results = pipe.results(missing, max_staleness=self._settings.max_staleness, until_empty=True)
+            if not (more := await anext(results, None)):
+                break
             batch = replace(
-                batch,
-                groups=batch.groups + latest.groups,
-                failures=batch.failures + latest.failures,
-                dropped=batch.dropped + latest.dropped,
-                version=max(batch.version, latest.version),
-                regenerated=batch.regenerated + latest.regenerated,
+                more,
+                groups=batch.groups + more.groups,
+                failures=batch.failures + more.failures,
+                dropped=batch.dropped + more.dropped,
+                regenerated=batch.regenerated + more.regenerated,
             )
         return batch
+
+    def _missing(self, batch: Batch[Any]) -> int:
+        """Count the groups that a batch lacks. One whose episodes all failed fills no place."""
+        return self._settings.groups - sum(bool(group.sequences) for group in batch.groups)
 
     def _groups_ahead(self) -> int:
         """Count the groups of this step, and of as many later ones as `max_staleness` allows."""

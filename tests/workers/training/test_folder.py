@@ -78,7 +78,14 @@ def test_a_copy_without_the_link_resumes(save, tmp_path, copy):
     folder.claim()
     assert folder.saved().step == 1
     save(folder, 2)
-    assert (checkpoints(folder), folder.saved().step) == (["step-1", "step-2"], 2)
+    kept = ["step-1", "step-2"] if copy else ["step-1", "step-1.copy", "step-2"]
+    assert (checkpoints(folder), folder.saved().step) == (kept, 2)
+
+
+def test_a_link_to_nothing_is_refused(tmp_path):
+    (tmp_path / "checkpoint").symlink_to("step-40")
+    with pytest.raises(InvalidRequest, match="step-40"):
+        Folder(tmp_path).claim()
 
 
 def test_a_second_trainer_in_the_folder_is_refused(tmp_path):

@@ -135,7 +135,7 @@ def test_a_recipe_from_a_file_has_full_batches_and_a_resume_names_what_changed(f
     numbers = sorted(number for line in lines for number in line["trained"] + line["dropped"])
     assert numbers == list(range(len(numbers)))
     assert [line["learning_rate"] for line in lines[:3]] == [5e-4, 1e-3, 1e-3]
-    assert [line.get("changed") for line in lines] == [None, None, None, {"n": [2, 3]}]
+    assert [line.get("changed") for line in lines] == [None, None, None, {"n": [2, 3], "steps": [3, 4]}]
     assert (out / "run.toml").read_text() == recipe.read_text()
 
 
@@ -164,12 +164,13 @@ async def test_a_restart_on_the_same_redis_goes_on_past_its_old_failures(
         f"--out={out}",
         "--beta=0",
         "--steps=1",
+        "--groups=16",
     )
     assert "the judge is down" in (await asyncio.to_thread(rollstream, *command)).stderr
     mended.touch()
     done = await asyncio.to_thread(rollstream, *command)
     assert done.returncode == 0, done.stderr
-    assert [len(line["trained"]) for line in metrics(out)] == [4]
+    assert [len(line["trained"]) for line in metrics(out)] == [16]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +180,8 @@ async def test_a_restart_on_the_same_redis_goes_on_past_its_old_failures(
         ("steps = 1.5", "valid integer"),
         ("groups = [1, 2]", "takes one value"),
         ("redis = 'redis://:secret@127.0.0.1'", "ROLLSTREAM_REDIS"),
+        ("max_tokens = 1\nmax-tokens = 2", "twice"),
+        ("steps = 1\nloss = 'cispo'\nclip_low = 0.1", "--clip-low would have no effect"),
         ("steps = ", "line 1"),
     ],
 )
