@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -93,7 +94,10 @@ def solve(episode):
 
 
 @pytest.mark.slow
-async def test_a_slow_agent_is_trained_on_and_calls_its_tool_twice_at_most(any_url, run, tmp_path):
+async def test_a_slow_agent_is_trained_on_and_calls_its_tool_twice_at_most(
+    any_url, run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]))
     (tmp_path / "agent.py").write_text(AGENT)
     calls = tmp_path / "calls"
     episodes = partial(Episodes, config=WorkerConfig(agent=f"{tmp_path}/agent.py:solve"))
