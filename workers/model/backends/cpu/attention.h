@@ -1,5 +1,7 @@
 /* What `attention.c` offers to `layers.c`. `attention.py` has the same structures, and describes them. */
 
+#pragma once
+
 #include "vectors.h"
 
 /* Tokens that read the same blocks for their first `shared` positions. */

@@ -1,6 +1,8 @@
 /* Vector helpers for the kernels. The inner loop, `multiply`, keeps ROWS x WIDTH float32 sums in registers.
  * Each sum takes its terms in one fixed order, so its bits depend on neither the batch nor the threads. */
 
+#pragma once
+
 #include <float.h>
 #include <math.h>
 #include <stdint.h>
