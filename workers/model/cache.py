@@ -48,6 +48,7 @@ class Mixer:
         if tuple(getattr(module, "time_step_limit", _NO_LIMIT)) != _NO_LIMIT:
             # The difference shows only on inputs that reach the limit, so the load-time check may miss it.
             raise ValueError("it limits the time step, which transformers' code for single tokens ignores")
+        self.module = module
         self._forward = module.forward
         self._layer_index: int = module.layer_idx
         self._num_states = num_states
@@ -121,13 +122,22 @@ class StateCache:
     def __init__(self, examples: Mapping[Mixer, State], num_slots: int) -> None:
         self.num_slots = num_slots
         self._zero_slot = num_slots  # the state of a new sequence, which is never written
-        self._slots = {mixer: state.map(self._allocate) for mixer, state in examples.items()}
+        self._slots = {mixer.module: state.map(self._allocate) for mixer, state in examples.items()}
         self._largest_state = max(map(_state_bytes, examples.values()), default=0)
+
+    def slots_of(self, module: nn.Module) -> State:
+        return self._slots[module]
+
+    def read_slot(self, chunk: Chunk) -> int:
+        """Return the slot that has the state before a chunk."""
+        if chunk.start == 0:
+            return self._zero_slot
+        return chunk.state_slot if chunk.state_from is None else chunk.state_from
 
     def mix(self, batch: ForwardBatch, mixer: Mixer, hidden: Tensor, keywords: dict[str, Any]) -> Tensor:
         """Run one mixer on a step's packed tokens, each chunk from its own state. Stores the new states."""
         device = hidden.device
-        slots = self._slots[mixer]
+        slots = self.slots_of(mixer.module)
         output = None
         for run in batch.cached(("mixer_runs", device), lambda: list(self._runs(batch, device))):
             state = slots.map(partial(torch.index_select, dim=0, index=run.read_slots))
@@ -159,14 +169,9 @@ class StateCache:
                 run = chunks[first : first + max_chunks]
                 yield _Run(
                     rows=to_device([range(row, row + size) for row, _ in run], device),
-                    read_slots=to_device([self._read_slot(chunk) for _, chunk in run], device),
+                    read_slots=to_device([self.read_slot(chunk) for _, chunk in run], device),
                     write_slots=to_device([chunk.state_slot for _, chunk in run], device),
                 )
-
-    def _read_slot(self, chunk: Chunk) -> int:
-        if chunk.start == 0:
-            return self._zero_slot
-        return chunk.state_slot if chunk.state_from is None else chunk.state_from
 
 
 def _saving_chunks(batch: ForwardBatch) -> list[Chunk]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Set
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from workers.model.attention import AttentionLayer
 from workers.model.backends import plain_sampler
 from workers.model.backends.hardware import hardware_of
-from workers.model.cache import KVCache, KVCacheSpec, LayerCache
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache, Mixer
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch, to_device
 from workers.model.step import SamplingBatch
@@ -177,7 +177,12 @@ class PlainBackend:
 
     def forward(self, batch: ForwardBatch, inputs: Inputs, kv_cache: KVCache) -> Tensor:
         attend = partial(self._attention, batch, kv_cache)
-        return self._decoder.forward(inputs, batch.positions, attend, partial(kv_cache.states.mix, batch))
+        return self._decoder.forward(inputs, batch.positions, attend, partial(self._mix, batch, kv_cache))
+
+    def _mix(
+        self, batch: ForwardBatch, kv_cache: KVCache, mixer: Mixer, hidden: Tensor, keywords: dict[str, Any]
+    ) -> Tensor:
+        return kv_cache.states.mix(batch, mixer, hidden, keywords)
 
     def sample_logits(self, logits: Tensor, batch: SamplingBatch, num_top: int) -> Tensor:
         return plain_sampler.sample_logits(
