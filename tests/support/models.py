@@ -72,6 +72,25 @@ HYBRIDS = {
     },
     "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": 2, "chunk_size": 16},
 }
+_TWO_LAYERS = {"num_hidden_layers": 2}
+_TWO_KINDS = {**_TWO_LAYERS, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+_MIXTURE = {**_TWO_LAYERS, **_EXPERTS, **_SMALL_EXPERTS, "intermediate_size": 64}
+_SHORT_HYBRID = {**_TWO_LAYERS, "layer_types": ["linear_attention", "full_attention"]}
+# The changes with which each family, beside those like Llama, is fused on any CPU.
+FUSED = {
+    "qwen3_moe": {**_MIXTURE, "num_experts": 19, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "qwen2_moe": {**_MIXTURE, "mlp_only_layers": [0]},
+    "mixtral": {**_TWO_LAYERS, "intermediate_size": 64},
+    "olmoe": _MIXTURE,
+    "olmo2": _TWO_LAYERS,
+    "olmo3": _TWO_KINDS,
+    "gemma": _TWO_LAYERS,
+    "gemma2": _TWO_KINDS,
+    "gemma3_text": {**_TWO_KINDS, "query_pre_attn_scalar": 20},
+    "qwen3_5_text": {**_SHORT_HYBRID, "head_dim": 160},
+    "qwen3_5_moe_text": _SHORT_HYBRID,
+    "qwen3_next": _SHORT_HYBRID,
+}
 REFUSED = {
     "llama4_text": {"attention_chunk_size": 64, "num_local_experts": 2, "intermediate_size_mlp": 32},
     "bloom": {},

@@ -100,6 +100,11 @@ def set_attention_implementation(model: Any, name: str) -> None:
     model.config._attn_implementation = name
 
 
+def has_default_gate(experts: Any) -> bool:
+    """Whether a mixture's experts multiply their activated gate by their up projection, and do no more."""
+    return getattr(getattr(experts, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
+
+
 def forget_tied_weights(model: Any) -> None:
     """Stop a model that is being built from tying its head to its embedding."""
     model.all_tied_weights_keys = {}

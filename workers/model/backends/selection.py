@@ -21,7 +21,8 @@ def choose_backend(
 ) -> Backend:
     """Return the hardware's fast backend if it passes `check`, or else the plain one, with the reason.
 
-    A fast backend that fails is reported with a warning. If the plain one fails too, its error is raised.
+    On a CPU, the model's own loop between the kernels is tried before that. A fast backend that fails is
+    reported with a warning. If the plain one fails too, its error is raised.
     """
     if plain:
         return _plain_backend(decoder, check, "plain torch was asked for")
@@ -29,15 +30,26 @@ def choose_backend(
         fast = _fast_backend(decoder, deterministic)
     except Unsupported as ruled_out:
         return _plain_backend(decoder, check, str(ruled_out))
-    try:
-        check(fast)
+    failure = _failure(check, fast)
+    if failure and isinstance(fast, CpuBackend) and not fast.slow_path:
+        fast.unfuse(f"its fused layers failed their check ({failure})")
+        if not (failure := _failure(check, fast)):
+            log.warning("%s", fast.slow_path)
+    if not failure:
         return fast
-    except Exception as error:
-        failure = one_line(error)
-        fast.close()
+    fast.close()
     backend = _plain_backend(decoder, check, f"the {fast.name} backend failed its check ({failure})")
     log.warning("the fast path failed its check (%s), so the model runs on plain torch code", failure)
     return backend
+
+
+def _failure(check: Callable[[Backend], None], backend: Backend) -> str | None:
+    """Return why a backend fails the check, if it does."""
+    try:
+        check(backend)
+    except Exception as error:
+        return one_line(error)
+    return None
 
 
 def _plain_backend(decoder: Decoder, check: Callable[[Backend], None], reason: str) -> Backend:

@@ -13,6 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from pipeline.protocol.errors import ModelRefused
 from pipeline.protocol.limits import TOKENS
+from workers.model import internals
 from workers.model.checkpoint.adapter_folder import AdapterFolder
 
 _SLIDING_LAYER_TYPES = {"sliding_attention", "hybrid_sliding"}
@@ -22,6 +23,14 @@ _MLP_LAYER_TYPES = {"mlp", "moe"}
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # By name, since layers with the same parts can differ in ways that a short check would miss.
 _LIKE_LLAMA = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_KNOWN_LAYERS = _LIKE_LLAMA | {
+    f"{family}DecoderLayer"
+    for family in (
+        *("Mixtral", "Qwen2Moe", "Qwen3Moe", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
+        *("Gemma", "Gemma2", "Gemma3", "Olmo2", "Olmo3", "Olmoe"),
+    )
+}
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 
 
 def one_line(error: BaseException) -> str:
@@ -167,3 +176,28 @@ def fingerprint(config: Any, download: bool = True) -> str | None:
 def is_like_llama(layer: Any) -> bool:
     """Whether a decoder layer computes what Llama's does, so that a backend may fuse it."""
     return type(layer).__name__ in _LIKE_LLAMA and layer.self_attn.config.hidden_act == "silu"
+
+
+def is_sum_of_parts(layer: Any) -> bool:
+    """Whether a decoder layer computes no more than its modules show, so that a backend may fuse those.
+
+    Others do more, which may show only on long or rare inputs: they clip values, or scale by the position.
+    """
+    config = getattr(getattr(layer, "self_attn", None), "config", None)
+    return type(layer).__name__ in _KNOWN_LAYERS and getattr(config, "clip_qkv", None) is None
+
+
+def activation(mlp: Any) -> str | None:
+    """Name the activation of an MLP or of experts, if it is "silu" or "gelu_tanh"."""
+    return _ACTIVATIONS.get(type(getattr(mlp, "act_fn", None)).__name__)
+
+
+def is_plain_experts(module: Any) -> bool:
+    """Whether a module holds gated MLPs without biases, each weight as `[experts, outputs, inputs]`."""
+    return (
+        internals.has_default_gate(module)
+        and activation(module) is not None
+        and {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
+        and module.is_concatenated
+        and not (module.is_transposed or module.has_post_expert_norm)
+    )

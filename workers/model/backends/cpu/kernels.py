@@ -58,10 +58,11 @@ class Kernels:
         self.width = c_int.in_dll(library, "width").value
         self.has_dot = bool(c_int.in_dll(library, "has_dot").value)
         self.linear = declare("linear", pointers=4, integers=2)
-        self.rms_norm = declare("rms_norm", pointers=3, integers=1)
+        self.rms_norm = declare("rms_norm", pointers=3, integers=2)
         self.logsumexp = declare("logsumexp", pointers=2, integers=2)
         self.attend = declare("attend", pointers=6, integers=0)
-        self.run_layers = declare("run_layers", pointers=7, integers=2)
+        self.run_experts = declare("run_experts", pointers=6, integers=3)
+        self.run_layers = declare("run_layers", pointers=3, integers=6)
 
     def format_for(self, dtype: torch.dtype) -> Format:
         """Choose the format for computing in float32 or in bfloat16."""

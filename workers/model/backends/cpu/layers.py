@@ -1,8 +1,9 @@
-"""Linear layers, RMS norm and logsumexp with the kernels in `layers.c`.
+"""Linear layers, experts, RMS norm and logsumexp on the C kernels.
 
 Each class replaces a module's `forward`, and is tested against that.
 """
 
+import inspect
 import weakref
 from collections.abc import Set
 from contextlib import suppress
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from workers.model.backends.cpu.kernels import DTYPES, Format, Kernels, fields
 from workers.model.backends.cpu.packed_weight import PackedWeight, Panels, pad_rows
 from workers.model.backends.protocol import Unsupported
+from workers.model.checkpoint.architecture import activation
 from workers.model.lora import is_linear, lora_of
 
 
@@ -62,33 +64,65 @@ class PackedLinear(Structure):
         return y
 
 
-class FusedNorm(Structure):
-    """An RMS norm in one kernel.
+class PackedExperts(Structure):
+    """A mixture's experts, whose weights are packed. Raises `Unsupported` for any other module."""
 
-    Raises `Unsupported` unless the module gives the same on a sample: some norms of that name add 1 to their
-    weight, or subtract the mean.
+    _fields_ = (*fields(c_void_p, "gate_up down"), *fields(c_int64, "num_experts gelu"))
+
+    def __init__(self, kernels: Kernels, module: Any) -> None:
+        gate_up, down = getattr(module, "gate_up_proj", None), getattr(module, "down_proj", None)
+        if not isinstance(gate_up, PackedWeight) or not isinstance(down, PackedWeight):
+            raise Unsupported
+        self._kernel = kernels.run_experts
+        self._panels = gate_up.panels, down.panels
+        super().__init__(*map(addressof, self._panels), len(down), activation(module) == "gelu_tanh")
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        panels = self._panels[0]
+        x = hidden_states.to(Format(panels.format).input_dtype).contiguous()
+        chosen, weights = top_k_index.long().contiguous(), top_k_weights.float().contiguous()
+        shape = count_rows(x, panels.in_features, x.dtype), chosen.shape[-1]
+        if not chosen.shape == weights.shape == shape or ((chosen < 0) | (chosen >= self.num_experts)).any():
+            raise ValueError("the router's choices do not fit the tokens or the experts")
+        y = torch.empty_like(x, dtype=torch.float32)
+        pointers = map(Tensor.data_ptr, (x, chosen, weights, y))
+        if self._kernel(addressof(self), *pointers, None, *shape, torch.get_num_threads()):
+            raise MemoryError
+        return y.to(hidden_states.dtype)
+
+
+class FusedNorm(Structure):
+    """An RMS norm in one kernel, which scales by its weight or by 1 + its weight.
+
+    Raises `Unsupported` unless the module gives the same on a sample: some norms of that name subtract the
+    mean, or work in groups.
     """
 
-    _fields_ = (("weight", c_void_p), *fields(c_int64, "size bf16"), ("epsilon", c_double))
+    _fields_ = (("weight", c_void_p), ("size", c_int64), ("epsilon", c_double))
 
     def __init__(self, kernels: Kernels, module: Any) -> None:
         weight = getattr(module, "weight", None)
-        epsilon = getattr(module, "variance_epsilon", None)
+        epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
         if weight is None or epsilon is None or weight.dtype not in DTYPES:
             raise Unsupported
-        if weight.ndim != 1 or len(weight) % kernels.width:
-            raise Unsupported
-        bf16 = weight.dtype is torch.bfloat16
-        super().__init__(weight=weight.data_ptr(), size=len(weight), bf16=bf16, epsilon=epsilon)
-        self._dtype = weight.dtype
         self._own_forward = partial(type(module).forward, weakref.proxy(module))
+        takes_only_x = len(inspect.signature(self._own_forward).parameters) == 1
+        if weight.ndim != 1 or len(weight) % kernels.width or not takes_only_x:
+            raise Unsupported
+        self._dtype = weight.dtype
         self._kernel = kernels.rms_norm
         sample = torch.arange(len(weight)).sin()[None] + torch.tensor([[1.0], [-3.0]])
-        sample = sample.to(weight.dtype)
+        sample = (sample * torch.linspace(1, 2, len(weight))).to(weight.dtype)
         expected = self._own_forward(sample)
         if expected.dtype != weight.dtype:
             raise Unsupported
-        if not self(sample).allclose(expected, atol=1e-6, rtol=2e-2 if bf16 else 1e-5):
+        normed = nn.functional.rms_norm(sample.float(), weight.shape, eps=epsilon)
+        scales = weight.float(), 1 + weight.float()
+        self._scale = min(scales, key=lambda scale: float(torch.dist(normed * scale, expected)))
+        super().__init__(weight=self._scale.data_ptr(), size=len(weight), epsilon=epsilon)
+        if not self(sample).allclose(
+            expected, atol=1e-6, rtol=1e-5 if weight.dtype is torch.float32 else 2e-2
+        ):
             raise Unsupported
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -96,7 +130,8 @@ class FusedNorm(Structure):
             return self._own_forward(x)
         x = x.contiguous()
         y = torch.empty_like(x)
-        self._kernel(addressof(self), x.data_ptr(), y.data_ptr(), count_rows(x, self.size, self._dtype))
+        num_rows = count_rows(x, self.size, self._dtype)
+        self._kernel(addressof(self), x.data_ptr(), y.data_ptr(), num_rows, x.dtype is torch.bfloat16)
         return y
 
 
@@ -126,8 +161,10 @@ def install_kernels(
     with suppress(Unsupported):
         if type(module).__name__.endswith("RMSNorm"):
             module.forward = FusedNorm(kernels, module)
-        else:
+        elif is_linear(module):
             module.forward = PackedLinear(kernels, module, float32_output=module is head)
+        else:
+            module.forward = PackedExperts(kernels, module)
     for child in module.children():
         install_kernels(child, kernels, changed=changed, head=head)
 

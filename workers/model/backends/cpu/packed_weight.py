@@ -1,4 +1,4 @@
-"""Holds the weights of linear layers once, in the layout that the kernels read.
+"""Holds the weights of linear layers and experts once, in the layout that the kernels read.
 
 A packed weight takes the place of the model's own parameter, under the same names, shape and dtype.
 """
@@ -23,6 +23,7 @@ from workers.model.backends.cpu.kernels import (
     allocate_words,
     fields,
 )
+from workers.model.checkpoint.architecture import is_plain_experts
 from workers.model.lora import is_linear
 
 _PANELS_AT_ONCE = 8  # are converted and packed, which bounds the temporaries
@@ -99,6 +100,7 @@ def _fits_bfloat16(values: Tensor) -> bool:
 class PackedWeight(nn.Parameter):
     """A parameter whose values lie in `panels`. Its own storage is a single NaN.
 
+    The matrices of experts are stacked into one.
     `copy_` and embedding lookups work on the panels. Any other use of its values gets an unpacked copy.
     """
 
@@ -108,17 +110,17 @@ class PackedWeight(nn.Parameter):
     @classmethod
     def pack(cls, kernels: Kernels, weight: Tensor, *, transposed: bool) -> Self:
         packed = cls(weight.new_full((), torch.nan).expand(weight.shape), requires_grad=False)
-        packed.panels = Panels(kernels, weight.T if transposed else weight)
+        packed.panels = Panels(kernels, weight.T if transposed else weight.flatten(0, -2))
         packed.transposed = transposed
         return packed
 
     def unpack(self) -> Tensor:
         matrix = self.panels.read()
-        return matrix.T.contiguous() if self.transposed else matrix
+        return matrix.T.contiguous() if self.transposed else matrix.view(self.shape)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Self:
         other = other.expand(self.shape)
-        self.panels.write(other.T if self.transposed else other)
+        self.panels.write(other.T if self.transposed else other.flatten(0, -2))
         return self
 
     @classmethod
@@ -143,15 +145,16 @@ class PackedWeight(nn.Parameter):
 
 @torch.inference_mode(False)
 def pack_weights(model: nn.Module, kernels: Kernels) -> None:
-    """Pack the weights of a model's linear layers, and move its other weights out of the mapped checkpoint.
+    """Pack a model's linear layers and experts, and move its other weights out of the mapped checkpoint.
 
     Each weight is freed before the next is copied. Tied weights stay tied.
     """
     checkpoints = MappedCheckpoints()
+    experts = {module for module in model.modules() if _can_pack_experts(module, kernels)}
     for weight, owners in _parameters(model):
         linears = [module for module, name in owners if name == "weight" and is_linear(module)]
         transposed = any(isinstance(module, Conv1D) for module in linears)
-        if linears and _can_pack(weight, transposed):
+        if owners[0][0] in experts or (linears and _can_pack(weight, transposed)):
             _replace(owners, PackedWeight.pack(kernels, weight, transposed=transposed))
         elif weight in checkpoints:
             _replace(owners, nn.Parameter(weight.clone(), requires_grad=False))
@@ -169,6 +172,13 @@ def unpack_weights(model: nn.Module) -> None:
 def _can_pack(weight: Tensor, transposed: bool) -> bool:
     in_bytes = weight.shape[0 if transposed else 1] * weight.element_size()
     return weight.dtype in DTYPES and weight.numel() > 0 and in_bytes % 4 == 0
+
+
+def _can_pack_experts(module: Any, kernels: Kernels) -> bool:
+    """Whether a module holds experts that the kernel computes, each of whose matrices fills whole panels."""
+    if not is_plain_experts(module) or module.down_proj.dtype not in DTYPES:
+        return False
+    return all(size and size % kernels.width == 0 for size in module.down_proj.shape[1:])
 
 
 def _parameters(model: nn.Module) -> Iterator[tuple[nn.Parameter, list[tuple[nn.Module, str]]]]:

@@ -1,0 +1,201 @@
+"""Runs a range of whole decoder layers as one call of `layers.c`, which has the same structures.
+
+A step evicts everything from the processor's caches, so any Python between two layers would run slowly.
+A layer is described by its parts. Each raises `Unsupported` for a module that the kernels do not cover.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Set
+from ctypes import Structure, addressof, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workers.model.backends.cpu.attention import BatchMetadata, PagedLayer
+from workers.model.backends.cpu.kernels import Kernels, fields
+from workers.model.backends.cpu.layers import (
+    FusedNorm,
+    PackedExperts,
+    PackedLinear,
+    count_rows,
+    has_any_weight,
+)
+from workers.model.backends.cpu.packed_weight import Panels
+from workers.model.backends.protocol import Unsupported
+from workers.model.cache import KVCache
+from workers.model.checkpoint.architecture import activation, is_sum_of_parts
+from workers.model.decoder import Decoder, Inputs
+from workers.model.forward_batch import ForwardBatch, to_device
+
+
+class Composite(Structure):
+    """A structure that points to others, and keeps them alive. `rank` is the largest of their adapters'."""
+
+    def __init__(self, **values: Any) -> None:
+        self.parts: dict[str, Any] = {name: one for name, one in values.items() if isinstance(one, Structure)}
+        super().__init__(**values | {name: addressof(part) for name, part in self.parts.items()})
+        self.rank: int = max(getattr(part, "rank", 0) for part in self.parts.values())
+
+
+def _linears(kernels: Kernels, module: Any, names: str) -> dict[str, PackedLinear]:
+    return {name: PackedLinear(kernels, getattr(module, name)) for name in names.split()}
+
+
+def _norm(kernels: Kernels, module: Any, name: str) -> FusedNorm | None:
+    return FusedNorm(kernels, getattr(module, name)) if hasattr(module, name) else None
+
+
+class RotaryTable(Structure):
+    """The cosines and sines of a rotary embedding, with a row of `size` for each position."""
+
+    _fields_ = (*fields(c_void_p, "cos sin"), ("size", c_int64))
+
+    def fill(self, rotary: Any, layer_type: str | None, length: int) -> None:
+        """Compute the first positions in float32. `layer_type` is for an embedding that has several."""
+        positions = torch.arange(length)[None]
+        angles = rotary.forward(positions.float(), positions, *([layer_type] if layer_type else []))
+        self._angles = [one.contiguous() for one in angles]
+        self.cos, self.sin = map(Tensor.data_ptr, self._angles)
+        self.size = self._angles[0].shape[-1]
+
+
+class Attention(Composite):
+    """An attention block. The norms may be missing. `FusedDecoder` sets the last two fields."""
+
+    _fields_ = fields(c_void_p, "q_proj k_proj v_proj o_proj q_norm k_norm rotary paged")
+
+    def __init__(self, kernels: Kernels, module: Any) -> None:
+        norms = {name: _norm(kernels, module, name) for name in ("q_norm", "k_norm")}
+        super().__init__(**_linears(kernels, module, "q_proj k_proj v_proj o_proj"), **norms)
+
+
+class Mlp(Composite):
+    """A gated MLP."""
+
+    _fields_ = (*fields(c_void_p, "gate_proj up_proj down_proj"), ("gelu", c_int64))
+
+    def __init__(self, kernels: Kernels, module: Any) -> None:
+        if not (name := activation(module)):
+            raise Unsupported
+        super().__init__(**_linears(kernels, module, "gate_proj up_proj down_proj"), gelu=name == "gelu_tanh")
+
+
+class Mixture(Composite):
+    """Experts behind a softmax router, and any shared expert, whose output a sigmoid gate scales."""
+
+    _fields_ = (
+        *fields(c_void_p, "router experts shared_expert shared_gate"),
+        *fields(c_int64, "top_k normalise"),
+    )
+
+    def __init__(self, kernels: Kernels, module: Any) -> None:
+        has_shared = hasattr(module, "shared_expert")
+        super().__init__(
+            experts=PackedExperts(kernels, module.experts),
+            router=Panels(kernels, module.gate.weight),
+            shared_expert=Mlp(kernels, module.shared_expert) if has_shared else None,
+            shared_gate=PackedLinear(kernels, module.shared_expert_gate) if has_shared else None,
+            top_k=module.gate.top_k,
+            normalise=getattr(module.gate, "norm_topk_prob", True),
+        )
+
+
+class FusedLayer(Composite):
+    """Attention or a mixer, and then an MLP or a mixture. Each may have a norm before it and after it."""
+
+    _fields_ = (
+        *fields(c_void_p, "before_attention after_attention before_mlp after_mlp"),
+        *fields(c_void_p, "attention mlp mixture"),
+    )
+
+    def __init__(self, kernels: Kernels, module: Any) -> None:
+        if not is_sum_of_parts(module) or not hasattr(module, "self_attn"):
+            raise Unsupported
+        # This name means the norm before the MLP, unless the layer has norms after its blocks.
+        middle_norm = _norm(kernels, module, "post_attention_layernorm")
+        after_mlp = _norm(kernels, module, "post_feedforward_layernorm")
+        has_experts = hasattr(module.mlp, "experts")
+        super().__init__(
+            before_attention=_norm(kernels, module, "input_layernorm"),
+            after_attention=middle_norm if after_mlp else None,
+            before_mlp=_norm(kernels, module, "pre_feedforward_layernorm") if after_mlp else middle_norm,
+            after_mlp=after_mlp,
+            attention=Attention(kernels, module.self_attn),
+            mlp=None if has_experts else Mlp(kernels, module.mlp),
+            mixture=Mixture(kernels, module.mlp) if has_experts else None,
+        )
+
+
+class FusedDecoder:
+    """A decoder's layers as one call, on `threads` threads. Its KV cache must come from `CpuAttention`.
+
+    It computes the same on any calling thread: torch only looks up embeddings, makes rotary angles, and
+    allocates. Between its layers, the hidden states are float32 in either dtype.
+    """
+
+    def __init__(self, decoder: Decoder, kernels: Kernels, threads: int) -> None:
+        self._decoder = decoder
+        self._kernels = kernels
+        self._threads = threads
+        self._format = kernels.format_for(decoder.dtype)
+        self._layers = {index: FusedLayer(kernels, decoder.layer_list[index]) for index in decoder.layers}
+        self._rotary_tables: dict[str | None, RotaryTable] = defaultdict(RotaryTable)  # by type of layer
+        self._rotary_len = 0  # the positions that they cover
+        self._bound_cache: KVCache | None = None  # the cache that the layers point into
+
+    def refresh_weights(self, changed: Set[int]) -> None:
+        """Build again the layers that have a weight with one of these `id`s."""
+        self._bound_cache = None
+        for index in self._layers:
+            module = self._decoder.layer_list[index]
+            if has_any_weight(module, changed):
+                self._layers[index] = FusedLayer(self._kernels, module)
+
+    def forward(self, batch: ForwardBatch, inputs: Inputs, kv_cache: KVCache) -> Tensor:
+        """Run the layers and, if they are the model's last, its final norm."""
+        decoder = self._decoder
+        if not isinstance(inputs, Tensor):
+            inputs = decoder.base_model.embed_tokens(to_device(inputs, decoder.device))
+        hidden = inputs.to(torch.float32, copy=True).contiguous()
+        num_tokens = count_rows(hidden, decoder.hidden_size)
+        if num_tokens != batch.cu_seqlens_q[-1]:
+            raise ValueError("the inputs do not fit the step")
+        if kv_cache is not self._bound_cache:
+            self._bind(kv_cache)
+        if (seq_len := max(batch.seq_lens)) > self._rotary_len:
+            self._extend_rotary(seq_len)
+        metadata = BatchMetadata(batch, self._paged[0], self._threads)  # all layers have the same heads
+        pointers = self._array, addressof(metadata), hidden.data_ptr()
+        sizes = len(self._layers), num_tokens, decoder.hidden_size, self._max_rank
+        if self._kernels.run_layers(*pointers, *sizes, self._format, self._threads):
+            raise MemoryError
+        hidden = hidden.to(decoder.dtype)
+        return decoder.base_model.norm(hidden) if decoder.has_head else hidden
+
+    def _bind(self, kv_cache: KVCache) -> None:
+        """Point the layers at their caches and rotary tables, and build the kernel's array of them."""
+        decoder = self._decoder
+        self._paged = [
+            PagedLayer(self._kernels, layer, kv_cache.layers[index])
+            for index, layer in decoder.attention_layers.items()
+        ]
+        paged = iter(self._paged)
+        by_type = "layer_type" in inspect.signature(decoder.base_model.rotary_emb.forward).parameters
+        for index, layer in self._layers.items():
+            attention = layer.parts["attention"]
+            layer_type = decoder.config.get_text_config().layer_types[index] if by_type else None
+            attention.rotary = addressof(self._rotary_tables[layer_type])
+            attention.paged = addressof(next(paged))
+        self._array = (FusedLayer * len(self._layers))(*self._layers.values())
+        self._max_rank = max(layer.rank for layer in self._layers.values())
+        self._bound_cache = kv_cache
+
+    def _extend_rotary(self, seq_len: int) -> None:
+        """Fill the rotary tables for twice `seq_len` positions."""
+        # Some rotary embeddings change their frequencies once they see a position past `max_model_len`.
+        length = max(seq_len, min(2 * seq_len, self._decoder.max_model_len))
+        for layer_type, table in self._rotary_tables.items():
+            table.fill(self._decoder.base_model.rotary_emb, layer_type, length)
+        self._rotary_len = length
