@@ -13,7 +13,7 @@ from tests.support.models import HYBRIDS, REFUSED, SUPPORTED, build, ids, oracle
 from tests.support.serving import running
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.model.backends.cpu.backend import FusedDecoder
+from workers.model.backends.cpu.fused import FusedDecoder
 from workers.model.backends.cpu.kernels import load_kernels
 from workers.model.backends.cpu.layers import PackedLinear
 from workers.model.builder import build_model
@@ -89,18 +89,24 @@ def test_a_budget_under_two_blocks_is_refused(tiny):
         build_model(tiny(), "cpu", cache_gib=2**-17)
 
 
-@pytest.mark.expect_log("the fast path failed its check")
+@pytest.mark.expect_log("failed (its|their) check")
 @pytest.mark.parametrize(
-    ("kind", "broken"), [("llama", (FusedDecoder, "forward")), ("gpt2", (PackedLinear, "__call__"))]
+    ("kind", "broken", "backend", "reason"),
+    [
+        ("llama", (FusedDecoder, "forward"), "cpu", "its fused layers failed their check"),
+        ("llama", (PackedLinear, "__call__"), "plain", "failed its check"),
+        ("gpt2", (PackedLinear, "__call__"), "plain", "failed its check"),
+    ],
 )
-def test_the_fast_backend_is_chosen_and_steps_down_if_wrong(tiny, kind, broken, monkeypatch, caplog):
+def test_the_fast_backend_steps_down_if_wrong(tiny, kind, broken, backend, reason, monkeypatch, caplog):
     if not load_kernels():
         pytest.skip("no C compiler with OpenMP")
-    assert build_model(tiny(kind), "cpu").backend.name == "cpu"
     right = getattr(*broken)
     monkeypatch.setattr(*broken, lambda *args: right(*args) + 0.1)
-    assert build_model(tiny(kind), "cpu").backend.name == "plain"
-    assert "failed its check" in caplog.text
+    chosen = build_model(tiny(kind), "cpu").backend
+    assert (chosen.name, chosen.batch_invariant) == (backend, False)
+    assert reason in chosen.slow_path
+    assert reason in caplog.text
 
 
 @pytest.mark.expect_log("no C compiler")

@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import pytest
 import torch
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from tests.support.models import build, ids, oracle, save
+from tests.support.models import FUSED, build, ids, oracle, save
 from workers.model.attention import AttentionLayer
 from workers.model.backends.cpu.attention import CpuAttention
 from workers.model.backends.cpu.kernels import Format, Kernels, load_kernels
@@ -65,12 +67,33 @@ def test_linear(kernels, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
-def test_only_a_plain_rms_norm_is_fused(kernels, dtype, rtol):
-    for kind, fused in [("llama", True), ("gemma2", False)]:
-        norm, x = build(kind).model.norm.requires_grad_(False).to(dtype), torch.randn(2, 20, 128).to(dtype)
+def test_only_an_rms_norm_of_whole_rows_is_fused(kernels, dtype, rtol):
+    class GroupedRMSNorm(LlamaRMSNorm):
+        def forward(self, x):
+            return self.weight * torch.rms_norm(x.unflatten(-1, (2, 64)), [64], eps=1e-6).flatten(-2)
+
+    for kind, fused in [(LlamaRMSNorm, True), (Gemma2RMSNorm, True), (GroupedRMSNorm, False)]:
+        norm, x = kind(128).requires_grad_(False).to(dtype), torch.randn(2, 20, 128).to(dtype)
         expected = norm.apply(lambda module: module.weight.normal_())(x)
         install_kernels(norm, kernels)
         assert ("forward" in vars(norm), norm(x).allclose(expected, rtol, atol=1e-5)) == (fused, True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
+def test_experts(kernels, dtype, tolerance):
+    model = build("qwen3_moe", **FUSED["qwen3_moe"], experts_implementation="eager")
+    experts = model.model.layers[0].mlp.experts.requires_grad_(False).to(dtype).float()
+    x, weights = torch.randn(150, 128).to(dtype), torch.rand(150, 3).to(dtype)
+    chosen = (torch.rand(150, 19) * torch.arange(19) ** 2).topk(3).indices  # some are busy, and some idle
+    expected = experts(x.float(), chosen, weights.float())
+    pack_weights(experts.to(dtype), kernels)
+    install_kernels(experts, kernels)
+    found = experts(x, chosen, weights)
+    torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=tolerance)
+    for rows in (slice(1), slice(3, 9)):
+        assert torch.equal(experts(x[rows], chosen[rows], weights[rows]), found[rows])
+    with pytest.raises(ValueError, match="do not fit the tokens or the experts"):
+        experts(x, chosen + 1, weights)
 
 
 def test_logsumexp_keeps_what_is_not_finite(kernels):
@@ -145,7 +168,7 @@ def test_a_layer_that_an_update_cannot_fuse_leaves_no_stale_weights(kernels, tmp
         assert logprobs(model, tokens, [0, 28, 29]) == pytest.approx(
             oracle(reference, tokens[:1], tokens[1:]), abs=1e-3
         )
-        monkeypatch.setattr("workers.model.backends.cpu.backend.FusedNorm", refuse)
+        monkeypatch.setattr("workers.model.backends.cpu.fused.FusedNorm", refuse)
 
 
 @pytest.mark.parametrize("window", [None, 5, 40])

@@ -20,7 +20,7 @@ def needs_kernels():
 
 
 def move_weights(model):
-    """Change every weight to values that bfloat16 holds. Norms and biases begin as 1 or 0, which hides faults."""
+    """Change every weight to values that bfloat16 holds. Norms that are still 1 would hide faults."""
     weights = dict(model.requires_grad_(False).named_parameters())
     return {name: one.copy_((one + torch.randn_like(one) / 20).bfloat16()) for name, one in weights.items()}
 

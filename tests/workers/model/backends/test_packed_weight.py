@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.models import build, save
+from tests.support.models import FUSED, build, save
 from workers.model.backends.cpu.kernels import load_kernels
 from workers.model.backends.cpu.packed_weight import PackedWeight, pack_weights
 from workers.model.builder import build_model
@@ -27,10 +27,12 @@ def assert_holds(model, reference):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_names_shapes_and_values_survive_packing_updates_and_stepping_down(kind, dtype, tmp_path):
-    reference = build(kind).bfloat16().to(getattr(torch, dtype)).requires_grad_(False)
+    reference = build(kind, **FUSED.get(kind, {})).bfloat16().to(getattr(torch, dtype)).requires_grad_(False)
     model = build_model(save(reference, tmp_path), "cpu", dtype, cache_gib=0.001)
+    unpacked = [name for name, one in model.module.named_parameters() if not isinstance(one, PackedWeight)]
+    assert not [name for name in unpacked if "experts" in name]
     assert isinstance(model.module.get_input_embeddings().weight, PackedWeight)
     assert_holds(model, reference)
     if Path("/proc/self/maps").exists():

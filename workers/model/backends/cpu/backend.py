@@ -1,18 +1,21 @@
 """The CPU backend, which runs a model on the C kernels."""
 
 from collections.abc import Set
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workers.model.backends.cpu import layers
 from workers.model.backends.cpu.attention import CpuAttention
+from workers.model.backends.cpu.delta_net import DeltaNet
 from workers.model.backends.cpu.fused import FusedDecoder
 from workers.model.backends.cpu.kernels import Kernels, keep_freed_memory, return_freed_memory
 from workers.model.backends.cpu.packed_weight import pack_weights, unpack_weights
 from workers.model.backends.plain import PlainBackend
 from workers.model.backends.protocol import Unsupported
-from workers.model.cache import KVCache
+from workers.model.cache import KVCache, Mixer
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
 
@@ -29,8 +32,9 @@ class CpuBackend(PlainBackend):
     def __init__(self, decoder: Decoder, kernels: Kernels) -> None:
         self._kernels = kernels
         self._fused: FusedDecoder | None = None
+        self._delta_nets: dict[Mixer, DeltaNet] = {}
         pack_weights(decoder.module, kernels)
-        threads = torch.get_num_threads()
+        self._threads = threads = torch.get_num_threads()
         attention = CpuAttention(kernels, threads)
         if decoder.all_layers_satisfy(attention.supports):
             super().__init__(decoder, attention)
@@ -58,6 +62,13 @@ class CpuBackend(PlainBackend):
             return self._fused.forward(batch, inputs, kv_cache)
         return super().forward(batch, inputs, kv_cache)
 
+    def _mix(
+        self, batch: ForwardBatch, kv_cache: KVCache, mixer: Mixer, hidden: Tensor, keywords: dict[str, Any]
+    ) -> Tensor:
+        if net := self._delta_nets.get(mixer):
+            return net(batch, kv_cache.states, hidden, self._threads)
+        return super()._mix(batch, kv_cache, mixer, hidden, keywords)
+
     def logsumexp(self, logits: Tensor) -> Tensor:
         return layers.logsumexp(self._kernels, logits)
 
@@ -77,6 +88,7 @@ class CpuBackend(PlainBackend):
 
     def close(self) -> None:
         self._fused = None
+        self._delta_nets = {}
         for module in self._decoder.module.modules():
             layers.remove_kernel(module)
         unpack_weights(self._decoder.module)
@@ -84,3 +96,7 @@ class CpuBackend(PlainBackend):
     def _install_kernels(self, changed: Set[int] | None = None) -> None:
         model = self._decoder.module
         layers.install_kernels(model, self._kernels, changed=changed, head=model.get_output_embeddings())
+        for mixer in self._decoder.mixer_states:
+            if changed is None or layers.has_any_weight(mixer.module, changed):
+                with suppress(Unsupported):
+                    self._delta_nets[mixer] = DeltaNet(self._kernels, mixer.module)

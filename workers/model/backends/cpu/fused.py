@@ -7,13 +7,14 @@ A layer is described by its parts. Each raises `Unsupported` for a module that t
 import inspect
 from collections import defaultdict
 from collections.abc import Set
-from ctypes import Structure, addressof, c_int64, c_void_p
+from ctypes import Structure, addressof, byref, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from workers.model.backends.cpu.attention import BatchMetadata, PagedLayer
+from workers.model.backends.cpu.delta_net import DeltaNet, StateBatch
 from workers.model.backends.cpu.kernels import Kernels, fields
 from workers.model.backends.cpu.layers import (
     FusedNorm,
@@ -107,22 +108,24 @@ class FusedLayer(Composite):
 
     _fields_ = (
         *fields(c_void_p, "before_attention after_attention before_mlp after_mlp"),
-        *fields(c_void_p, "attention mlp mixture"),
+        *fields(c_void_p, "attention mixer mlp mixture"),
     )
 
     def __init__(self, kernels: Kernels, module: Any) -> None:
-        if not is_sum_of_parts(module) or not hasattr(module, "self_attn"):
+        if not is_sum_of_parts(module):
             raise Unsupported
         # This name means the norm before the MLP, unless the layer has norms after its blocks.
         middle_norm = _norm(kernels, module, "post_attention_layernorm")
         after_mlp = _norm(kernels, module, "post_feedforward_layernorm")
+        has_mixer = hasattr(module, "linear_attn")
         has_experts = hasattr(module.mlp, "experts")
         super().__init__(
             before_attention=_norm(kernels, module, "input_layernorm"),
             after_attention=middle_norm if after_mlp else None,
             before_mlp=_norm(kernels, module, "pre_feedforward_layernorm") if after_mlp else middle_norm,
             after_mlp=after_mlp,
-            attention=Attention(kernels, module.self_attn),
+            attention=None if has_mixer else Attention(kernels, module.self_attn),
+            mixer=DeltaNet(kernels, module.linear_attn) if has_mixer else None,
             mlp=None if has_experts else Mlp(kernels, module.mlp),
             mixture=Mixture(kernels, module.mlp) if has_experts else None,
         )
@@ -166,8 +169,9 @@ class FusedDecoder:
             self._bind(kv_cache)
         if (seq_len := max(batch.seq_lens)) > self._rotary_len:
             self._extend_rotary(seq_len)
-        metadata = BatchMetadata(batch, self._paged[0], self._threads)  # all layers have the same heads
-        pointers = self._array, addressof(metadata), hidden.data_ptr()
+        metadata = BatchMetadata(batch, self._paged[0], self._threads) if self._paged else None
+        states = StateBatch(batch, kv_cache.states, self._threads) if decoder.mixer_states else None
+        pointers = self._array, metadata and byref(metadata), states and byref(states), hidden.data_ptr()
         sizes = len(self._layers), num_tokens, decoder.hidden_size, self._max_rank
         if self._kernels.run_layers(*pointers, *sizes, self._format, self._threads):
             raise MemoryError
@@ -184,6 +188,9 @@ class FusedDecoder:
         paged = iter(self._paged)
         by_type = "layer_type" in inspect.signature(decoder.base_model.rotary_emb.forward).parameters
         for index, layer in self._layers.items():
+            if mixer := layer.parts.get("mixer"):
+                mixer.bind(kv_cache.states)
+                continue
             attention = layer.parts["attention"]
             layer_type = decoder.config.get_text_config().layer_types[index] if by_type else None
             attention.rotary = addressof(self._rotary_tables[layer_type])

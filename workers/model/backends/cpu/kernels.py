@@ -61,8 +61,9 @@ class Kernels:
         self.rms_norm = declare("rms_norm", pointers=3, integers=2)
         self.logsumexp = declare("logsumexp", pointers=2, integers=2)
         self.attend = declare("attend", pointers=6, integers=0)
+        self.delta_net = declare("delta_net", pointers=5, integers=0)
         self.run_experts = declare("run_experts", pointers=6, integers=3)
-        self.run_layers = declare("run_layers", pointers=3, integers=6)
+        self.run_layers = declare("run_layers", pointers=4, integers=6)
 
     def format_for(self, dtype: torch.dtype) -> Format:
         """Choose the format for computing in float32 or in bfloat16."""

@@ -5,6 +5,7 @@
  * A function that returns an int returns 1 if memory ran out. */
 
 #include "attention.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "matmul.h"
 
@@ -44,6 +45,7 @@ typedef struct {
 typedef struct {
   const Norm *before_attention, *after_attention, *before_mlp, *after_mlp;
   const Attention *attention;
+  const DeltaNet *mixer;
   const Mlp *mlp;
   const Mixture *mixture;
 } Layer;
@@ -51,6 +53,7 @@ typedef struct {
 /* What all blocks of a step share. With `bf16`, the inputs of linear layers are bfloat16. */
 typedef struct {
   const BatchMetadata *batch;
+  const StateBatch *states;
   float *low;
   i64 num_tokens, hidden_size, bf16, num_threads;
 } Step;
@@ -218,18 +221,19 @@ static int add_block(const Layer *layer, int second, const Step *step, float *hi
   int failed;
   if (second && layer->mlp) failed = run_mlp(layer->mlp, step, x, y, residual);
   else if (second) failed = run_mixture(layer->mixture, step, x, y, residual);
+  else if (layer->mixer) failed = delta_net(layer->mixer, step->states, x, y, residual);
   else failed = run_attention(layer->attention, step, x, y, residual);
   if (after) norm_step(after, step, y, hidden, 0, hidden);
   return failed;
 }
 
 /* Runs layers on float32 hidden states, in place. `max_rank` is the largest rank of their adapters. */
-int run_layers(const Layer *layers, const BatchMetadata *batch, float *hidden, i64 num_layers, i64 num_tokens,
-               i64 hidden_size, i64 max_rank, i64 format, i64 num_threads) {
+int run_layers(const Layer *layers, const BatchMetadata *batch, const StateBatch *states, float *hidden,
+               i64 num_layers, i64 num_tokens, i64 hidden_size, i64 max_rank, i64 format, i64 num_threads) {
   float *x = allocate(2 * num_tokens * (hidden_size + max_rank));
   if (!x) return 1;
   float *y = x + num_tokens * hidden_size;
-  Step step = {batch, y + num_tokens * hidden_size, num_tokens, hidden_size, format == DOT, num_threads};
+  Step step = {batch, states, y + num_tokens * hidden_size, num_tokens, hidden_size, format == DOT, num_threads};
   int failed = 0;
   for (i64 i = 0; i < 2 * num_layers && !failed; i++) failed = add_block(layers + i / 2, i % 2, &step, hidden, x, y);
   free(x);
