@@ -171,10 +171,10 @@ def test_a_layer_that_an_update_cannot_fuse_leaves_no_stale_weights(kernels, tmp
         monkeypatch.setattr("workers.model.backends.cpu.fused.FusedNorm", refuse)
 
 
-@pytest.mark.parametrize("window", [None, 5, 40])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (5, None), (40, 3.0)])
 @pytest.mark.parametrize("heads", [2, 10, 52])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_over_sequences_that_share_blocks(kernels, window, heads, dtype):
+def test_attention_over_sequences_that_share_blocks(kernels, window, softcap, heads, dtype):
     """Each sequence forks from an earlier one at any position. Then all decode, in order and shuffled."""
     rng, size, free = random.Random(heads), kernels.width, iter(range(400))
     chunks = [Chunk([next(free) for _ in range(20)], 0, 110)]
@@ -187,10 +187,10 @@ def test_attention_over_sequences_that_share_blocks(kernels, window, heads, dtyp
         steps.append(chunks[-1:])
     steps.append([Chunk(chunk.block_table, chunk.end, 1) for chunk in chunks])
     steps.append(
-        [Chunk(chunk.block_table, chunk.end + 1, rng.choice([1, 1, 9])) for chunk in rng.sample(chunks, 12)]
+        [Chunk(chunk.block_table, chunk.end + 1, rng.choice([1, 3, 9])) for chunk in rng.sample(chunks, 12)]
     )
 
-    layer = AttentionLayer(0, heads, scale=0.2, window=window)
+    layer = AttentionLayer(0, heads, scale=0.2, window=window, softcap=softcap)
     spec = KVCacheSpec(2, 64, 64, torch.float32, torch.device("cpu"))
     plain, fast = PagedAttention(size), CpuAttention(kernels, torch.get_num_threads())
     plain_cache, fast_cache = (

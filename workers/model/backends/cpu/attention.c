@@ -1,6 +1,9 @@
-/* Paged attention that reads the cache in place. A block has WIDTH slots; `attention.py` has its layout. */
+/* Paged attention that reads the cache in place. A block has WIDTH slots; `attention.py` has its layout.
+ * Neighbouring tokens that have the same block read it together: those of a chunk, and samples of one prompt. */
 
 #include "attention.h"
+
+enum { MAX_GROUP_ROWS = 48 }; /* tokens in a group, times query heads for each key head */
 
 /* The words that one block holds for one key head, of keys or of values. */
 INLINE i64 head_words(const PagedLayer *layer) { return b_words(layer->format, WIDTH * layer->head_size); }
@@ -10,7 +13,7 @@ static void write_cache(const BatchMetadata *batch, const PagedLayer *layer, con
                         const float *value) {
   i64 num_kv_heads = layer->num_kv_heads;
   i64 head_size = layer->head_size;
-#pragma omp parallel for num_threads(batch->num_threads) if (batch->num_tokens > 16)
+#pragma omp for
   for (i64 row = 0; row < batch->num_tokens * num_kv_heads; row++) {
     i64 token = row / num_kv_heads;
     i64 position = batch->positions[token];
@@ -50,171 +53,226 @@ static void copy_blocks(const BatchMetadata *batch, const PagedLayer *layer) {
     }
 }
 
-/* Turns scores[from..to) into softmax numerators, and the rest of [first, last) into 0. Returns their sum.
- * With `bf16`, the numerators overwrite the scores as an array of bfloat16. */
-static float masked_softmax(float *scores, i64 first, i64 from, i64 to, i64 last, int bf16) {
-  for (i64 i = first; i < from; i++) scores[i] = -INFINITY;
-  for (i64 i = to; i < last; i++) scores[i] = -INFINITY;
-  float max = max_of(scores + first, last - first);
-  floats sums = {0};
-  for (i64 i = first; i < last; i += LANES) {
-    floats weights = exponential(*(floats *)(scores + i) - max);
-    store(scores, i, bf16, weights);
-    sums += weights;
-  }
-  return sum_of(sums);
-}
-
-/* The work of one token group on one key head. Each token has a row for each query head of that key head. */
+/* One reading of a block, for neighbouring rows. Its first `num_slots` positions are in use. */
 typedef struct {
-  const float *keys, *values;
-  float *query, *scores, *sums;
-  i64 head_size, block_stride, score_stride;
-  Format format;
-  float scale;
+  i64 offset; /* of the block in the keys and in the values */
+  i64 position, num_slots, first_row, num_rows;
+} Visit;
+
+/* What a group's row keeps between blocks. Only the positions [from, to) count for it. */
+typedef struct {
+  floats maxima, totals;
+  i64 from, to;
+} __attribute__((aligned(4 * LANES))) Row;
+
+/* The work of a group of tokens on one key head. Each token has a row for each query head of that key head.
+ * `scores` has WIDTH values for each row of each visit, in the order of the visits. */
+typedef struct {
+  const PagedLayer *layer;
+  float *query, *sums, *scores;
+  Row *rows;
+  Visit *visits;
+  i64 num_visits;
 } Work;
 
-/* Scores some rows against the keys of one block. */
-INLINE void score_tile(int rows, Format format, const Work *work, i64 row, i64 position, const float *keys,
-                       const char *prefetch, i64 prefetch_step) {
-  i64 query_stride = a_words(format, work->head_size);
-  floats sums[ROWS][2] = {0};
-  multiply(rows, format, sums, work->query + row * query_stride, query_stride, keys, WIDTH,
-           b_words(format, work->head_size), prefetch, prefetch_step);
-  EACH_ROW {
-    sums[r][0] *= work->scale;
-    sums[r][1] *= work->scale;
+/* Lists the visits of the tokens [first, end) by position, which is the order of the terms in a row's sums. */
+static void plan_visits(Work *work, const BatchMetadata *batch, i64 head, i64 first, i64 end) {
+  const PagedLayer *layer = work->layer;
+  i64 from = batch->max_seq_len, to = 0;
+  for (i64 row = 0; row < (end - first) * layer->queries_per_kv; row++) {
+    i64 length = batch->positions[first + row / layer->queries_per_kv] + 1;
+    i64 start = layer->window ? MAX(0, length - layer->window) : 0;
+    work->rows[row] = (Row){.maxima = -FLT_MAX + (floats){0}, .from = start, .to = length};
+    from = MIN(from, start), to = MAX(to, length);
   }
-  store_rows(rows, sums, work->scores + row * work->score_stride + position, work->score_stride);
+  work->num_visits = 0;
+  for (i64 position = from / WIDTH * WIDTH; position < to; position += WIDTH) {
+    Visit *visit = 0;
+    for (i64 token = first, row = 0; token < end; token++, row += layer->queries_per_kv) {
+      if (position >= work->rows[row].to || position + WIDTH <= work->rows[row].from) {
+        visit = 0;
+        continue;
+      }
+      i64 block = batch->block_tables[batch->table_offsets[token] + position / WIDTH];
+      i64 offset = (block * layer->num_kv_heads + head) * head_words(layer);
+      if (!visit || visit->offset != offset) {
+        visit = work->visits + work->num_visits++;
+        *visit = (Visit){offset, position, .first_row = row};
+      }
+      visit->num_rows += layer->queries_per_kv;
+      visit->num_slots = MAX(visit->num_slots, MIN(WIDTH, work->rows[row].to - position));
+    }
+  }
 }
 
-/* Adds the first `num_slots` values of one block, weighted, to the sums of some rows. */
-INLINE void value_tile(int rows, Format format, const Work *work, i64 row, i64 position, const float *values,
-                       const char *prefetch, i64 prefetch_step, i64 num_slots) {
-  i64 head_size = work->head_size;
-  i64 depth = b_words(format, num_slots);
-  const float *weights = work->scores + row * work->score_stride + a_words(format, position);
-  for (i64 d = 0; d < head_size; d += WIDTH) {
+/* Multiplies some queries by the keys of one block. */
+INLINE void score_tile(int rows, Format format, float *scores, const float *query, const float *keys,
+                       i64 head_size, const char *prefetch, i64 prefetch_step) {
+  floats sums[ROWS][2] = {0};
+  multiply(rows, format, sums, query, a_words(format, head_size), keys, WIDTH, b_words(format, head_size),
+           prefetch, prefetch_step);
+  store_rows(rows, sums, scores, WIDTH);
+}
+
+/* Adds the first `num_slots` values of one block, weighted, to some rows of `out`. */
+INLINE void value_tile(int rows, Format format, float *out, const float *weights, const float *values,
+                       i64 head_size, i64 num_slots, const char *prefetch, i64 prefetch_step) {
+  i64 depth = format == FLOAT32 ? num_slots : (num_slots + 1) / 2;
+  for (i64 d = 0; d < head_size; d += WIDTH, prefetch += depth * prefetch_step) {
     floats sums[ROWS][2] = {0};
-    multiply(rows, format, sums, weights, work->score_stride, values + d, head_size, depth,
-             prefetch + b_words(format, d) * prefetch_step, prefetch_step);
-    if (format != FLOAT32 && num_slots % 2) { /* the unwritten slot that shares the last words may hold NaN */
-      const words *last = (const words *)(values + depth * head_size + d);
-      words masked[2] = {last[0] & 0xffff, last[1] & 0xffff};
-      multiply(rows, format, sums, weights + a_words(format, 2 * depth), work->score_stride, (float *)masked, 0,
-               1, prefetch, 0);
+    multiply(rows, format, sums, weights, WIDTH, values + d, head_size, depth, prefetch, prefetch_step);
+    add_rows(rows, sums, out + d, head_size);
+    store_rows(rows, sums, out + d, head_size);
+  }
+}
+
+/* Copies a block's first bfloat16 values, without the slot that shares their last words: it may hold NaN. */
+static const float *without_odd_slot(float *copy, const float *values, i64 num_slots, i64 head_size) {
+  i64 whole_words = num_slots / 2 * head_size;
+  memcpy(copy, values, 4 * whole_words);
+  for (i64 i = whole_words; i < whole_words + head_size; i += LANES)
+    *(words *)(copy + i) = *(words *)(values + i) & 0xffff;
+  return copy;
+}
+
+/* tanh(x), from e^-2|x|, which cannot overflow. */
+INLINE floats hyperbolic_tangent(floats x) {
+  floats small = exponential((floats)((words)(2 * x) | 0x80000000));
+  return (floats)((words)((1 - small) / (1 + small)) | ((words)x & 0x80000000));
+}
+
+/* Sets the scores that do not count for a row to minus infinity. The first is that of `position`. */
+INLINE floats masked(floats scores, const Row *row, i64 position) {
+  for (int lane = 0; lane < LANES; lane++)
+    if (position + lane < row->from || position + lane >= row->to) scores[lane] = -INFINITY;
+  return scores;
+}
+
+/* Scales, caps and masks a visit's scores, and notes the largest of each row. */
+static void finish_scores(const Work *work, const Visit *visit, float *scores) {
+  float scale = work->layer->scale, cap = work->layer->softcap;
+  if (cap) {
+    for (i64 i = 0; i < visit->num_rows * WIDTH; i += LANES)
+      store(scores, i, 0, hyperbolic_tangent(load(scores, i, 0) * (scale / cap)));
+    scale = cap;
+  }
+  i64 position = visit->position;
+  for (Row *row = work->rows + visit->first_row, *end = row + visit->num_rows; row < end; row++, scores += WIDTH) {
+    floats left = load(scores, 0, 0) * scale, right = load(scores, LANES, 0) * scale;
+    if (position < row->from || position + WIDTH > row->to) {
+      left = masked(left, row, position);
+      right = masked(right, row, position + LANES);
     }
-    add_rows(rows, sums, work->sums + row * head_size + d, head_size);
-    store_rows(rows, sums, work->sums + row * head_size + d, head_size);
+    store(scores, 0, 0, left);
+    store(scores, LANES, 0, right);
+    row->maxima = larger(larger(row->maxima, left), right);
+  }
+}
+
+/* Turns a visit's scores into softmax numerators, in place and as the operand a, and adds them to the totals. */
+static void exponentiate(const Work *work, const Visit *visit, float *scores) {
+  int bf16 = HAS_DOT && work->layer->format == DOT;
+  for (Row *row = work->rows + visit->first_row, *end = row + visit->num_rows; row < end; row++, scores += WIDTH) {
+    floats left = exponential(load(scores, 0, 0) - row->maxima);
+    floats right = exponential(load(scores, LANES, 0) - row->maxima);
+    store(scores, 0, bf16, left);
+    store(scores, LANES, bf16, right);
+    row->totals = row->totals + left + right;
   }
 }
 
 typedef enum { SCORE_KEYS, SUM_VALUES } Phase;
 
-/* Runs one phase for the rows [first_row, end_row) over the positions [from, to). */
-static void scan_blocks(const Work *work, Phase phase, i64 first_row, i64 end_row, const i64 *block_table,
-                        i64 from, i64 to) {
-  const float *cache = phase == SUM_VALUES ? work->values : work->keys;
-  i64 depth = b_words(work->format, work->head_size);
-  i64 num_tiles = (end_row - first_row + ROWS - 1) / ROWS;
-  i64 prefetch_step = (4 * WIDTH + num_tiles - 1) / num_tiles; /* the tiles share the next block */
-  for (i64 position = from; position < to; position += WIDTH) {
-    const float *block = cache + block_table[position / WIDTH] * work->block_stride;
-    /* After the last block, the first block of values is needed next. */
-    const float *next = position + WIDTH < to ? cache + block_table[position / WIDTH + 1] * work->block_stride
-                                              : work->values + block_table[from / WIDTH] * work->block_stride;
-    const char *prefetch = (const char *)next;
-    for (i64 row = first_row; row < end_row; row += ROWS, prefetch += depth * prefetch_step) {
-      if (phase == SUM_VALUES)
-        WITH_ROWS_AND_FORMAT(end_row - row, work->format, value_tile, work, row, position, block, prefetch,
-                             prefetch_step, MIN(WIDTH, to - position))
-      else
-        WITH_ROWS_AND_FORMAT(end_row - row, work->format, score_tile, work, row, position, block, prefetch,
-                             prefetch_step)
-    }
-  }
-}
-
-/* Runs one phase for a group: all its tokens together over the shared positions, then each over its own. */
-INLINE void scan_group(const Work *work, Phase phase, const BatchMetadata *batch, const TokenGroup *group,
-                       i64 queries_per_kv, i64 from) {
-  const i64 *table_offsets = batch->table_offsets + group->first_row;
-  const i64 *positions = batch->positions + group->first_row;
-  scan_blocks(work, phase, 0, group->num_tokens * queries_per_kv, batch->block_tables + table_offsets[0], from,
-              group->shared);
-  for (i64 t = 0; t < group->num_tokens; t++)
-    scan_blocks(work, phase, t * queries_per_kv, (t + 1) * queries_per_kv,
-                batch->block_tables + table_offsets[t], MAX(from, group->shared), positions[t] + 1);
-}
-
-/* Attends for one token group and one key head. */
-INLINE void attend_group(const Work *work, const BatchMetadata *batch, const PagedLayer *layer,
-                         const TokenGroup *group, i64 head, const float *query, void *out) {
-  i64 queries_per_kv = layer->queries_per_kv;
+/* Runs one phase of all the visits. A visit's tiles share the fetching of the block that comes next. */
+static void visit_blocks(const Work *work, Phase phase) {
+  const PagedLayer *layer = work->layer;
+  const float *cache = phase == SUM_VALUES ? layer->values : layer->keys;
   i64 head_size = layer->head_size;
-  i64 window = layer->window ? layer->window : batch->max_seq_len;
-  i64 rows = group->num_tokens * queries_per_kv;
-  i64 size = queries_per_kv * head_size; /* of one token's queries for this key head */
-  i64 token_stride = layer->num_kv_heads * size;
-  i64 start = group->first_row * token_stride + head * size;
-  const i64 *positions = batch->positions + group->first_row;
-  int bf16 = layer->format == DOT; /* of the queries, the softmax numerators and the output */
-
-  i64 from = batch->max_seq_len; /* becomes the start of the first block that any token's window reaches */
-  for (i64 t = 0; t < group->num_tokens; t++) {
-    from = MIN(from, MAX(0, positions[t] + 1 - window) / WIDTH * WIDTH);
-    for (i64 i = 0; i < size; i += LANES)
-      store(work->query, t * size + i, bf16, load(query, start + t * token_stride + i, 0));
-  }
-  memset(work->sums, 0, 4 * rows * head_size);
-  scan_group(work, SCORE_KEYS, batch, group, queries_per_kv, from);
-
-  float totals[rows];
-  for (i64 row = 0; row < rows; row++) {
-    i64 end = positions[row / queries_per_kv] + 1;
-    i64 padded_end = (MAX(end, group->shared) + WIDTH - 1) / WIDTH * WIDTH;
-    float *scores = work->scores + row * work->score_stride;
-    totals[row] = masked_softmax(scores, from, end - window, end, padded_end, bf16);
-  }
-  scan_group(work, SUM_VALUES, batch, group, queries_per_kv, from);
-
-  for (i64 t = 0; t < group->num_tokens; t++)
-    for (i64 i = 0; i < size; i += LANES) {
-      float total = totals[t * queries_per_kv + i / head_size];
-      store(out, start + t * token_stride + i, bf16, load(work->sums, t * size + i, 0) / total);
+  float *scores = work->scores;
+  float copy[WIDTH / 2 * head_size] __attribute__((aligned(CACHE_LINE)));
+  for (const Visit *visit = work->visits, *end = visit + work->num_visits; visit < end; visit++) {
+    const float *block = cache + visit->offset;
+    const float *next = visit + 1 < end ? cache + visit[1].offset : layer->values + work->visits->offset;
+    const char *prefetch = (const char *)next;
+    i64 num_tiles = (visit->num_rows + ROWS - 1) / ROWS;
+    i64 prefetch_step = (4 * WIDTH + num_tiles - 1) / num_tiles;
+    if (phase == SUM_VALUES) exponentiate(work, visit, scores);
+    if (phase == SUM_VALUES && layer->format != FLOAT32 && visit->num_slots % 2)
+      block = without_odd_slot(copy, block, visit->num_slots, head_size);
+    for (i64 done = 0; num_tiles; prefetch += b_words(layer->format, head_size) * prefetch_step) {
+      i64 rows = (visit->num_rows - done) / num_tiles--;
+      i64 at = (visit->first_row + done) * head_size;
+      float *tile = scores + done * WIDTH;
+      if (phase == SUM_VALUES)
+        WITH_ROWS_AND_FORMAT(rows, layer->format, value_tile, work->sums + at, tile, block, head_size,
+                             visit->num_slots, prefetch, prefetch_step)
+      else
+        WITH_ROWS_AND_FORMAT(rows, layer->format, score_tile, tile, work->query + a_words(layer->format, at), block,
+                             head_size, prefetch, prefetch_step)
+      done += rows;
     }
+    if (phase == SCORE_KEYS) finish_scores(work, visit, scores);
+    scores += visit->num_rows * WIDTH;
+  }
+}
+
+/* Attends for the tokens [first, end) and one key head. */
+static void attend_group(Work *work, const BatchMetadata *batch, i64 head, i64 first, i64 end, const float *query,
+                         void *out) {
+  const PagedLayer *layer = work->layer;
+  i64 head_size = layer->head_size;
+  i64 num_rows = (end - first) * layer->queries_per_kv;
+  i64 size = layer->queries_per_kv * head_size; /* of one token's queries for this key head */
+  int bf16 = HAS_DOT && layer->format == DOT;   /* of the queries and the output */
+
+  plan_visits(work, batch, head, first, end);
+  for (i64 t = first; t < end; t++)
+    for (i64 i = 0; i < size; i += LANES)
+      store(work->query, (t - first) * size + i, bf16, load(query, (t * layer->num_kv_heads + head) * size + i, 0));
+  visit_blocks(work, SCORE_KEYS);
+
+  for (Row *row = work->rows; row < work->rows + num_rows; row++)
+    row->maxima = max_of((float *)&row->maxima, LANES) + (floats){0};
+  memset(work->sums, 0, 4 * num_rows * head_size);
+  visit_blocks(work, SUM_VALUES);
+
+  for (i64 row = 0; row < num_rows; row++) {
+    i64 token = first + row / layer->queries_per_kv;
+    i64 at = (token * layer->num_kv_heads + head) * size + row % layer->queries_per_kv * head_size;
+    float total = sum_of(work->rows[row].totals);
+    for (i64 i = 0; i < head_size; i += LANES)
+      store(out, at + i, bf16, load(work->sums, row * head_size + i, 0) / total);
+  }
 }
 
 int attend(const BatchMetadata *batch, const PagedLayer *layer, const float *query, const float *key,
            const float *value, void *out) {
-  i64 head_size = layer->head_size;
-  i64 max_rows = batch->max_group_tokens * layer->queries_per_kv;
-  i64 score_stride = batch->max_seq_len + WIDTH;
+  i64 num_tokens = batch->num_tokens;
+  i64 enough_for_all_threads = num_tokens * layer->num_kv_heads / (2 * batch->num_threads);
+  i64 max_tokens = MAX(1, MIN(MAX_GROUP_ROWS / layer->queries_per_kv, enough_for_all_threads));
+  i64 num_groups = (num_tokens + max_tokens - 1) / max_tokens;
+  i64 max_rows = max_tokens * layer->queries_per_kv;
   int failed = 0;
-  write_cache(batch, layer, key, value);
-  copy_blocks(batch, layer);
 #pragma omp parallel num_threads(batch->num_threads) reduction(| : failed)
   {
-    float *scratch = aligned_alloc(4 * WIDTH, 4 * max_rows * (2 * head_size + score_stride));
-    failed = !scratch;
-#pragma omp for schedule(dynamic) nowait
-    for (i64 item = 0; item < layer->num_kv_heads * batch->num_groups; item++) {
-      if (failed) continue;
-      i64 head = item / batch->num_groups;
-      Work work = {
-          .keys = layer->keys + head * head_words(layer),
-          .values = layer->values + head * head_words(layer),
-          .query = scratch,
-          .sums = scratch + max_rows * head_size,
-          .scores = scratch + 2 * max_rows * head_size,
-          .head_size = head_size,
-          .block_stride = layer->num_kv_heads * head_words(layer),
-          .score_stride = score_stride,
-          .format = layer->format,
-          .scale = layer->scale,
-      };
-      attend_group(&work, batch, layer, batch->groups + item % batch->num_groups, head, query, out);
+    write_cache(batch, layer, key, value);
+    if (batch->num_copies) {
+#pragma omp single
+      copy_blocks(batch, layer);
     }
+    Row rows[max_rows];
+    Visit *visits = malloc(sizeof(Visit) * max_tokens * batch->max_seq_len / WIDTH);
+    float *scratch = aligned_alloc(4 * WIDTH, 4 * max_rows * (2 * layer->head_size + batch->max_seq_len));
+    failed = !visits || !scratch;
+#pragma omp for schedule(dynamic) nowait
+    for (i64 item = 0; item < layer->num_kv_heads * num_groups; item++) {
+      if (failed) continue;
+      i64 group = item % num_groups, size = max_rows * layer->head_size;
+      Work work = {layer, scratch, scratch + size, scratch + 2 * size, rows, visits};
+      attend_group(&work, batch, item / num_groups, group * num_tokens / num_groups,
+                   (group + 1) * num_tokens / num_groups, query, out);
+    }
+    free(visits);
     free(scratch);
   }
   return failed;

@@ -4,26 +4,20 @@
 
 #include "vectors.h"
 
-/* Tokens that read the same blocks for their first `shared` positions. */
-typedef struct {
-  i64 first_row, num_tokens, shared;
-} TokenGroup;
-
 typedef struct {
   i64 source, target, num_slots;
 } BlockCopy;
 
 typedef struct {
   const i64 *positions, *table_offsets, *block_tables;
-  const TokenGroup *groups;
   const BlockCopy *copies;
-  i64 num_tokens, num_groups, num_copies, max_group_tokens, max_seq_len, num_threads;
+  i64 num_tokens, num_copies, max_seq_len, num_threads;
 } BatchMetadata;
 
 typedef struct {
   float *keys, *values;
   i64 num_kv_heads, queries_per_kv, head_size, window, format;
-  double scale;
+  double scale, softcap;
 } PagedLayer;
 
 /* Stores the step's keys and values, and attends. `out` is bfloat16 if the format is DOT, and else float32.

@@ -2,8 +2,6 @@
 
 from array import array
 from ctypes import Structure, addressof, c_double, c_int64, c_void_p
-from itertools import takewhile
-from operator import eq
 
 import torch
 from torch import Tensor
@@ -14,11 +12,9 @@ from workers.model.backends.plain import PagedAttention
 from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.forward_batch import ForwardBatch
 
-_MAX_GROUP_ROWS = 24  # tokens in a group, times query heads for each key head
-
 
 class PagedLayer(Structure):
-    """One layer's cache and attention settings. A `window` of 0 is no window.
+    """One layer's cache and attention settings. A `window` or a `softcap` of 0 is none.
 
     Keys lie as `[blocks, kv_heads, head_size, block_size]`, and values as
     `[blocks, kv_heads, block_size, head_size]`. In bfloat16, each 32-bit word holds two neighbours along
@@ -28,7 +24,7 @@ class PagedLayer(Structure):
     _fields_ = (
         *fields(c_void_p, "keys values"),
         *fields(c_int64, "num_kv_heads queries_per_kv head_size window format"),
-        ("scale", c_double),
+        *fields(c_double, "scale softcap"),
     )
 
     def __init__(self, kernels: Kernels, layer: AttentionLayer, cache: LayerCache) -> None:
@@ -42,11 +38,12 @@ class PagedLayer(Structure):
             window=layer.window or 0,
             format=kernels.format_for(cache.keys.dtype),
             scale=layer.scale,
+            softcap=layer.softcap or 0,
         )
 
 
 class BatchMetadata(Structure):
-    """A step's metadata as the kernel takes it, for layers with the heads of `layer`.
+    """A step's metadata as the kernel takes it.
 
     `block_tables` holds all chunks' tables end to end, and `table_offsets` says where each token's begins.
     A copy is a source block, a target block, and how many of their first slots to copy.
@@ -54,14 +51,14 @@ class BatchMetadata(Structure):
     """
 
     _fields_ = (
-        *fields(c_void_p, "positions table_offsets block_tables groups copies"),
-        *fields(c_int64, "num_tokens num_groups num_copies max_group_tokens max_seq_len num_threads"),
+        *fields(c_void_p, "positions table_offsets block_tables copies"),
+        *fields(c_int64, "num_tokens num_copies max_seq_len num_threads"),
     )
 
     def __init__(self, batch: ForwardBatch, layer: PagedLayer, threads: int) -> None:
         block_size = batch.block_size
-        self._arrays = [array("q") for _ in range(5)]  # kept alive for the kernel
-        positions, table_offsets, block_tables, groups, copies = self._arrays
+        self._arrays = [array("q") for _ in range(4)]  # kept alive for the kernel
+        positions, table_offsets, block_tables, copies = self._arrays
         max_blocks = 0
         for chunk in batch.chunks:
             positions.extend(range(chunk.start, chunk.end))
@@ -71,15 +68,9 @@ class BatchMetadata(Structure):
             if chunk.copy_from is not None:
                 target = chunk.block_table[chunk.start // block_size]
                 copies.extend((chunk.copy_from, target, chunk.start % block_size))
-        enough_for_all_threads = len(positions) * layer.num_kv_heads // (2 * threads)
-        max_group_tokens = max(1, min(_MAX_GROUP_ROWS // layer.queries_per_kv, enough_for_all_threads))
-        for group in _token_groups(batch, max_group_tokens):
-            groups.extend(group)
         super().__init__(*[values.buffer_info()[0] for values in self._arrays])
         self.num_tokens = len(positions)
-        self.num_groups = len(groups) // 3
         self.num_copies = len(copies) // 3
-        self.max_group_tokens = max_group_tokens
         self.max_seq_len = max_blocks * block_size
         self.num_threads = threads
 
@@ -94,8 +85,7 @@ class CpuAttention(PagedAttention):
 
     def supports(self, layer: AttentionLayer, spec: KVCacheSpec) -> bool:
         return (
-            layer.softcap is None
-            and layer.sinks is None
+            layer.sinks is None
             and spec.dtype in DTYPES
             and spec.head_size == spec.value_head_size
             and spec.head_size % self._kernels.width == 0
@@ -120,40 +110,10 @@ class CpuAttention(PagedAttention):
         if any(new.shape[1:] != cache.keys.shape[2:] for new in (key, value)):
             raise ValueError(f"the keys and values of layer {layer.layer_index} do not fit its cache")
         paged = PagedLayer(self._kernels, layer, cache)
-        metadata = batch.cached(
-            ("cpu", paged.num_kv_heads, paged.queries_per_kv),
-            lambda: BatchMetadata(batch, paged, self._threads),
-        )
+        metadata = batch.cached("cpu", lambda: BatchMetadata(batch, paged, self._threads))
         inputs = [tensor.float().contiguous() for tensor in (query, key, value)]
         out = query.new_empty(query.shape, dtype=Format(paged.format).input_dtype)
         pointers = map(Tensor.data_ptr, (*inputs, out))
         if self._kernels.attend(addressof(metadata), addressof(paged), *pointers):
             raise MemoryError
         return out.to(query.dtype)
-
-
-def _token_groups(batch: ForwardBatch, max_tokens: int) -> list[list[int]]:
-    """Group the tokens that read the same blocks, as `[first row, number of tokens, shared positions]`.
-
-    A group is either a stretch of one sequence, which shares all positions up to its end, or the decode
-    tokens of neighbouring sequences that share their first blocks.
-    """
-    block_size = batch.block_size
-    groups: list[list[int]] = []
-    next_row = 0
-    for index, chunk in enumerate(batch.chunks):
-        previous = batch.chunks[index - 1]
-        row = next_row
-        next_row += chunk.size
-        if index and chunk.size == previous.size == 1:
-            first_row, num_tokens, group_shared = groups[-1]
-            if num_tokens < max_tokens:
-                same_blocks = sum(takewhile(bool, map(eq, chunk.block_table, previous.block_table)))
-                shared = block_size * min(same_blocks, min(chunk.start, previous.start) // block_size)
-                if shared and (num_tokens == 1 or group_shared == shared):
-                    groups[-1] = [first_row, num_tokens + 1, shared]
-                    continue
-        for done in range(0, chunk.size, max_tokens):
-            num_tokens = min(max_tokens, chunk.size - done)
-            groups.append([row + done, num_tokens, chunk.start + done + num_tokens])
-    return groups

@@ -9,12 +9,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Left alone, GCC loads all rows' factors first and runs out of AVX's 16 registers, which costs a third. */
-#if defined(__AVX__) && !defined(LANES)
-#define FINISH_ROW(pair) __asm__ volatile("" : "+v"(pair[0]), "+v"(pair[1]))
+/* Left alone, GCC reorders and copies the sums until it runs out of AVX's 16 registers, which costs up to half. */
+#if defined(__FMA__) && !defined(LANES)
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define LOAD_AGAIN(pointer) __asm__ volatile("" : "+r"(pointer))
 #else
-#define FINISH_ROW(pair)
+#define ADD_PRODUCT(sum, a, b) sum += a * b
 #define LOAD_AGAIN(pointer)
 #endif
 
@@ -102,7 +102,8 @@ INLINE void store(void *array, i64 at, int bf16, floats x) {
 /* Loads a vector of the operand b. To widen, it takes the first or the second `part` of each word. */
 INLINE floats load_b(Format format, const float *b, int part) {
   if (format != WIDEN) return *(floats *)b;
-  return part ? (floats)(*(words *)b & 0xffff0000) : (floats)(*(words *)b << 16);
+  static const uint32_t mask[LANES] = {[0 ... LANES - 1] = 0xffff0000}; /* volatile: no register is free for it */
+  return part ? (floats)(*(words *)b & *(const volatile words *)mask) : (floats)(*(words *)b << 16);
 }
 
 /* sum + a * b, for one word of a. */
@@ -110,7 +111,9 @@ INLINE floats multiply_add(Format format, floats sum, const float *a, floats b) 
 #if HAS_DOT
   if (format == DOT) return (floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)b, (__m512bh)_mm512_set1_ps(*a));
 #endif
-  return sum + *a * b;
+  floats factor = *a - (floats){0};
+  ADD_PRODUCT(sum, factor, b);
+  return sum;
 }
 
 #define EACH_PART _Pragma("GCC unroll 2") for (int part = 0; part <= (format == WIDEN); part++)
@@ -119,7 +122,6 @@ INLINE floats multiply_add(Format format, floats sum, const float *a, floats b) 
  * Meanwhile it fetches the memory from `prefetch` on, `prefetch_step` bytes for each row of b. */
 INLINE void multiply(int rows, Format format, floats sums[ROWS][2], const float *a, i64 a_stride,
                      const float *b, i64 b_stride, i64 depth, const char *prefetch, i64 prefetch_step) {
-#pragma GCC unroll 2
   for (i64 k = 0; k < depth; k++, b += b_stride, prefetch += prefetch_step) {
     __builtin_prefetch(prefetch, 0, 2);
     if (4 * WIDTH > CACHE_LINE && prefetch_step > CACHE_LINE) __builtin_prefetch(prefetch + CACHE_LINE, 0, 2);
@@ -130,7 +132,6 @@ INLINE void multiply(int rows, Format format, floats sums[ROWS][2], const float 
       EACH_ROW {
         sums[r][0] = multiply_add(format, sums[r][0], a + r * a_stride, left);
         sums[r][1] = multiply_add(format, sums[r][1], a + r * a_stride, right);
-        FINISH_ROW(sums[r]);
       }
       a++;
     }
@@ -180,14 +181,17 @@ INLINE float sum_of(floats x) {
   return sum;
 }
 
+/* The larger value in each lane. A NaN in x is ignored. */
+INLINE floats larger(floats maxima, floats x) {
+  words higher = (words)(x > maxima);
+  return (floats)(((words)x & higher) | ((words)maxima & ~higher));
+}
+
 /* The largest of `count` values. It is finite even if all are minus infinity, so that it can be subtracted. */
 INLINE float max_of(const float *x, i64 count) {
   float max = -FLT_MAX;
   floats maxima = max + (floats){0};
-  for (i64 i = 0; i < count; i += LANES) {
-    words higher = (words)(*(floats *)(x + i) > maxima);
-    maxima = (floats)((*(words *)(x + i) & higher) | ((words)maxima & ~higher));
-  }
+  for (i64 i = 0; i < count; i += LANES) maxima = larger(maxima, load(x, i, 0));
   for (int lane = 0; lane < LANES; lane++) max = MAX(max, maxima[lane]);
   return max;
 }
