@@ -55,7 +55,7 @@ class BatchMetadata(Structure):
         *fields(c_int64, "num_tokens num_copies max_seq_len num_threads"),
     )
 
-    def __init__(self, batch: ForwardBatch, layer: PagedLayer, threads: int) -> None:
+    def __init__(self, batch: ForwardBatch, threads: int) -> None:
         block_size = batch.block_size
         self._arrays = [array("q") for _ in range(4)]  # kept alive for the kernel
         positions, table_offsets, block_tables, copies = self._arrays
@@ -110,7 +110,7 @@ class CpuAttention(PagedAttention):
         if any(new.shape[1:] != cache.keys.shape[2:] for new in (key, value)):
             raise ValueError(f"the keys and values of layer {layer.layer_index} do not fit its cache")
         paged = PagedLayer(self._kernels, layer, cache)
-        metadata = batch.cached("cpu", lambda: BatchMetadata(batch, paged, self._threads))
+        metadata = batch.cached("cpu", lambda: BatchMetadata(batch, self._threads))
         inputs = [tensor.float().contiguous() for tensor in (query, key, value)]
         out = query.new_empty(query.shape, dtype=Format(paged.format).input_dtype)
         pointers = map(Tensor.data_ptr, (*inputs, out))

@@ -169,7 +169,7 @@ class FusedDecoder:
             self._bind(kv_cache)
         if (seq_len := max(batch.seq_lens)) > self._rotary_len:
             self._extend_rotary(seq_len)
-        metadata = BatchMetadata(batch, self._paged[0], self._threads) if self._paged else None
+        metadata = BatchMetadata(batch, self._threads) if self._paged else None
         states = StateBatch(batch, kv_cache.states, self._threads) if decoder.mixer_states else None
         pointers = self._array, metadata and byref(metadata), states and byref(states), hidden.data_ptr()
         sizes = len(self._layers), num_tokens, decoder.hidden_size, self._max_rank
