@@ -210,6 +210,8 @@ class WorkerConfig(BaseModel):
     """The most tokens in one step."""
     keep_kv: Annotated[bool, _capacity(roles=["generate"], engines=["native"])] = False
     """On new weights, running samples keep their old keys and values, and are marked kept_kv."""
+    drafts: Annotated[bool, _capacity(roles=["generate"], engines=["native"])] = True
+    """Verify guessed tokens in the rows that a step has to spare, or else decode one token a step."""
     step_seconds: Annotated[float, _capacity(engines=["stub"], min=0)] = 0.0
     """The stub engine's time for a step."""
 

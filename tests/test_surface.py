@@ -40,7 +40,7 @@ ENGINE = """--model --engine --dtype --deterministic --threads --memory-share --
 PLACE = "--device --engine-url --engine-model"
 WORKERS = f"""{RUN} {ENGINE} --engine-weights --engine-key --engine-timeout --keep-kv --response-template
     --agent --max-episodes --max-turns --episode-timeout --episode-host --no-replay --history-mib --lease
-    --reward --reward-timeout --reward-processes --reward-concurrency --stall-timeout"""
+    --reward --reward-timeout --reward-processes --reward-concurrency --stall-timeout --no-drafts"""
 FLAGS = {
     "run": f"""{WORKERS} {PLACE} {PROMPTS} {SAMPLING} -n -o --output --reference --teacher --stages
         --score-top-logprobs --prompts-only --retry-failed --worker-timeout""",

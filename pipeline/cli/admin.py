@@ -96,7 +96,9 @@ def _stage_table(stages: dict[str, StageStatus]) -> Table:
 
 
 def _worker_table(workers: list[WorkerStatus]) -> Table:
-    table = Table("worker", "role", "device", "model", "version", "jobs", "tokens/s", "cache", "swap (s)")
+    table = Table(
+        "worker", "role", "device", "model", "version", "jobs", "tokens/s", "cache", "drafts", "swap (s)"
+    )
     for worker in workers:
         table.add_row(
             _cell(worker.name),
@@ -107,6 +109,7 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             _cell(worker.jobs),
             _cell(worker.reported_tokens_per_second, ",.0f"),
             _cell(worker.cache, ".0%"),
+            _cell(worker.draft_acceptance, ".0%"),
             _cell(worker.swap_seconds or None, ".2f"),
         )
     return table

@@ -74,7 +74,14 @@ class WorkerInfo(ConsumerInfo):
     cache: float | None = None  # the share of the KV cache in use
     cache_tokens: int | None = None  # the size of the KV cache
     preemptions: int | None = None  # how often a sample lost its KV cache for lack of room, not to an update
+    drafted_tokens: int | None = None  # the draft tokens that had a row in a step
+    accepted_tokens: int | None = None  # those of them that were right
     reward_errors: int | None = None
+
+    @property
+    def draft_acceptance(self) -> float | None:
+        """The share of its draft tokens that were accepted, or None if it has verified none."""
+        return (self.accepted_tokens or 0) / self.drafted_tokens if self.drafted_tokens else None
 
     def cannot_serve(self, version: int) -> bool:
         """True if it has refused this policy version, or lacks it and takes no jobs."""

@@ -106,6 +106,7 @@ def _load_engine(config: WorkerConfig) -> Scorer:
         step_tokens=config.step_tokens,
         requeue_timeout=_REQUEUE_TIMEOUT,
         keep_kv=config.keep_kv,
+        drafts=config.drafts,
     )
 
 

@@ -186,7 +186,13 @@ class LocalEngine(ABC, Generic[ScheduledT]):
                 self._remove(sequence)
 
     def _record(self, owners: list[EngineSequence], tokens: list[SampledToken]) -> None:
-        """Note that a step has run, and add each token to its sequence and to its request's stream."""
+        """Note that a step has run, and add its tokens."""
+        self._add_tokens(owners, tokens)
+        self._step_size.step_succeeded()
+        self._swap_clock.resumed(owners)
+
+    def _add_tokens(self, owners: list[EngineSequence], tokens: list[SampledToken]) -> None:
+        """Add each token to its sequence and to its request's stream."""
         running, max_len = self._running, self._max_sequence_len
         for sequence, sampled in zip(owners, tokens, strict=True):
             if sequence not in running:  # it was aborted, or it ended while this step was queued
@@ -202,8 +208,6 @@ class LocalEngine(ABC, Generic[ScheduledT]):
                 self._finish(sequence)
             elif len(sequence.token_ids) > max_len:
                 self._fail_if_too_long(sequence)
-        self._step_size.step_succeeded()
-        self._swap_clock.resumed(owners)
 
     def _finish(self, sequence: EngineSequence) -> None:
         self._remove(sequence)

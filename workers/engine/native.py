@@ -1,7 +1,7 @@
 """The native engine. Each step is three moves: schedule, run the model, and commit.
 
 Where the device leaves the host free, a decode step is queued behind the one that runs, which is recorded
-meanwhile.
+meanwhile. A decode step may instead have more rows, for drafts.
 """
 
 import gc
@@ -15,11 +15,13 @@ import numpy as np
 from pipeline.protocol.errors import CacheTooSmall, Requeue
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.block_manager import BlockManager
+from workers.engine.drafts import Draft, Drafter
 from workers.engine.hybrid_scheduler import HybridScheduler
 from workers.engine.local import LocalEngine
 from workers.engine.model_runner import ModelRunner, ModelStep, QueuedStep
 from workers.engine.model_thread import OutOfMemory
 from workers.engine.protocol import TokenOutput, TokenStream
+from workers.engine.samples import SampledToken
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequences import EngineSequence, GeneratingSequence
 from workers.model.model import Model
@@ -50,12 +52,12 @@ class Step(NamedTuple):
 
     model_step: ModelStep
     owners: list[EngineSequence]
+    decodes: bool = False  # whether all its sequences are decoding
+    drafts: Sequence[Draft] = ()  # its last rows
 
 
 def build_step(scheduled: Scheduled) -> Step:
     """Gather the tokens of the chunks, and a sample request for each position that has no output yet."""
-    if all(sequence.decoding for sequence, _ in scheduled):
-        return build_decode_step(scheduled, [sequence.token_ids[-1] for sequence, _ in scheduled])
     token_ids: list[int] = []
     rows = []
     requests = []
@@ -70,15 +72,15 @@ def build_step(scheduled: Scheduled) -> Step:
     return Step(ModelStep(chunks, token_ids, np.array(rows, np.int64), SamplingBatch.of(requests)), owners)
 
 
-def build_decode_step(scheduled: Scheduled, token_ids: list[int]) -> Step:
-    """Build a step in which each sequence takes one token and draws the next."""
+def build_decode_step(scheduled: Scheduled, token_ids: list[int], drafts: Sequence[Draft] = ()) -> Step:
+    """Build a step in which each row takes one token and samples the next. The last rows are `drafts`."""
     owners = [sequence for sequence, _ in scheduled]
     chunks = [chunk for _, chunk in scheduled]
     sampling = SamplingBatch.of_draws(
         [sequence.draw_parameters for sequence in cast(list[GeneratingSequence], owners)],
         positions=[chunk.start - sequence.fork_position for sequence, chunk in scheduled],
     )
-    return Step(ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling), owners)
+    return Step(ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling), owners, True, drafts)
 
 
 class NativeEngine(LocalEngine[Scheduled]):
@@ -86,7 +88,7 @@ class NativeEngine(LocalEngine[Scheduled]):
 
     A request that has waited `requeue_timeout` seconds for KV cache raises `Requeue`, since another worker
     may be idle. With `keep_kv`, samples that are decoding keep their keys and values across a weight swap,
-    and their tokens say so.
+    and their tokens say so. A hybrid takes no `drafts`, since its state cannot be cut back.
     """
 
     model: Model
@@ -98,6 +100,7 @@ class NativeEngine(LocalEngine[Scheduled]):
         step_tokens: int | None = None,
         requeue_timeout: float | None = None,
         keep_kv: bool = False,
+        drafts: bool = True,
     ) -> None:
         info = runner.report() | WorkerInfo(engine="native")
         super().__init__(runner.model, runner, info, step_tokens or runner.default_step_tokens)
@@ -110,6 +113,8 @@ class NativeEngine(LocalEngine[Scheduled]):
         self._waiting, self._running = self._scheduler.waiting, self._scheduler.running
         self._max_sequence_len = self._scheduler.max_sequence_len
         self._request_sizes: dict[TokenStream, tuple[int, int]] = {}  # in sequences, and in tokens
+        self._drafter = Drafter(enabled=drafts and not runner.num_state_slots)
+        self._num_drafted = self._num_accepted = 0
 
     def free_slots(self, *, cached: bool = False) -> int:
         """Return how many more requests would start in the next step, if as large as the largest held.
@@ -126,6 +131,8 @@ class NativeEngine(LocalEngine[Scheduled]):
             cache=self._scheduler.usage,
             cache_tokens=self._runner.num_blocks * self._runner.block_size,
             preemptions=self._scheduler.preemptions,
+            drafted_tokens=self._num_drafted,
+            accepted_tokens=self._num_accepted,
         )
 
     async def run(self) -> None:
@@ -140,7 +147,7 @@ class NativeEngine(LocalEngine[Scheduled]):
             own_tokens = sum(len(sequence.token_ids) - sequence.fork_position for sequence in sequences)
             self._request_sizes[stream] = len(sequences), sequences[0].fork_position + own_tokens
         try:
-            with self._queued(sequences):
+            with self._drafter.serving(sequences, stream), self._queued(sequences):
                 while not stream.exhausted:
                     if outputs := await stream.get(self._requeue_timeout):
                         yield outputs
@@ -160,9 +167,10 @@ class NativeEngine(LocalEngine[Scheduled]):
 
     async def _step(self, scheduled: Scheduled) -> None:
         """Run the scheduled step, and as many more as can each be queued before the last has ended."""
-        step = build_step(scheduled)
+        decodes = all(sequence.decoding for sequence, _ in scheduled)
+        step = self._build_with_drafts(scheduled) if decodes else build_step(scheduled)
         queued = self._runner.submit(step.model_step)
-        runs_ahead = self._runner.asynchronous and all(sequence.decoding for sequence, _ in scheduled)
+        runs_ahead = self._runner.asynchronous and decodes and not step.drafts
         while runs_ahead and (following := self._schedule_ahead()):
             next_step = build_decode_step(following, token_ids=[])
             next_queued = self._runner.submit_after(queued, next_step.model_step, _rows_of(next_step, step))
@@ -174,8 +182,20 @@ class NativeEngine(LocalEngine[Scheduled]):
             scheduled, step, queued = following, next_step, next_queued
         await self._complete(scheduled, step, queued)
 
+    def _build_with_drafts(self, scheduled: Scheduled) -> Step:
+        """Build a decode step, with a row for each draft that pays and has room in the cache."""
+        sequences = cast(list[GeneratingSequence], [sequence for sequence, _ in scheduled])
+        token_ids = [sequence.token_ids[-1] for sequence in sequences]
+        rows, drafts = scheduled.copy(), []
+        for draft in self._drafter.propose(sequences, self._step_size.limit):
+            if chunk := self._scheduler.draft_chunk(draft.sequence, draft.position):
+                rows.append((draft.sequence, chunk))
+                token_ids.append(draft.tokens[-1])
+                drafts.append(draft)
+        return build_decode_step(rows, token_ids, drafts)
+
     def _schedule_ahead(self) -> Scheduled:
-        if self._swap_is_waiting:
+        if self._swap_is_waiting or self._drafter.is_awake(len(self._running)):  # drafts need the tokens
             return []
         return self._scheduler.schedule_ahead(goes_on=attrgetter("samples_after_next"))
 
@@ -184,13 +204,27 @@ class NativeEngine(LocalEngine[Scheduled]):
         try:
             output = await self._runner.wait(queued.output)
         except OutOfMemory:
-            self._halve_step(scheduled[0][0], sum(chunk.size for _, chunk in scheduled))
+            self._halve_step(scheduled[0][0], sum(chunk.size for chunk in step.model_step.chunks))
             return False
         self._scheduler.commit()
-        self._record(step.owners, output.tokens)
+        num_sequences = len(step.owners) - len(step.drafts)
+        self._record(step.owners[:num_sequences], output.tokens[:num_sequences])
+        num_accepted = self._verify(step.drafts, output.tokens[num_sequences:])
+        self._drafter.step_ended(num_sequences if step.decodes else 0, len(step.drafts), num_accepted)
         if self._scheduler.out_of_blocks:  # those that wait are held up by the cache, and not by a swap
             self._swap_clock.resumed(self._waiting)
         return True
+
+    def _verify(self, drafts: Sequence[Draft], tokens: list[SampledToken]) -> int:
+        """Add the token that was sampled behind each draft that came true. Returns how many did."""
+        num_accepted = 0
+        for draft, sampled in zip(drafts, tokens, strict=True):
+            if self._scheduler.accept_draft(draft.sequence, draft.position, draft.tokens[-1]):
+                self._add_tokens([draft.sequence], [sampled])
+                num_accepted += 1
+        self._num_drafted += len(drafts)
+        self._num_accepted += num_accepted
+        return num_accepted
 
     def _expire_cache(self) -> list[EngineSequence]:
         return self._scheduler.expire_cache(keep=lambda sequence: self._keep_kv and sequence.decoding)

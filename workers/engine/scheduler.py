@@ -139,6 +139,25 @@ class Scheduler(Generic[S]):
                 sequence.num_computed = chunk.start + chunk.size
         self._end_step()
 
+    def draft_chunk(self, sequence: S, position: int) -> Chunk | None:
+        """Return a row for a draft token of a decoding sequence, or None if no block can be spared for it.
+
+        The prefix cache learns of its keys and values only through `accept_draft`.
+        """
+        if position == len(sequence.block_table) * self.blocks.block_size:
+            if self.out_of_blocks or self.blocks.num_free <= len(self.running):
+                return None
+            sequence.block_table.append(self.blocks.allocate())
+        has_block = position < len(sequence.block_table) * self.blocks.block_size
+        return Chunk(sequence.block_table, position, 1) if has_block else None
+
+    def accept_draft(self, sequence: S, position: int, token: int) -> bool:
+        """After `commit`, keep a draft's keys and values if the sequence has just got that token there."""
+        if sequence.num_computed != position or sequence.token_ids[position] != token:
+            return False
+        sequence.num_computed = self._next_chunk(sequence, 1).end
+        return True
+
     def finish(self, sequence: S) -> None:
         """Between two steps, drop a running sequence that has all its tokens."""
         self.remove(sequence)

@@ -14,6 +14,7 @@ def test_it_formats_figures_leaves_unreported_ones_empty_and_keeps_text_as_text(
         name="a", role="generate", jobs=3, model="[red]m", version=0, tokens_per_second=1234.4, cache=0.25
     )
     generator.swap_seconds = 1.5
+    generator.drafted_tokens, generator.accepted_tokens = 50, 30
     generator.slow_path = "the CPU kernels need float32"
     state = RunStatus(
         run="r",
@@ -36,9 +37,9 @@ def test_it_formats_figures_leaves_unreported_ones_empty_and_keeps_text_as_text(
     lines = capture.get().splitlines()
     assert [[cell.strip() for cell in line.split("│")[1:-1]] for line in lines if "│" in line] == [
         ["generate", "1", "1,200", "3", "4", "5.2", "6", "0"],
-        ["a", "generate", "", "[red]m", "0", "3", "1,234", "25%", "1.50"],
-        ["b", "reward", "", "", "", "0", "", "", ""],
-        ["c", "generate", "", "", "", "0", "", "", ""],
+        ["a", "generate", "", "[red]m", "0", "3", "1,234", "25%", "60%", "1.50"],
+        ["b", "reward", "", "", "", "0", "", "", "", ""],
+        ["c", "generate", "", "", "", "0", "", "", "", ""],
     ]
     assert lines[-7:] == [
         "bottleneck: generate",

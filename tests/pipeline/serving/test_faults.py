@@ -32,7 +32,7 @@ SIXTEEN = Sampling(max_tokens=16, ignore_eos=True, seed=1)
 
 
 def native(name, **options):
-    return NativeEngine(ModelRunner(name, "cpu", cache_gib=0.02, **options))
+    return NativeEngine(ModelRunner(name, "cpu", cache_gib=0.02, **options), drafts=False)
 
 
 @pytest.mark.parametrize("successor_version", [0, 1])

@@ -16,7 +16,7 @@ LONG = {"n": 3, "max_tokens": 60, "ignore_eos": True}
 
 @asynccontextmanager
 async def running_ahead(name, **options):
-    async with native(name, **options) as engine:
+    async with native(name, drafts=False, **options) as engine:
         runner, queued = engine._runner, []
         submit_after = runner.submit_after
         runner.asynchronous = True

@@ -10,6 +10,19 @@ from workers.engine.protocol import ModelInput
 from workers.engine.scheduler import Scheduler
 
 
+def play_drafts(scheduler, store, one, rng, max_count):
+    """Write the keys of a random draft behind a sequence, and sample a token behind each that is accepted."""
+    start = one.num_computed
+    guess = one.token_ids[:start] + rng.choices([0, 1], k=min(max_count, rng.randint(0, 6)))
+    positions = [at for at in range(start, len(guess)) if scheduler.draft_chunk(one, at)]
+    for at in positions:
+        store[one.block_table[at // SIZE], at % SIZE] = guess[: at + 1]
+    for at in positions:
+        if scheduler.accept_draft(one, at, guess[at]):
+            one.token_ids.append(rng.randint(0, 1))
+            one.next_output += 1
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_finishes_within_the_budget_and_frees_it(seed):
     rng = random.Random(seed)
@@ -27,6 +40,8 @@ def test_any_mix_finishes_within_the_budget_and_frees_it(seed):
             if chunk.end == len(one.token_ids):
                 one.token_ids.append(rng.randint(0, 1))
                 one.next_output += 1
+                if chunk.size == 1 and chunk.start > one.fork_position:
+                    play_drafts(scheduler, store, one, rng, ends[one] - len(one.token_ids))
             if len(one.token_ids) == ends[one] or rng.random() < 0.02:
                 scheduler.remove(one)
                 del ends[one]

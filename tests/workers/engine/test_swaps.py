@@ -25,7 +25,7 @@ from workers.roles.generate import Generate
 
 
 def engine_for(name, **options):
-    return running(NativeEngine(ModelRunner(name, "cpu", cache_gib=0.05), **options))
+    return running(NativeEngine(ModelRunner(name, "cpu", cache_gib=0.05), drafts=False, **options))
 
 
 def generate(engine, prompt, **sampling):
@@ -69,7 +69,7 @@ async def test_the_pause_includes_recomputing_the_cache(tiny, monkeypatch):
 async def test_a_full_cache_counts_as_a_preemption_and_a_swap_does_not(tiny):
     """prime-rl cancels episodes when this count rises."""
     cache_gib = 96 * 2048 / 2**30  # a token takes 2,048 bytes
-    async with running(NativeEngine(ModelRunner(tiny(), "cpu", cache_gib=cache_gib))) as engine:
+    async with running(NativeEngine(ModelRunner(tiny(), "cpu", cache_gib=cache_gib), drafts=False)) as engine:
         swap_when(engine, lambda: engine.report().tokens, updated())
         await generate(engine, ids(5), max_tokens=5)
         report = engine.report()
@@ -103,7 +103,7 @@ def kept_cache_oracle(old, new, prompt, completion, num_old):
 @pytest.mark.parametrize("keep_kv", [False, True])
 async def test_keep_kv_goes_on_with_old_keys_says_so_and_shares_none(tiny, keep_kv):
     old, new, prompt = build(), updated(), ids(70)
-    config = WorkerConfig(model=tiny(), device="cpu", cache_gib=0.05, keep_kv=keep_kv)
+    config = WorkerConfig(model=tiny(), device="cpu", cache_gib=0.05, keep_kv=keep_kv, drafts=False)
     async with running(build_role(config, None)._engine) as engine:
         swap_when(engine, lambda: engine.report().tokens == 2 * 10, new)
         samples = (await generate(engine, prompt, n=2, max_tokens=80)).samples

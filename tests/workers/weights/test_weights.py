@@ -49,8 +49,8 @@ class Rig:
         self.publisher = Publisher(folder, url, run, full_every=3)
 
     @asynccontextmanager
-    async def worker(self, name):
-        engine = NativeEngine(ModelRunner(name, "cpu", cache_gib=0.05))
+    async def worker(self, name, **options):
+        engine = NativeEngine(ModelRunner(name, "cpu", cache_gib=0.05), **options)
         async with serving(
             self.url, self.run, lambda connection: Generate(engine, connection), Sharing(engine), lease=1
         ):
@@ -113,7 +113,7 @@ async def test_a_late_worker_catches_up_before_it_serves_and_old_versions_go(tin
 async def test_a_swap_in_the_middle_splits_the_spans_there(tiny, rig, monkeypatch):
     old = build()
     new = perturb(build(), 0, share=0.5)
-    async with rig.worker(tiny()) as engine:
+    async with rig.worker(tiny(), drafts=False) as engine:
         step = engine._step
 
         async def paused(plan):
