@@ -3,13 +3,16 @@
 import pytest
 import torch
 
-from tests.support.models import build
+from tests.support.models import FUSED, build, ids, oracle, save
+from tests.workers.model.backends.test_cpu import logprobs
 from workers.model.backends.cpu.delta_net import DeltaNet
 from workers.model.backends.cpu.kernels import DTYPES, load_kernels
 from workers.model.backends.cpu.packed_weight import pack_weights
 from workers.model.backends.protocol import Unsupported
+from workers.model.builder import build_model
 from workers.model.cache import Mixer, StateCache, is_mixer
 from workers.model.forward_batch import ForwardBatch
+from workers.model.lora import Lora, is_linear
 from workers.model.step import Chunk
 
 # The values take a whole strip and a rest at every vector width but the narrowest.
@@ -84,3 +87,34 @@ def test_other_mixers_are_refused(kernels, kind, changes):
     pack_weights(module, kernels)
     with pytest.raises(Unsupported):
         DeltaNet(kernels, module)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("kind", "fused"), [("qwen3_5_text", True), ("qwen3_next", False)])
+@torch.inference_mode()
+def test_it_follows_every_weight_and_an_adapter(kind, fused, tmp_path, monkeypatch):
+    reference, tokens = build(kind, **FUSED[kind]), ids(30)
+    model = build_model(save(reference, tmp_path), "cpu", cache_gib=0.002)
+    if not fused:
+        model.backend.unfuse("for this test")
+    monkeypatch.delattr(StateCache, "mix")  # so only the kernel can run them
+
+    def assert_follows(name):
+        expected = oracle(reference, tokens[:1], tokens[1:])
+        assert logprobs(model, tokens, [0, 20, 28, 29]) == pytest.approx(expected, abs=1e-3), name
+
+    prefix = "model.layers.0.linear_attn"
+    for name, weight in reference.get_submodule(prefix).named_parameters(prefix):
+        model.update_weights({name: weight.add_(torch.randn_like(weight) / 5)})
+        assert_follows(name)
+    adapter = {}
+    for name, layer in reference.get_submodule(prefix).named_modules(prefix=prefix):
+        if is_linear(layer):
+            rank = 3 + 9 * len(adapter)
+            a, b = torch.randn(rank, layer.in_features) / 10, torch.randn(layer.out_features, rank) / 10
+            layer.weight += b @ a
+            adapter[name] = Lora(a, b)
+    model.update_weights({}, adapter)
+    assert_follows("the adapter")
+    assert model.backend.batch_invariant == fused
