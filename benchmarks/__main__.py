@@ -9,7 +9,6 @@ from benchmarks import (
     bfloat16,
     episodes,
     host,
-    hybrid,
     many_workers,
     planned_memory,
     plumbing,
@@ -27,9 +26,10 @@ from benchmarks import (
 from workers.model.checkpoint.loading import quiet
 
 USUAL = [rollout.rollout, rollout.direct, rollout.generate, rollout.single, scoring.scoring]
-USUAL += [rollout.two_workers, hybrid.hybrid, plumbing.scaling, plumbing.queue, split.split, weights.weights]
+USUAL += [rollout.two_workers, plumbing.scaling, plumbing.queue, split.split, weights.weights]
 USUAL += [weights.large_update, weights.frequent_versions, size.size, stragglers.stragglers]
 USUAL += [bfloat16.bfloat16_small, bfloat16.bfloat16_large, bfloat16.bfloat16_scoring]
+USUAL += [bfloat16.drafts, bfloat16.experts, bfloat16.hybrid, bfloat16.gemma]
 USUAL += [host.host, episodes.episode_prefill, episodes.episode_bytes, episodes.episode_time]
 USUAL += [plumbing.history, viewer.viewer]
 USUAL += [many_workers.many_workers, training.train]

@@ -3,32 +3,59 @@
 import asyncio
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks import memory, shapes, vllm_peer, workloads
-from benchmarks.harness import MODEL, Line, fleet, rates, speedup
+from benchmarks import memory, peers, shapes, vllm_peer, workloads
+from benchmarks.harness import MODEL, Line, fleet, gap_line, rates, run_contender, speedup
 from benchmarks.rollout import Ours
 from pipeline.config import WorkerConfig
 
+_VLLM_DRAFTS = 3  # tokens
+_ROUNDING = 0.1  # the most that bfloat16 may move a logprob
 
-async def against_vllm(options, model, measures):
-    """Yield a line for each workload in `measures`, beside the faster of vLLM's dtypes."""
+
+async def against_vllm(options, model, measures, *, in_turn=False):
+    """Yield lines for each workload in `measures`: beside vLLM at its best, and beside `--no-drafts`.
+
+    With `in_turn`, each group waits for the one before it, and vLLM also tries its own drafts.
+    """
+    worker = partial(WorkerConfig, role="generate", model=model, dtype="bfloat16")
+    dtypes = options.vllm_dtypes.split(",") if options.vllm_python else []
     with ExitStack() as stack:
         vllm = {
-            dtype: stack.enter_context(vllm_peer.peer(options.vllm_python, model, dtype))
-            for dtype in (options.vllm_dtypes.split(",") if options.vllm_python else [])
+            f"vLLM in {dtype}{' with drafts' * bool(drafts)}": stack.enter_context(
+                vllm_peer.peer(options.vllm_python, model, dtype, drafts)
+            )
+            for dtype in dtypes
+            for drafts in ([0, _VLLM_DRAFTS] if in_turn else [0])
         }
-        async with fleet(WorkerConfig(role="generate", model=model, dtype="bfloat16")) as pipe:
+        async with fleet(worker()) as pipe, fleet(worker(drafts=False)) as plain:
+            ours, without = Ours(pipe.generate), Ours(plain.generate)
+            contenders = {**vllm, "ours": ours, "--no-drafts": without}
+            if in_turn:
+                contenders = {name: partial(one_at_a_time, one) for name, one in contenders.items()}
             for measure, workload in measures.items():
-                contenders = {**vllm, "ours": Ours(pipe.generate)}
                 found = await rates(contenders, workload, options.rounds, workloads.ROLLOUT_WARM_UP)
                 if vllm:
                     best = max(vllm, key=found.get)
-                    yield speedup(f"{measure} against vLLM in {best}", found["ours"], found[best])
-                else:
-                    yield Line(measure, f"{found['ours']:,.1f} tokens/s", "", "not run: give --vllm-python")
+                    yield speedup(f"{measure} against {best}", found["ours"], found[best])
+                line = speedup(f"{measure} against `--no-drafts`", found["ours"], found["--no-drafts"])
+                same = drawn(ours.groups) == drawn(without.groups)
+                yield line._replace(error=None if same else "drafts changed an id or a logprob")
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    gap = peers.gap(ours.groups[0], oracle)
+    yield gap_line("Logprobs against a plain forward pass in float32", gap, _ROUNDING)
+
+
+async def one_at_a_time(contender, jobs):
+    return sum([await run_contender(contender, [job]) for job in jobs])
+
+
+def drawn(groups):
+    return [(list(one.token_ids), list(one.logprobs)) for group in groups for one in group.samples]
 
 
 async def bfloat16_small(options):
@@ -40,10 +67,32 @@ async def bfloat16_small(options):
         yield line
 
 
-async def bfloat16_large(options):
-    measures = {"Rollout on Qwen3-0.6B's shape": workloads.rollout}
-    async for line in against_vllm(options, shapes.qwen3_checkpoint(), measures):
+async def drafts(options):
+    measures = {"Chats on SmolLM2-360M, one group at a time,": partial(workloads.chat, options.questions)}
+    async for line in against_vllm(options, "HuggingFaceTB/SmolLM2-360M-Instruct", measures, in_turn=True):
         yield line
+
+
+def rollout_on(options, shape):
+    return against_vllm(
+        options, shapes.checkpoint(shape), {f"Rollout on the shape {shape}": workloads.rollout}
+    )
+
+
+def bfloat16_large(options):
+    return rollout_on(options, "qwen3-0.6b")
+
+
+def experts(options):
+    return rollout_on(options, "qwen3-moe")
+
+
+def hybrid(options):
+    return rollout_on(options, "qwen3.5")
+
+
+def gemma(options):
+    return rollout_on(options, "gemma3")
 
 
 def matrix_product_rate():
@@ -59,9 +108,9 @@ def matrix_product_rate():
 
 
 async def bfloat16_scoring(options):
-    folder = shapes.qwen3_checkpoint()
+    folder = shapes.checkpoint("qwen3-0.6b")
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(shapes.QWEN3_06B)
+        skeleton = AutoModelForCausalLM.from_config(shapes.SHAPES["qwen3-0.6b"])
     async with fleet(WorkerConfig(role="reference", model=folder, dtype="bfloat16")) as pipe:
 
         async def ours(jobs):

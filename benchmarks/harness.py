@@ -40,9 +40,9 @@ def speedup(measure, ours, peer, unit="tokens/s"):
     return Line(measure, f"{ours:,.1f} {unit}", f"{peer:,.1f} {unit}", f"{ours / peer:.2f}x")
 
 
-def gap_line(measure, gap):
-    """The largest gap between our float32 logprobs and a plain forward pass, which is an error over 1e-3."""
-    error = None if gap <= 1e-3 else "logprobs differ from a plain forward pass by more than 1e-3"
+def gap_line(measure, gap, limit=1e-3):
+    """The largest gap between our logprobs and a plain forward pass, which is an error over `limit`."""
+    error = None if gap <= limit else f"logprobs differ from a plain forward pass by more than {limit}"
     return Line(measure, "", "", f"{gap:.0e}", error)
 
 

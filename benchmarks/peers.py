@@ -14,9 +14,9 @@ def model():
 
 
 @torch.inference_mode()
-def generate(jobs, other=None):
+def generate(jobs):
     """One `generate` call for each group, with the logprobs of what was sampled."""
-    tokens, policy = 0, other or model()
+    tokens, policy = 0, model()
     for prompt, sampling in jobs:
         inputs = torch.tensor([prompt], device=policy.device)
         out = policy.generate(

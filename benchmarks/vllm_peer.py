@@ -11,8 +11,11 @@ from pathlib import Path
 
 
 @contextmanager
-def peer(python, model, dtype):
-    """Yields a contender. Between its turns it is frozen, so that its threads do not spin."""
+def peer(python, model, dtype, drafts=0):
+    """Yields a contender, with n-gram drafts of up to `drafts` tokens.
+
+    Between its turns it is frozen, so that its threads do not spin.
+    """
     cores = sorted(os.sched_getaffinity(0))
     preload = [find_library("tcmalloc_minimal"), *map(str, Path(python).parents[1].glob("lib/libiomp5.so"))]
     print(f"  vLLM preloads {preload}", file=sys.stderr)
@@ -29,7 +32,7 @@ def peer(python, model, dtype):
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        [python, "-P", __file__, model, dtype], env=env, start_new_session=True, **pipes
+        [python, "-P", __file__, model, dtype, str(drafts)], env=env, start_new_session=True, **pipes
     ) as process:
 
         def contender(jobs):
@@ -49,8 +52,15 @@ def peer(python, model, dtype):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def serve(model, dtype):
+def serve(model, dtype, drafts):
     from vllm import LLM, SamplingParams
+
+    ngram = {
+        "method": "ngram",
+        "num_speculative_tokens": drafts,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 4,
+    }
 
     # With its default blocks of 128 tokens, samples would share little of their prompt.
     engine = LLM(
@@ -60,6 +70,7 @@ def serve(model, dtype):
         enable_prefix_caching=True,
         block_size=32,
         max_model_len=8192,
+        speculative_config=ngram if drafts else None,
     )
     for jobs in map(json.loads, sys.stdin):
         # No seed and no text: both would only slow it.
@@ -72,4 +83,4 @@ def serve(model, dtype):
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -98,7 +98,7 @@ async def large_update(options):
     """Publishing and loading a 0.6B model."""
     async with redis_or_private(None) as url:
         with scratch_folder() as store:
-            arguments = [shapes.qwen3_checkpoint(), RUN, store, str(options.rounds)]
+            arguments = [shapes.checkpoint("qwen3-0.6b"), RUN, store, str(options.rounds)]
             command = [sys.executable, "-m", "benchmarks.update_trainer", *arguments]
             environment = os.environ | {"ROLLSTREAM_REDIS": url}
             output = await asyncio.to_thread(subprocess.check_output, command, cwd=ROOT, env=environment)

@@ -66,10 +66,8 @@ def long_prompt(round):
 def chat(file, round):
     """8 word problems in the chat template, 4 samples each, which stop by themselves or at 160 tokens."""
     encode = Tokenizer(MODEL).encode_prompt
-    return [
-        (encode([{"role": "user", "content": text}]), Sampling(n=4, max_tokens=160, temperature=0.7))
-        for text in questions(file, round, 8)
-    ]
+    sampling = Sampling(n=4, max_tokens=160, temperature=0.7, seed=round)
+    return [(encode([{"role": "user", "content": text}]), sampling) for text in questions(file, round, 8)]
 
 
 def questions(file, round, count):
