@@ -235,7 +235,8 @@ int run_layers(const Layer *layers, const BatchMetadata *batch, const StateBatch
   float *y = x + num_tokens * hidden_size;
   Step step = {batch, states, y + num_tokens * hidden_size, num_tokens, hidden_size, format == DOT, num_threads};
   int failed = 0;
-  for (i64 i = 0; i < 2 * num_layers && !failed; i++) failed = add_block(layers + i / 2, i % 2, &step, hidden, x, y);
+  for (i64 i = 0; i < 2 * num_layers && !failed; i++)
+    failed = add_block(layers + i / 2, i % 2, &step, hidden, x, y);
   free(x);
   return failed;
 }
