@@ -23,6 +23,7 @@ from workers.engine.sequences import EngineSequence, GeneratingSequence
 _MATCH_LENGTHS = (8, 4, 2, 1)  # in the order in which they are looked up
 _MAX_DEPTH = 8  # draft tokens behind one sequence
 _MIN_CHANCE = 0.1  # a less likely draft is not worth the host's time, even if its row is free
+_MIN_SPEEDUP = 1.02  # that drafts must promise for a step, since a smaller one may be noise
 _CATCH_UP_TOKENS = 256  # old tokens that one step indexes, beside the new ones
 _RATE_WINDOW = 128  # an acceptance rate follows about so many drafts
 
@@ -200,7 +201,7 @@ class Drafter:
         stride = 1 << max(0, num_sequences.bit_length() - 5)  # closer sizes would differ only by noise
         seen: list[Draft] = []
         expected_tokens = float(num_sequences)
-        best_count, best_speed = 0, expected_tokens / cost
+        best_count, best_speed = 0, _MIN_SPEEDUP * expected_tokens / cost
         for chance, draft in drafts:
             seen.append(draft)
             expected_tokens += chance
