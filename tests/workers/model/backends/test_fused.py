@@ -66,6 +66,7 @@ def test_ranges_of_layers_give_the_bits_of_the_whole(tiny, kind):
     assert torch.equal(logits(stages, [69, 70]), logits([whole], [70]))
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_a_layer_that_clips_keeps_its_own_loop_and_its_experts_use_the_kernel(tmp_path):
     reference = build("olmoe", **FUSED["olmoe"], clip_qkv=100.0)  # too high for any check to notice
