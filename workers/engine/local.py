@@ -60,7 +60,7 @@ class LocalEngine(ABC, Generic[ScheduledT]):
         prompt_ids = request.prompt.token_ids
         stop = StopChecker(self.tokenizer, prompt_ids, request.sampling)
         keys = rng_keys(request.sampling.seed, prompt_ids, request.completions)
-        stream = TokenStream(len(request.completions))
+        stream = TokenStream(len(request.completions), streaming=request.streaming)
         sequences = [
             GeneratingSequence(
                 model_input=request.prompt.followed_by(completion),

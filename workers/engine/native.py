@@ -27,7 +27,10 @@ from workers.engine.sequences import EngineSequence, GeneratingSequence
 from workers.model.model import Model
 from workers.model.step import Chunk, SamplingBatch
 
-_OBJECTS_PER_SEQUENCE = 16  # twice the tuples that two steps in flight hold
+_OBJECTS_PER_SEQUENCE = 48  # twice the tuples of two steps in flight, and of the tokens that wait to be read
+# A larger batch hands each request the tokens of several steps at once, which takes the host far less time.
+_SEQUENCES_PER_READ = 128
+_MAX_STEPS_PER_READ = 8
 
 Scheduled = list[tuple[EngineSequence, Chunk]]
 
@@ -148,9 +151,11 @@ class NativeEngine(LocalEngine[Scheduled]):
             self._request_sizes[stream] = len(sequences), sequences[0].fork_position + own_tokens
         try:
             with self._drafter.serving(sequences, stream), self._queued(sequences):
+                steps = 1
                 while not stream.exhausted:
-                    if outputs := await stream.get(self._requeue_timeout):
+                    if outputs := await stream.get(self._requeue_timeout, steps):
                         yield outputs
+                        steps = min(len(self._running) // _SEQUENCES_PER_READ, _MAX_STEPS_PER_READ) or 1
                     elif self._only_waits_for_cache(sequences):
                         raise Requeue
         finally:

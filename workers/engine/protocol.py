@@ -106,8 +106,10 @@ class Scorer(Engine, Protocol):
 class TokenStream:
     """Buffers the tokens of one request. It ends when every sample has finished, or with an error."""
 
-    def __init__(self, num_samples: int) -> None:
+    def __init__(self, num_samples: int, *, streaming: bool = False) -> None:
         self._unfinished = num_samples
+        self._streaming = streaming
+        self._num_awaited = 1  # the tokens that wake the reader
         self._outputs: list[TokenOutput] = []
         self._error: BaseException | None = None
         self._reader: asyncio.Future[None] | None = None  # set while the reader sleeps
@@ -119,11 +121,11 @@ class TokenStream:
         return not self._unfinished and not self._outputs
 
     def put(self, output: TokenOutput) -> None:
-        """Add a token, and wake the reader."""
+        """Add a token, and wake the reader if it has waited for no more."""
         self._outputs.append(output)
         if output.finish_reason:
             self._unfinished -= 1
-        if self._reader is not None:
+        if output.finish_reason or len(self._outputs) == self._num_awaited:
             self._wake()
 
     def fail(self, error: BaseException) -> None:
@@ -131,8 +133,12 @@ class TokenStream:
         self._error = self._error or error
         self._wake()
 
-    async def get(self, timeout: float | None = None) -> list[TokenOutput]:
-        """Wait for new tokens and return all of them, or none after `timeout` seconds."""
+    async def get(self, timeout: float | None = None, steps: int = 1) -> list[TokenOutput]:
+        """Wait for new tokens and return all of them, or none after `timeout` seconds.
+
+        Unless it is streaming or a sample ends, the tokens of about so many `steps` may gather first.
+        """
+        self._num_awaited = 1 if self._streaming else 1 + (steps - 1) * self._unfinished
         loop = asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         while not self._outputs and not self._error and (deadline is None or loop.time() < deadline):

@@ -59,6 +59,15 @@ async def test_the_engine_takes_ids_and_yields_the_tokens_that_continue_them(tin
     assert request.completions == {1: whole[:2]}
 
 
+@pytest.mark.parametrize(("streaming", "sizes"), [(False, [2, 8, 8, 2]), (True, [2] * 10)])
+async def test_a_large_batch_hands_over_several_steps_at_once(tiny, monkeypatch, streaming, sizes):
+    monkeypatch.setattr("workers.engine.native._SEQUENCES_PER_READ", 0.5)
+    sampling = Sampling(n=2, max_tokens=10, ignore_eos=True)
+    request = EngineRequest(ModelInput([5, 6]), sampling, {0: [], 1: []}, streaming=streaming)
+    async with native(tiny(), drafts=False) as engine:
+        assert [len(outputs) async for outputs in engine.generate(request)] == sizes
+
+
 async def test_top_logprobs_and_spans(tiny, engine):
     [sample] = (await generate(engine, [5, 6], max_tokens=4, temperature=0.7, top_logprobs=3)).samples
     values, best = oracle_rows(tiny(), [5, 6], sample.token_ids, 0.7).topk(3)
