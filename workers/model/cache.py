@@ -8,14 +8,17 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from pipeline.protocol.errors import InvalidRequest
+from workers.model import internals
 from workers.model.backends.hardware import hardware_of
 from workers.model.forward_batch import ForwardBatch, to_device
 from workers.model.step import Chunk
@@ -41,6 +44,27 @@ class State(NamedTuple):
         return [*self.conv.values(), *self.recurrent.values()]
 
 
+class _CacheLayer(LinearAttentionLayer):
+    """Keeps a mixer's new recurrent state itself, where transformers would copy it over the old one."""
+
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Tensor:
+        old = self.recurrent_states[state_idx]
+        new: Tensor = recurrent_states if old is None else recurrent_states.to(old.dtype)
+        self.recurrent_states[state_idx] = new
+        self.is_recurrent_states_initialized[state_idx] = True
+        return new
+
+
+class _Float32Convolutions(TorchFunctionMode):
+    """Runs convolutions in float32. In half precision, torch runs them a channel at a time on many CPUs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.conv1d:
+            return func(*args, **kwargs or {})
+        wide_args, wide_kwargs = internals.map_nested(Tensor, Tensor.float, (args, kwargs or {}))
+        return func(*wide_args, **wide_kwargs).to(args[0].dtype)
+
+
 class Mixer:
     """A module's own `forward`, as a function from a state and tokens to the output and the next state."""
 
@@ -55,11 +79,12 @@ class Mixer:
 
     def __call__(self, hidden: Tensor, state: State | None, keywords: dict[str, Any]) -> tuple[Tensor, State]:
         """Run `hidden`, which is `[sequences, tokens, hidden_size]`. It may change `state` in place."""
-        layer = LinearAttentionLayer(number_of_states=self._num_states)
+        layer = _CacheLayer(number_of_states=self._num_states)
         if state:
             _resume(layer, state)
         cache = Cache(layers=[layer] * (self._layer_index + 1))
-        output = self._forward(hidden, cache=cache, **keywords)
+        with _Float32Convolutions() if hidden.is_cpu and hidden.itemsize == 2 else nullcontext():
+            output = self._forward(hidden, cache=cache, **keywords)
         return output, State(_filled(layer.conv_states), _filled(layer.recurrent_states))
 
 
