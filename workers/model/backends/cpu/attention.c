@@ -107,20 +107,20 @@ static void plan_visits(Work *work, const BatchMetadata *batch, i64 head, i64 fi
 
 /* Multiplies some queries by the keys of one block. */
 INLINE void score_tile(int rows, Format format, float *scores, const float *query, const float *keys,
-                       i64 head_size, const char *prefetch, i64 prefetch_step) {
+                       i64 head_size, Prefetch prefetch) {
   floats sums[ROWS][2] = {0};
   multiply(rows, format, sums, query, a_words(format, head_size), keys, WIDTH, b_words(format, head_size),
-           prefetch, prefetch_step);
+           prefetch);
   store_rows(rows, sums, scores, WIDTH);
 }
 
 /* Adds the first `num_slots` values of one block, weighted, to some rows of `out`. */
 INLINE void value_tile(int rows, Format format, float *out, const float *weights, const float *values,
-                       i64 head_size, i64 num_slots, const char *prefetch, i64 prefetch_step) {
+                       i64 head_size, i64 num_slots, Prefetch prefetch) {
   i64 depth = format == FLOAT32 ? num_slots : (num_slots + 1) / 2;
-  for (i64 d = 0; d < head_size; d += WIDTH, prefetch += depth * prefetch_step) {
+  for (i64 d = 0; d < head_size; d += WIDTH, prefetch.at += depth * prefetch.step) {
     floats sums[ROWS][2] = {0};
-    multiply(rows, format, sums, weights, WIDTH, values + d, head_size, depth, prefetch, prefetch_step);
+    multiply(rows, format, sums, weights, WIDTH, values + d, head_size, depth, prefetch);
     add_rows(rows, sums, out + d, head_size);
     store_rows(rows, sums, out + d, head_size);
   }
@@ -193,22 +193,21 @@ static void visit_blocks(const Work *work, Phase phase) {
   for (const Visit *visit = work->visits, *end = visit + work->num_visits; visit < end; visit++) {
     const float *block = cache + visit->offset;
     const float *next = visit + 1 < end ? cache + visit[1].offset : layer->values + work->visits->offset;
-    const char *prefetch = (const char *)next;
     i64 num_tiles = (visit->num_rows + ROWS - 1) / ROWS;
-    i64 prefetch_step = (4 * WIDTH + num_tiles - 1) / num_tiles;
+    i64 step = (4 * WIDTH + num_tiles - 1) / num_tiles;
     if (phase == SUM_VALUES) exponentiate(work, visit, scores);
     if (phase == SUM_VALUES && layer->format != FLOAT32 && visit->num_slots % 2)
       block = without_odd_slot(copy, block, visit->num_slots, head_size);
-    for (i64 done = 0; num_tiles; prefetch += b_words(layer->format, head_size) * prefetch_step) {
-      i64 rows = (visit->num_rows - done) / num_tiles--;
+    for (i64 tile = 0, done = 0; tile < num_tiles; tile++) {
+      i64 rows = (visit->num_rows - done) / (num_tiles - tile);
       i64 at = (visit->first_row + done) * head_size;
-      float *tile = scores + done * WIDTH;
+      Prefetch prefetch = {(const char *)next + tile * b_words(layer->format, head_size) * step, step / 2, step};
       if (phase == SUM_VALUES)
-        WITH_ROWS_AND_FORMAT(rows, layer->format, value_tile, work->sums + at, tile, block, head_size,
-                             visit->num_slots, prefetch, prefetch_step)
+        WITH_ROWS_AND_FORMAT(rows, layer->format, value_tile, work->sums + at, scores + done * WIDTH, block,
+                             head_size, visit->num_slots, prefetch)
       else
-        WITH_ROWS_AND_FORMAT(rows, layer->format, score_tile, tile, work->query + a_words(layer->format, at), block,
-                             head_size, prefetch, prefetch_step)
+        WITH_ROWS_AND_FORMAT(rows, layer->format, score_tile, scores + done * WIDTH,
+                             work->query + a_words(layer->format, at), block, head_size, prefetch)
       done += rows;
     }
     if (phase == SCORE_KEYS) finish_scores(work, visit, scores);

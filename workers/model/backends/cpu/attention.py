@@ -1,5 +1,6 @@
 """Paged attention with the kernel in `attention.c`. `attention.h` declares the same structures."""
 
+import math
 from array import array
 from ctypes import Structure, addressof, c_double, c_int64, c_void_p
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.model.attention import AttentionLayer
-from workers.model.backends.cpu.kernels import DTYPES, Format, Kernels, fields
+from workers.model.backends.cpu.kernels import DTYPES, Format, Kernels, allocate_words, fields
 from workers.model.backends.plain import PagedAttention
 from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.forward_batch import ForwardBatch
@@ -94,7 +95,8 @@ class CpuAttention(PagedAttention):
     def allocate(self, spec: KVCacheSpec, num_blocks: int) -> LayerCache:
         """Allocate one layer's keys and values. Only the kernel reads them, as `PagedLayer` describes."""
         shape = num_blocks, self.block_size, spec.num_kv_heads, spec.head_size
-        return LayerCache(*torch.empty(2, *shape, dtype=spec.dtype, device="cpu"))
+        words = allocate_words(2 * math.prod(shape) * spec.dtype.itemsize // 4)
+        return LayerCache(*words.view(spec.dtype).view(2, *shape))
 
     def __call__(
         self,

@@ -34,9 +34,9 @@ static void epilogue(const Product *p, i64 token, i64 column, const float *sums,
 }
 
 INLINE void tokens_by_panel(int rows, Format format, Tile out, const float *x, i64 x_stride,
-                            const float *panel, i64 depth, const char *prefetch, i64 prefetch_step) {
+                            const float *panel, i64 depth, Prefetch prefetch) {
   floats sums[ROWS][2] = {0};
-  multiply(rows, format, sums, x, x_stride, panel, WIDTH, depth, prefetch, prefetch_step);
+  multiply(rows, format, sums, x, x_stride, panel, WIDTH, depth, prefetch);
   store_rows(rows, sums, out[0], WIDTH);
 }
 
@@ -46,16 +46,17 @@ INLINE void token_by_panels(int rows, Format format, Tile out, const float *x, c
   store_rows(rows, sums, out[0], WIDTH);
 }
 
-/* Multiplies several tokens by one panel. As one of `num_tiles`, it fetches its share of the next panel. */
+/* Multiplies several tokens by one panel. As one of `num_tiles`, it fetches its share of the next panel:
+ * from both halves at once, which memory serves faster. */
 static void matmul_tile(const Product *p, const Panels *w, i64 token, i64 rows, i64 column, i64 tile,
                         i64 num_tiles, Tile out) {
   i64 depth = b_words(w->format, w->in_features);
   i64 x_stride = a_words(w->format, p->x_stride);
   const float *panel = w->words + column * depth;
-  i64 prefetch_step = (4 * WIDTH + num_tiles - 1) / num_tiles;
-  const char *prefetch = (const char *)(panel + depth * WIDTH) + tile * depth * prefetch_step;
+  i64 step = (2 * WIDTH + num_tiles - 1) / num_tiles;
+  Prefetch prefetch = {(const char *)(panel + depth * WIDTH) + tile * depth * step, 2 * WIDTH * depth, step};
   WITH_ROWS_AND_FORMAT(rows, w->format, tokens_by_panel, out, p->x + token * x_stride, x_stride, panel, depth,
-                       prefetch, prefetch_step)
+                       prefetch)
 }
 
 /* Multiplies one token by several panels. */

@@ -116,15 +116,21 @@ INLINE floats multiply_add(Format format, floats sum, const float *a, floats b) 
   return sum;
 }
 
+/* Two places to fetch from, `gap` bytes apart. Both advance by `step` bytes for each row of b. */
+typedef struct {
+  const char *at;
+  i64 gap, step;
+} Prefetch;
+
 #define EACH_PART _Pragma("GCC unroll 2") for (int part = 0; part <= (format == WIDEN); part++)
 
 /* sums += a[rows, :] @ b[depth, WIDTH]. The depth and the strides count words.
- * Meanwhile it fetches the memory from `prefetch` on, `prefetch_step` bytes for each row of b. */
+ * Meanwhile it fetches memory for later. */
 INLINE void multiply(int rows, Format format, floats sums[ROWS][2], const float *a, i64 a_stride,
-                     const float *b, i64 b_stride, i64 depth, const char *prefetch, i64 prefetch_step) {
-  for (i64 k = 0; k < depth; k++, b += b_stride, prefetch += prefetch_step) {
-    __builtin_prefetch(prefetch, 0, 2);
-    if (4 * WIDTH > CACHE_LINE && prefetch_step > CACHE_LINE) __builtin_prefetch(prefetch + CACHE_LINE, 0, 2);
+                     const float *b, i64 b_stride, i64 depth, Prefetch prefetch) {
+  for (i64 k = 0; k < depth; k++, b += b_stride, prefetch.at += prefetch.step) {
+    __builtin_prefetch(prefetch.at, 0, 2);
+    __builtin_prefetch(prefetch.at + prefetch.gap, 0, 2);
     EACH_PART {
       if (part) LOAD_AGAIN(b);
       floats left = load_b(format, b, part);
