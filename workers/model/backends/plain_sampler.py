@@ -39,13 +39,13 @@ def sample_logits(
     block_logmass = logsumexp(_vocab_blocks(logits))
     log_total = block_logmass.logsumexp(-1)
     log_kept = log_total
-    top_logits, top_ids = logits.topk(num_top) if num_top else (logits[:, :0], logits[:, :0])
+    top = top_columns(logits, log_total, num_top)
 
     tokens = to_device(batch.token, device)
     if (batch.token < 0).any():
         if len(truncated_rows := batch.truncated.nonzero()[0]):
             rows = to_device(truncated_rows, device)
-            truncated = _truncate(logits[rows], log_total[rows], batch[truncated_rows], top_p_candidates)
+            truncated = truncate(logits[rows], log_total[rows], batch[truncated_rows], top_p_candidates)
             logits[rows] = truncated
             block_logmass[rows] = logsumexp(_vocab_blocks(truncated))
             log_kept = block_logmass.logsumexp(-1)
@@ -56,8 +56,15 @@ def sample_logits(
 
     logprobs = logits.gather(1, tokens[:, None])[:, 0] - log_total
     columns = torch.stack([tokens.float(), logprobs, (log_kept - log_total).clamp(max=0)], 1)
-    top_logprobs = (top_logits - log_total[:, None]).clamp(min=MIN_LOGPROB)
-    return torch.cat([columns, top_ids.float(), top_logprobs], 1)
+    return torch.cat([columns, top], 1)
+
+
+def top_columns(logits: Tensor, log_total: Tensor, num_top: int) -> Tensor:
+    """Return the ids of each row's `num_top` most likely tokens, and then their logprobs."""
+    if not num_top:
+        return logits[:, :0]
+    top_logits, top_ids = logits.topk(num_top)
+    return torch.cat([top_ids.float(), (top_logits - log_total[:, None]).clamp(min=MIN_LOGPROB)], 1)
 
 
 def _vocab_blocks(logits: Tensor) -> Tensor:
@@ -93,9 +100,7 @@ def _splitmix64(state: np.ndarray) -> np.ndarray:
     return state ^ state >> 31
 
 
-def _truncate(
-    logits: Tensor, log_total: Tensor, batch: SamplingBatch, top_p_candidates: int | None
-) -> Tensor:
+def truncate(logits: Tensor, log_total: Tensor, batch: SamplingBatch, top_p_candidates: int | None) -> Tensor:
     """Apply top-k, and then top-p to what is left. Tokens that tie with the last one kept are kept too.
 
     Only the `top_p_candidates` most likely tokens are sorted, unless they turn out to hold too little mass.

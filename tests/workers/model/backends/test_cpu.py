@@ -9,18 +9,21 @@ import torch
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from pipeline import Sampling
 from tests.support.models import FUSED, build, ids, oracle, save
 from workers.model.attention import AttentionLayer
+from workers.model.backends import plain_sampler
+from workers.model.backends.cpu import sampler
 from workers.model.backends.cpu.attention import CpuAttention
 from workers.model.backends.cpu.kernels import Format, Kernels, load_kernels
-from workers.model.backends.cpu.layers import PackedLinear, install_kernels, logsumexp
+from workers.model.backends.cpu.layers import PackedLinear, install_kernels
 from workers.model.backends.cpu.packed_weight import pack_weights
 from workers.model.backends.plain import PagedAttention
 from workers.model.backends.protocol import Unsupported
 from workers.model.builder import build_model
 from workers.model.cache import KVCache, KVCacheSpec, StateCache
 from workers.model.forward_batch import ForwardBatch
-from workers.model.step import Chunk
+from workers.model.step import Chunk, SampleRequest, SamplingBatch
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -96,12 +99,40 @@ def test_experts(kernels, dtype, tolerance):
         experts(x, chosen + 1, weights)
 
 
-def test_logsumexp_keeps_what_is_not_finite(kernels):
-    x = torch.randn(2, 5, 256) * 30
-    x[0, 0], x[0, 1, 3:], x[0, 2], x[0, 3, 7] = -torch.inf, -torch.inf, torch.nan, torch.nan
-    torch.testing.assert_close(logsumexp(kernels, x), x.logsumexp(-1), equal_nan=True)
-    x[1, 0, 9] = torch.inf
-    assert not logsumexp(kernels, x)[1, 0].isfinite()
+def requests_of_all_kinds(vocab_size):
+    kinds = [{}, {"temperature": 0.7}, {"temperature": 0}, {"top_k": 5}, {"top_p": 0.8, "temperature": 1.3}]
+    return SamplingBatch.of(
+        [
+            SampleRequest(
+                Sampling(**kinds[row % 5]), 2**64 - 1 - row, row, None if row % 7 else vocab_size - 1
+            )
+            for row in range(70)
+        ]
+    )
+
+
+@pytest.mark.parametrize("vocab_size", [11, 512, 4501])
+def test_the_sampler_draws_as_the_plain_one_in_any_batch(kernels, vocab_size):
+    batch, logits = requests_of_all_kinds(vocab_size), torch.randn(70, vocab_size) * 2
+    logits[::3, 3:-3] = -torch.inf
+    logits[2, [4, -1]] = 20  # a tie for a greedy row
+    found = sampler.sample_logits(kernels, logits.clone(), batch, 8)
+    expected = plain_sampler.sample_logits(logits.clone(), batch, 8)
+    assert found[:, 0].equal(expected[:, 0])
+    torch.testing.assert_close(found, expected)
+    for row in map(slice, range(10), range(1, 11)):
+        assert sampler.sample_logits(kernels, logits[row], batch[row], 0).equal(found[row, :3])
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_the_sampler_shows_logits_that_are_not_finite(kernels, value):
+    batch, logits = requests_of_all_kinds(600), torch.randn(70, 600)
+    logits[:10, 300], logits[10:20], logits[20:30] = value, value, -torch.inf
+    tokens, logprobs, _ = sampler.sample_logits(kernels, logits, batch, 0).T
+    assert logprobs.isfinite().tolist() == [False] * 30 + [True] * 40
+    assert 0 <= tokens.min() <= tokens.max() < 600
+    with pytest.raises(ValueError, match="do not fit"):
+        sampler.sample_logits(kernels, logits[:, :599], batch, 0)
 
 
 @pytest.mark.parametrize(

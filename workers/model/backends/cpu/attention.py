@@ -4,7 +4,6 @@ import math
 from array import array
 from ctypes import Structure, addressof, c_double, c_int64, c_void_p
 
-import torch
 from torch import Tensor
 
 from workers.model.attention import AttentionLayer

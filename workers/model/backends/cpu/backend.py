@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.model.backends.cpu import layers
+from workers.model.backends.cpu import layers, sampler
 from workers.model.backends.cpu.attention import CpuAttention
 from workers.model.backends.cpu.delta_net import DeltaNet
 from workers.model.backends.cpu.fused import FusedDecoder
@@ -18,6 +18,7 @@ from workers.model.backends.protocol import Unsupported
 from workers.model.cache import KVCache, Mixer
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
+from workers.model.step import SamplingBatch
 
 
 class CpuBackend(PlainBackend):
@@ -69,8 +70,8 @@ class CpuBackend(PlainBackend):
             return net(batch, kv_cache.states, hidden, self._threads)
         return super()._mix(batch, kv_cache, mixer, hidden, keywords)
 
-    def logsumexp(self, logits: Tensor) -> Tensor:
-        return layers.logsumexp(self._kernels, logits)
+    def sample_logits(self, logits: Tensor, batch: SamplingBatch, num_top: int) -> Tensor:
+        return sampler.sample_logits(self._kernels, logits, batch, num_top)
 
     def refresh_weights(self, changed: Set[int]) -> None:
         """Follow changed biases, norms and adapters. Layers that no longer fuse run in the model's loop."""

@@ -76,16 +76,6 @@ void rms_norm(const Norm *norm, const void *x, void *y, i64 num_rows, i64 bf16) 
   for (i64 row = 0; row < num_rows; row++) norm_row(norm, x, bf16, y, bf16, 0, row * norm->size);
 }
 
-void logsumexp(const float *x, float *y, i64 num_rows, i64 size) {
-#pragma omp parallel for
-  for (i64 row = 0; row < num_rows; row++) {
-    float max = max_of(x + row * size, size);
-    floats sums = {0};
-    for (i64 i = 0; i < size; i += LANES) sums += exponential(*(floats *)(x + row * size + i) - max);
-    y[row] = max + logf(sum_of(sums));
-  }
-}
-
 /* Applies any norm, of each head or of all together, and then the rotary embedding to one token's heads.
  * That turns the first `rotary->size` values of a head, and pairs their halves. */
 static void rotate(const Norm *norm, const RotaryTable *rotary, i64 position, float *x, i64 size, i64 head_size) {

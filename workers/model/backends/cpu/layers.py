@@ -1,4 +1,4 @@
-"""Linear layers, experts, RMS norm and logsumexp on the C kernels.
+"""Linear layers, experts and RMS norm on the C kernels.
 
 Each class replaces a module's `forward`, and is tested against that.
 """
@@ -133,15 +133,6 @@ class FusedNorm(Structure):
         num_rows = count_rows(x, self.size, self._dtype)
         self._kernel(addressof(self), x.data_ptr(), y.data_ptr(), num_rows, x.dtype is torch.bfloat16)
         return y
-
-
-def logsumexp(kernels: Kernels, x: Tensor) -> Tensor:
-    """Reduce the last dimension, whose size must be a multiple of `kernels.width`."""
-    x = x.contiguous()
-    y = x.new_empty(x.shape[:-1])
-    size = x.shape[-1]
-    kernels.logsumexp(x.data_ptr(), y.data_ptr(), count_rows(x, size), size)
-    return y
 
 
 def has_any_weight(module: nn.Module, weight_ids: Set[int]) -> bool:
