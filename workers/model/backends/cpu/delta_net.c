@@ -146,7 +146,8 @@ static void run_token(const DeltaNet *net, i64 head, HeadState state, i64 positi
   }
 }
 
-static void run_chunk(const DeltaNet *net, const StateChunk *chunk, i64 head, float *const *projected, void *out) {
+static void run_chunk(const DeltaNet *net, const StateChunk *chunk, i64 head, float *const *projected,
+                      void *out) {
   copy_state(net, chunk->read_slot, chunk->write_slot, head);
   HeadState state = state_of(net, chunk->write_slot, head);
   for (i64 t = 0; t < chunk->size; t++) {
