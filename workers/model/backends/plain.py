@@ -186,12 +186,8 @@ class PlainBackend:
 
     def sample_logits(self, logits: Tensor, batch: SamplingBatch, num_top: int) -> Tensor:
         return plain_sampler.sample_logits(
-            logits, batch, num_top, logsumexp=self.logsumexp, top_p_candidates=self.hardware.top_p_candidates
+            logits, batch, num_top, top_p_candidates=self.hardware.top_p_candidates
         )
-
-    def logsumexp(self, logits: Tensor) -> Tensor:
-        """Reduce the last dimension, whose size is a multiple of 256."""
-        return logits.logsumexp(-1)
 
     def refresh_weights(self, changed: Set[int]) -> None:
         """Do nothing: the modules read their weights in place."""
