@@ -44,7 +44,7 @@ class State(NamedTuple):
         return [*self.conv.values(), *self.recurrent.values()]
 
 
-class _CacheLayer(LinearAttentionLayer):
+class _CacheLayer(LinearAttentionLayer):  # type: ignore[misc]
     """Keeps a mixer's new recurrent state itself, where transformers would copy it over the old one."""
 
     def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Tensor:
