@@ -13,11 +13,7 @@ from workers.model.step import SampleRequest, SamplingBatch
 
 def sample(logits, requests, num_top):
     return sample_logits(
-        logits,
-        SamplingBatch.of(requests),
-        num_top=num_top,
-        logsumexp=lambda x: x.logsumexp(-1),
-        top_p_candidates=CPU.top_p_candidates,
+        logits, SamplingBatch.of(requests), num_top=num_top, top_p_candidates=CPU.top_p_candidates
     )
 
 

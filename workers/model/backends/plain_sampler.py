@@ -4,8 +4,6 @@ Sampling is the Gumbel-max trick in two rounds: first among blocks of the vocabu
 that won. The noise depends on the request alone, and rounding in the logits almost never changes the token.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,12 +17,7 @@ SPLITMIX_INCREMENT = 0x9E3779B97F4A7C15
 
 
 def sample_logits(
-    logits: Tensor,
-    batch: SamplingBatch,
-    num_top: int,
-    *,
-    logsumexp: Callable[[Tensor], Tensor] = lambda blocks: blocks.logsumexp(-1),
-    top_p_candidates: int | None = None,
+    logits: Tensor, batch: SamplingBatch, num_top: int, *, top_p_candidates: int | None = None
 ) -> Tensor:
     """Sample or score one token for each row of `logits`, which it overwrites.
 
@@ -36,7 +29,7 @@ def sample_logits(
     temperatures = np.where(greedy, 1, batch.temperature)
     if (temperatures != 1).any():
         logits /= to_device(temperatures, device, np.float32)[:, None]
-    block_logmass = logsumexp(_vocab_blocks(logits))
+    block_logmass = _vocab_blocks(logits).logsumexp(-1)
     log_total = block_logmass.logsumexp(-1)
     log_kept = log_total
     top = top_columns(logits, log_total, num_top)
@@ -47,7 +40,7 @@ def sample_logits(
             rows = to_device(truncated_rows, device)
             truncated = truncate(logits[rows], log_total[rows], batch[truncated_rows], top_p_candidates)
             logits[rows] = truncated
-            block_logmass[rows] = logsumexp(_vocab_blocks(truncated))
+            block_logmass[rows] = _vocab_blocks(truncated).logsumexp(-1)
             log_kept = block_logmass.logsumexp(-1)
         sampled = _gumbel_max(logits, block_logmass, batch)
         if greedy.any():
