@@ -1,6 +1,7 @@
 /* Paged attention that reads the cache in place. A block has WIDTH slots; `attention.py` has its layout.
  * Neighbouring tokens that have the same block read it together: those of a chunk, and samples of one prompt. */
 
+#define SHORT_LOOPS
 #include "attention.h"
 
 enum { MAX_GROUP_ROWS = 48 }; /* tokens in a group, times query heads for each key head */

@@ -46,15 +46,16 @@ INLINE void token_by_panels(int rows, Format format, Tile out, const float *x, c
   store_rows(rows, sums, out[0], WIDTH);
 }
 
-/* Multiplies several tokens by one panel. As one of `num_tiles`, it fetches its share of the next panel:
- * from both halves at once, which memory serves faster. */
+/* Multiplies several tokens by one panel. As one of `num_tiles`, it fetches its share of the next panel.
+ * A lone, low tile fetches both halves of it at once, which memory serves faster. */
 static void matmul_tile(const Product *p, const Panels *w, i64 token, i64 rows, i64 column, i64 tile,
                         i64 num_tiles, Tile out) {
   i64 depth = b_words(w->format, w->in_features);
   i64 x_stride = a_words(w->format, p->x_stride);
   const float *panel = w->words + column * depth;
-  i64 step = (2 * WIDTH + num_tiles - 1) / num_tiles;
-  Prefetch prefetch = {(const char *)(panel + depth * WIDTH) + tile * depth * step, 2 * WIDTH * depth, step};
+  i64 step = (4 * WIDTH + num_tiles - 1) / num_tiles;
+  Prefetch prefetch = {(const char *)(panel + depth * WIDTH) + tile * depth * step, step / 2, step};
+  if (num_tiles == 1 && rows <= LOW_ROWS) prefetch = (Prefetch){prefetch.at, depth * step / 2, step / 2};
   WITH_ROWS_AND_FORMAT(rows, w->format, tokens_by_panel, out, p->x + token * x_stride, x_stride, panel, depth,
                        prefetch)
 }

@@ -18,6 +18,15 @@
 #define LOAD_AGAIN(pointer)
 #endif
 
+/* A file whose loops are short, with much code around them, has no registers for unrolling or for a mask. */
+#ifdef SHORT_LOOPS
+#define UNROLL
+#define IN_MEMORY volatile
+#else
+#define UNROLL _Pragma("GCC unroll 2")
+#define IN_MEMORY
+#endif
+
 #ifndef LANES
 #if defined(__AVX512F__)
 #define LANES 16
@@ -36,6 +45,7 @@
 #endif
 
 enum { WIDTH = 2 * LANES, ROWS = 6, CACHE_LINE = 64 };
+enum { LOW_ROWS = 4 }; /* a tile of so few rows waits for memory */
 
 /* The operands of a product a @ b. In bfloat16, a 32-bit word holds two neighbours along the summed dimension,
  * and is addressed as a float. `kernels.py` has the same values. */
@@ -102,8 +112,8 @@ INLINE void store(void *array, i64 at, int bf16, floats x) {
 /* Loads a vector of the operand b. To widen, it takes the first or the second `part` of each word. */
 INLINE floats load_b(Format format, const float *b, int part) {
   if (format != WIDEN) return *(floats *)b;
-  static const uint32_t mask[LANES] = {[0 ... LANES - 1] = 0xffff0000}; /* volatile: no register is free for it */
-  return part ? (floats)(*(words *)b & *(const volatile words *)mask) : (floats)(*(words *)b << 16);
+  static const uint32_t mask[LANES] = {[0 ... LANES - 1] = 0xffff0000};
+  return part ? (floats)(*(words *)b & *(const IN_MEMORY words *)mask) : (floats)(*(words *)b << 16);
 }
 
 /* sum + a * b, for one word of a. */
@@ -116,7 +126,8 @@ INLINE floats multiply_add(Format format, floats sum, const float *a, floats b) 
   return sum;
 }
 
-/* Two places to fetch from, `gap` bytes apart. Both advance by `step` bytes for each row of b. */
+/* Two places to fetch from, `gap` bytes apart. Both advance by `step` bytes for each row of b.
+ * The second is only for a tile of up to LOW_ROWS rows, or for a row of b that takes two cache lines. */
 typedef struct {
   const char *at;
   i64 gap, step;
@@ -128,9 +139,9 @@ typedef struct {
  * Meanwhile it fetches memory for later. */
 INLINE void multiply(int rows, Format format, floats sums[ROWS][2], const float *a, i64 a_stride,
                      const float *b, i64 b_stride, i64 depth, Prefetch prefetch) {
-  for (i64 k = 0; k < depth; k++, b += b_stride, prefetch.at += prefetch.step) {
+  UNROLL for (i64 k = 0; k < depth; k++, b += b_stride, prefetch.at += prefetch.step) {
     __builtin_prefetch(prefetch.at, 0, 2);
-    __builtin_prefetch(prefetch.at + prefetch.gap, 0, 2);
+    if (rows <= LOW_ROWS || 4 * WIDTH > CACHE_LINE) __builtin_prefetch(prefetch.at + prefetch.gap, 0, 2);
     EACH_PART {
       if (part) LOAD_AGAIN(b);
       floats left = load_b(format, b, part);
