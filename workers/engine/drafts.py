@@ -25,6 +25,7 @@ _MAX_DEPTH = 8  # draft tokens behind one sequence
 _MIN_CHANCE = 0.1  # a less likely draft is not worth the host's time, even if its row is free
 _MIN_SPEEDUP = 1.02  # that drafts must promise for a step, since a smaller one may be noise
 _CATCH_UP_TOKENS = 256  # old tokens that one step indexes, beside the new ones
+_MAX_NGRAMS = 1 << 21  # in all indexes, about 150 MB. Then they begin again from the newest tokens.
 _RATE_WINDOW = 128  # an acceptance rate follows about so many drafts
 
 # The drafter's credit is counted in steps without drafts.
@@ -32,8 +33,9 @@ _ALLOWANCE = 0.005  # what each step gives it for trying drafts that do not pay
 _FIRST_CREDIT = 2.0
 _MAX_CREDIT = 8.0
 
-_TIMINGS = 5  # of each kind of step, of which the median counts
+_TIMINGS = 31  # of each kind of step, so that a short stall does not move their median
 _TIMINGS_LAST = 512  # steps. Then all are measured anew, since longer contexts make a row dearer.
+_PACE_RATE = 0.5  # how far the pace follows one timing
 
 
 class Draft(NamedTuple):
@@ -55,6 +57,13 @@ class NgramIndex:
         self._next_token: dict[int, int] = {}
         self._num_indexed = {sequence: sequence.fork_position + 1 for sequence in sequences}
         self._num_indexed.update(dict.fromkeys(sequences[:1], 0))  # the first one brings the prompt
+
+    def __len__(self) -> int:
+        return len(self._next_token)
+
+    def clear(self) -> None:
+        """Forget the tokens that were indexed so far."""
+        self._next_token.clear()
 
     def update(self, budget: int) -> int:
         """Index at most `budget` more tokens. Returns what is left of the budget."""
@@ -96,7 +105,7 @@ class StepCosts:
         if self._age > _TIMINGS_LAST:
             self._forget()
         if expected := self.get(rows, awake):
-            self._pace *= min(max(seconds / expected, 0.5), 2) ** 0.25
+            self._pace *= min(max(seconds / expected, 0.5), 2) ** _PACE_RATE
         timings = self._timings[rows, awake]
         timings.append(seconds / self._pace)
         if len(timings) > 1:
@@ -140,6 +149,9 @@ class Drafter:
         self._considered = None
         if not self.is_awake(len(sequences)):
             return []
+        if sum(map(len, self._indexes.values())) > _MAX_NGRAMS:
+            for index in self._indexes.values():
+                index.clear()
         budget = _CATCH_UP_TOKENS + len(sequences)
         for stream in dict.fromkeys(sequence.stream for sequence in sequences):
             budget = self._indexes[stream].update(budget)

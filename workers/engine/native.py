@@ -56,7 +56,7 @@ class Step(NamedTuple):
     model_step: ModelStep
     owners: list[EngineSequence]
     decodes: bool = False  # whether all its sequences are decoding
-    drafts: Sequence[Draft] = ()  # its last rows
+    drafts: Sequence[Draft] = ()  # those of its last tokens
 
 
 def build_step(scheduled: Scheduled) -> Step:
@@ -84,6 +84,18 @@ def build_decode_step(scheduled: Scheduled, token_ids: list[int], drafts: Sequen
         positions=[chunk.start - sequence.fork_position for sequence, chunk in scheduled],
     )
     return Step(ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling), owners, True, drafts)
+
+
+def _with_rows_by_sequence(step: Step, token_ids: list[int]) -> Step:
+    """Run each sequence's rows side by side, so that attention reads its keys once. Outputs do not move."""
+    rank = {sequence: index for index, sequence in enumerate(dict.fromkeys(step.owners))}
+    order = sorted(range(len(token_ids)), key=lambda row: rank[step.owners[row]])
+    model_step = step.model_step._replace(
+        chunks=[step.model_step.chunks[row] for row in order],
+        inputs=[token_ids[row] for row in order],
+        sample_rows=np.argsort(order),
+    )
+    return step._replace(model_step=model_step)
 
 
 class NativeEngine(LocalEngine[Scheduled]):
@@ -197,7 +209,8 @@ class NativeEngine(LocalEngine[Scheduled]):
                 rows.append((draft.sequence, chunk))
                 token_ids.append(draft.tokens[-1])
                 drafts.append(draft)
-        return build_decode_step(rows, token_ids, drafts)
+        step = build_decode_step(rows, token_ids, drafts)
+        return _with_rows_by_sequence(step, token_ids) if drafts else step
 
     def _schedule_ahead(self) -> Scheduled:
         if self._swap_is_waiting or self._drafter.is_awake(len(self._running)):  # drafts need the tokens

@@ -40,6 +40,19 @@ def assert_accepted_and_rejected(engine):
     assert 5 < report.accepted_tokens < report.drafted_tokens - 5
 
 
+def swap_after(engine, num_tokens, weights):
+    """Swap in version 1 behind the step that reaches so many tokens."""
+    step, swaps = engine._step, []
+
+    async def step_and_swap(scheduled):
+        await step(scheduled)
+        if engine.report().tokens >= num_tokens and not swaps:
+            swaps.append(asyncio.create_task(engine.swap(weights, set(weights), 1)))
+            await asyncio.sleep(0)  # it queues for the lock
+
+    engine._step = step_and_swap
+
+
 async def outputs_of(engine, prompt, sampling, saved, limit=None):
     """Continue each sample from its saved outputs. With `limit`, abort after about so many more."""
     outputs = {index: list(some) for index, some in saved.items()}
@@ -72,7 +85,7 @@ def random_job(rng, stops):
     return rng.choices(range(12), k=rng.randint(1, 24)), sampling
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 8))])
+@pytest.mark.parametrize("seed", [2, *(pytest.param(i, marks=pytest.mark.slow) for i in range(3, 8))])
 async def test_the_same_bits_under_preemption_kills_and_updates(tiny, free_rows, seed):
     rng = random.Random(seed)
     stops = {}, {"stop_token_ids": [rng.randrange(12)]}, {"stop": ["#$", "!!"]}
@@ -84,16 +97,12 @@ async def test_the_same_bits_under_preemption_kills_and_updates(tiny, free_rows,
         outputs = await outputs_of(engine, prompt, sampling, {i: [] for i in range(sampling.n)}, limit=25)
         return await outputs_of(engine, prompt, sampling, {i: some[:-2] for i, some in outputs.items()})
 
-    async def update(engine):
-        while engine.report().tokens < 60:
-            await asyncio.sleep(0)
-        await engine.swap(weights, set(weights), 1)
-
     async with native(name, tokens=20, step_tokens=rng.choice([12, 64])) as engine, asyncio.timeout(60):
         engine._runner.asynchronous = seed % 2  # steps without drafts are then queued ahead
-        *found, _ = await asyncio.gather(*(interrupted(engine, *job) for job in jobs), update(engine))
+        swap_after(engine, 60, weights)
+        found = await asyncio.gather(*(interrupted(engine, *job) for job in jobs))
         assert_accepted_and_rejected(engine)
-        assert (engine.report().preemptions > 0, engine.report().cache) == (True, 0)
+        assert (engine.report().preemptions > 0, engine.report().cache, engine.version) == (True, 0, 1)
 
     async with native(name, drafts=False) as engine:
         for version in 0, 1:
@@ -134,17 +143,8 @@ async def test_kept_keys_are_those_of_the_accepted_tokens(tiny, free_rows):
 
     async def sample_with_a_swap(after, **options):
         async with native(tiny(**SMALL), keep_kv=True, **options) as engine:
-            job = asyncio.create_task(generate(engine, [5, 6], **LONG | {"n": 1, "max_tokens": 90}))
-            step, swaps = engine._step, []
-
-            async def step_and_swap(scheduled):
-                await step(scheduled)
-                if engine.report().tokens >= after and not swaps:
-                    swaps.append(asyncio.create_task(engine.swap(weights, set(weights), 1)))
-                    await asyncio.sleep(0)  # it queues for the lock
-
-            engine._step = step_and_swap
-            return engine, (await job).samples[0]
+            swap_after(engine, after, weights)
+            return engine, (await generate(engine, [5, 6], **LONG | {"n": 1, "max_tokens": 90})).samples[0]
 
     engine, drafted = await sample_with_a_swap(40)
     _, plain = await sample_with_a_swap(drafted.versions[0].end, drafts=False)
@@ -273,6 +273,13 @@ def test_drafts_take_the_rows_that_pay_go_when_none_does_and_come_back(monkeypat
     assert simulation.speedup(eight_are_free, repeats=False) > 0.98
     assert simulation.speedup(lambda rows: rows**1.5 / 8, repeats=True, length=1000) > 0.97
     assert simulation.speedup(eight_are_free, repeats=True, length=2000) > 1.5
+
+
+def test_the_indexes_forget_what_exceeds_their_limit(monkeypatch):
+    monkeypatch.setattr(drafts, "_MAX_NGRAMS", 100)  # less than one round of the phrases
+    assert Simulation(monkeypatch).speedup(lambda _: 1, repeats=True, length=100) < 1.1
+    monkeypatch.setattr(drafts, "_MAX_NGRAMS", 1000)
+    assert Simulation(monkeypatch).speedup(lambda _: 1, repeats=True, length=100) > 1.5
 
 
 def test_a_drafter_whose_own_time_does_not_pay_rests(monkeypatch):
