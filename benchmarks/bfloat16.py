@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from argparse import Namespace
 from contextlib import ExitStack
 from functools import partial
 
@@ -88,7 +89,10 @@ def experts(options):
 
 
 def hybrid(options):
-    return rollout_on(options, "qwen3.5")
+    """On a CPU, vLLM runs this model only in bfloat16, and so slowly that the workload is the short one."""
+    in_bfloat16 = Namespace(**vars(options) | {"vllm_dtypes": "bfloat16"})
+    measures = {"Short rollout on the shape qwen3.5": workloads.short}
+    return against_vllm(in_bfloat16, shapes.checkpoint("qwen3.5"), measures)
 
 
 def gemma(options):

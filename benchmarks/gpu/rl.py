@@ -43,7 +43,8 @@ def long(shape_name, models, device):
     emit(
         note=f"{_SAMPLES} samples of {length:,} tokens in a cache of {info.cache_tokens:,}: "
         f"{info.tokens / seconds:,.0f} tokens/s, {info.preemptions} preemptions, and "
-        f"{sum(computed) / info.tokens:.2f} tokens computed for each one sampled; {ours.describe()}"
+        f"{sum(computed) / info.tokens:.2f} tokens computed for each one sampled, with drafts; "
+        f"{ours.describe()}"
     )
     if not info.preemptions:
         sys.exit("error: the cache was never full")
