@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import typer
 from pydantic import BaseModel
@@ -152,6 +152,7 @@ def from_models(command: Callable[..., None]) -> Callable[..., None]:
             fields = _find(Fields, metadata).of(model)
             models[name] = model, fields
             types = get_type_hints(model)  # without constraints, which the model checks itself
+            types |= {one: str | None for one in fields if _takes_json(model, one)}
             flags += [
                 Parameter(one, Parameter.KEYWORD_ONLY, default=_option(model, one), annotation=types[one])
                 for one in fields
@@ -177,6 +178,12 @@ def from_models(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def _takes_json(model: type[BaseModel], name: str) -> bool:
+    """True if a field is a dict, whose flag takes JSON text."""
+    annotation = model.model_fields[name].annotation
+    return any(get_origin(one) is dict for one in (annotation, *get_args(annotation)))
+
+
 def _option(model: type[BaseModel], name: str) -> Any:
     field = model.model_fields[name]
     flag = _find(Flag, field.metadata)
@@ -189,7 +196,7 @@ def _option(model: type[BaseModel], name: str) -> Any:
         help=field.description,
         min=flag.min,
         max=flag.max,
-        metavar=flag.metavar,
+        metavar="JSON" if _takes_json(model, name) else flag.metavar,
         rich_help_panel=flag.group or model.model_config.get("title") or model.__name__,
     )
 
@@ -199,6 +206,8 @@ def _build(model: type[BaseModel], values: dict[str, Any], context: typer.Contex
     for name in given:
         if _source(context, name) == "ENVIRONMENT" and _find(Flag, model.model_fields[name].metadata).lines:
             given[name] = os.environ[variable_name(name)].splitlines()
+        if _takes_json(model, name):
+            given[name] = json_cell(given[name], flag_name(name), dict)
     return model(**given)
 
 
