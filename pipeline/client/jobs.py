@@ -11,7 +11,7 @@ from typing import Any, Unpack
 from pipeline.protocol import limits
 from pipeline.protocol.codec import count_ids, encode, pack, run_by_size
 from pipeline.protocol.errors import InvalidRequest, TooLarge
-from pipeline.protocol.messages import EncodeOnly, GenerateJob, Group
+from pipeline.protocol.messages import EncodeOnly, GenerateJob, Group, ToolChoice
 from pipeline.protocol.samples import DEFAULT_SAMPLING, ChatKeywords, Prompt, Sampling, Span, is_chat
 from pipeline.protocol.stages import STAGES, Stage, after_sampling, has_kind, is_group_stage, teacher_names
 from pipeline.streams.job_queue import EncodedJob
@@ -60,6 +60,7 @@ class GenerateOptions(JobOptions, total=False):
 
     score_prompt: int | None
     parse_replies: bool
+    tool_choice: ToolChoice | None
     watcher: str | None
     encode_only: EncodeOnly | None
 

@@ -215,6 +215,17 @@ class Group(Message):
         return row
 
 
+class ToolChoice(Message):
+    """Which tool calls a reply may have. The defaults leave that to the model."""
+
+    required: bool = False
+    """The reply has at least one call."""
+    name: str | None = None
+    """The reply is one call, of this tool."""
+    parallel: bool = True
+    """The reply may have several calls."""
+
+
 class GenerateJob(Group):
     """A group with the fields that only the gateway or an episode's turn gives the generate stage."""
 
@@ -222,6 +233,8 @@ class GenerateJob(Group):
     """The channel to which partial samples are streamed."""
     parse_replies: bool = False
     """Fill each sample's `reply`, if the model's replies have any markup."""
+    tool_choice: ToolChoice | None = None
+    """With `parse_replies`, the tool calls that a grammar holds the samples to."""
     score_prompt: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     """If set, the policy scores the prompt too, with this many top logprobs."""
     encode_only: EncodeOnly | None = None

@@ -33,13 +33,15 @@ def build_sequence(token_ids: list[int], turns: list[tuple[int, Sample]]) -> Sam
     sequence.token_ids = list(token_ids)
     sequence.loss_mask = [0] * len(token_ids)
     for start, sampled in turns:
-        sequence.loss_mask[start : start + sampled.num_tokens] = [1] * sampled.num_tokens
+        mask = as_list(sampled.peek("loss_mask") or [1] * sampled.num_tokens)  # 0 on forced tokens
+        sequence.loss_mask[start : start + sampled.num_tokens] = mask
         sequence.versions += _shifted(sampled.versions, start)
         sequence.logprobs_kind = sequence.logprobs_kind or sampled.logprobs_kind
         sequence.kept_kv = sequence.kept_kv or sampled.kept_kv
-    for name in SAMPLED_COLUMNS:
-        if all(sampled.peek(name) for _, sampled in turns):
-            parts = [(start, as_list(sampled.peek(name))) for start, sampled in turns]
+    for name in SAMPLED_COLUMNS.keys() - {"loss_mask"}:
+        parts = [(start, as_list(values)) for start, sampled in turns if (values := sampled.peek(name))]
+        # A turn without `kept_logmass` kept the whole mass, whose log is 0.
+        if len(parts) == len(turns) or (parts and name == "kept_logmass"):
             setattr(sequence, name, _column(len(token_ids), parts))
     return sequence
 
@@ -47,12 +49,12 @@ def build_sequence(token_ids: list[int], turns: list[tuple[int, Sample]]) -> Sam
 def share_prompt(samples: list[Sample]) -> list[int]:
     """Cut from all sequences the start that they share, and return it as the group's `prompt_ids`.
 
-    It holds no token with loss, and is empty if the sequences differ in their first token.
+    It holds no token of a turn, and is empty if the sequences differ in their first token.
     """
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     prompt_ids = sequences[0].token_ids if sequences else []
     for sequence in sequences:
-        first_sampled = sequence.loss_mask.index(1) if sequence.loss_mask else 0
+        first_sampled = sequence.versions[0].start if sequence.versions else 0
         prompt_ids = prompt_ids[: min(first_sampled, common_length(prompt_ids, sequence.token_ids))]
     for sequence in sequences:
         for name in ("token_ids", *COLUMNS):

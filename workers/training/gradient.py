@@ -59,7 +59,7 @@ def micro_batches(
     kinds: dict[object, list[Row]] = {}
     for group in groups:
         for row in group_rows(group, _rewards(group, recipe), recipe.scale_rewards):
-            if _longest_turn(row.sequence) and (row.advantage or recipe.beta or row.sequence.scores):
+            if _has_loss(row.sequence) and (row.advantage or recipe.beta or row.sequence.scores):
                 kinds.setdefault(_kind(row), []).append(row)
     cuts = []
     for rows in kinds.values():
@@ -87,12 +87,21 @@ def _rewards(group: Group, recipe: Recipe) -> list[float | None]:
     return floored_rewards([penalised(sample) for sample in group.samples])
 
 
+def _has_loss(sequence: Sample) -> bool:
+    return bool(sequence.num_tokens) and (
+        sequence.peek("loss_mask") is None or any(iter_field(sequence, "loss_mask"))
+    )
+
+
 def _longest_turn(sequence: Sample) -> int:
-    """Count the most tokens that the policy sampled in one go. That is what `max_tokens` limits."""
+    """Count the most tokens that were generated in one go. That is what `max_tokens` limits."""
     if sequence.peek("loss_mask") is None:
         return sequence.num_tokens
-    runs = groupby(iter_field(sequence, "loss_mask"))
-    return max((len(list(run)) for has_loss, run in runs if has_loss), default=0)
+    is_generated = list(iter_field(sequence, "loss_mask"))
+    if sequence.finish_reason:  # our engines give a forced token a version, though it has no loss
+        for span in sequence.versions:
+            is_generated[span.start : span.end] = [1] * (span.end - span.start)
+    return max((len(list(run)) for generated, run in groupby(is_generated) if generated), default=0)
 
 
 def _kind(row: Row) -> object:

@@ -63,7 +63,8 @@ def policy_loss(
         clipped = ratio.clamp(1 - recipe.clip_low, 1 + recipe.clip_high) * advantages
         objective, is_clipped = torch.min(ratio * advantages, clipped), clipped < ratio * advantages
 
-    # Top-k and top-p make each kept token likelier than its logprob says, which this weight undoes.
+    # Truncation, constraints and penalties change a token's chance from what its logprob says. This weight
+    # undoes that, and is above 1 for a token that a penalty made rarer.
     log_weight = torch.zeros_like(old) if batch.kept_logmass is None else batch.kept_logmass[mask]
     if reweighs:
         log_weight = log_weight + old - batch.old_logprobs[mask]
