@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -34,6 +35,22 @@ Tools = list[dict[str, Any]]  # JSON schemas of functions, as in OpenAI's API
 Chat = list[dict[str, Any]]
 Prompt = str | list[int] | Chat
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+BiasedId = Annotated[int, Field(ge=0, lt=2**31)]  # not strict, since JSON's keys are text
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+# The fields of `Sampling` that change the logits before a token is sampled
+PROCESSORS = (
+    "min_p",
+    "min_tokens",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "thinking_budget",
+    *CONSTRAINTS,
+)
+_processor_values = attrgetter(*PROCESSORS)
 
 _UNPACK_ITEMS = 256  # numbers or rows at a time
 
@@ -128,6 +145,28 @@ class Sampling(Message):
     """How many of the most likely tokens to return at each position."""
     skip_special_tokens: bool = True
     """Leave special tokens out of `text`, but for those around reasoning and tool calls."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Drop the tokens that are less than so many times as likely as the likeliest. Applied before `top_k`."""
+    min_tokens: int = Field(default=0, ge=0, le=limits.TOKENS)
+    """No stop token or stop string ends a sample until it has so many tokens."""
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    """Above 1, it makes the tokens of the prompt and of the sample less likely, as in transformers."""
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """Subtracted from the logit of each token that the sample has."""
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """Subtracted from a token's logit for each time that the sample has it."""
+    logit_bias: dict[BiasedId, Bias] | None = Field(default=None, max_length=limits.LOGIT_BIASES)
+    """What to add to the logits of these token ids, from -100 to 100."""
+    thinking_budget: int | None = Field(default=None, ge=0, le=limits.TOKENS)
+    """The most tokens of thinking. Then its closing tag is forced, and has no loss."""
+    json_schema: dict[str, Any] | None = None
+    """The answer is JSON that fits this schema."""
+    regex: str | None = Field(default=None, min_length=1)
+    """The whole answer matches this regular expression."""
+    choices: list[str] | None = Field(default=None, min_length=1)
+    """The answer is one of these texts."""
+    grammar: str | None = Field(default=None, min_length=1)
+    """The answer follows this grammar, in Lark's syntax or in GBNF."""
 
     if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
 
@@ -154,6 +193,42 @@ class Sampling(Message):
             raise ValueError("must be 0 (greedy) or at least 1e-6")
         return temperature
 
+    @field_validator("logit_bias")
+    @classmethod
+    def _normalise_logit_bias(cls, bias: dict[int, float] | None) -> dict[int, float] | None:
+        return bias or None
+
+    @field_validator("thinking_budget", mode="before")
+    @classmethod
+    def _normalise_thinking_budget(cls, budget: Any) -> Any:
+        return None if budget == -1 else budget
+
+    @field_validator(*CONSTRAINTS)
+    @classmethod
+    def _check_constraint(cls, constraint: Any, info: ValidationInfo) -> Any:
+        if constraint is None:
+            return None
+        if others := [name for name in CONSTRAINTS if info.data.get(name) is not None]:
+            raise ValueError(f"cannot be used with {others[0]}")
+        try:
+            limits.check_plain(constraint, limits.CONSTRAINT_BYTES)
+        except InvalidRequest as error:
+            raise ValueError(str(error)) from None
+        return constraint
+
+    @property
+    def processors(self) -> list[str]:
+        """The names of the `PROCESSORS` that are set."""
+        values = _processor_values(self)
+        if values == _PROCESSORS_OFF:
+            return []
+        return [name for name, on, off in zip(PROCESSORS, values, _PROCESSORS_OFF, strict=True) if on != off]
+
+    @property
+    def has_kept_logmass(self) -> bool:
+        """True if tokens are sampled from another distribution than that of their `logprobs`."""
+        return self.truncated or (self.temperature > 0 and bool(self.processors))
+
     @property
     def truncated(self) -> bool:
         """True if top-k or top-p cuts the distribution."""
@@ -161,6 +236,7 @@ class Sampling(Message):
 
 
 DEFAULT_SAMPLING = Sampling()
+_PROCESSORS_OFF = _processor_values(DEFAULT_SAMPLING)
 
 
 class Column(NamedTuple):
@@ -177,7 +253,7 @@ class Column(NamedTuple):
 # Validation, saved progress, episodes, engines' samples, Parquet and `to_tensors` all follow this table.
 COLUMNS = {
     "logprobs": Column("float", token_field="logprob"),
-    "kept_logmass": Column("float", token_field="kept_logmass", is_wanted=attrgetter("truncated")),
+    "kept_logmass": Column("float", token_field="kept_logmass", is_wanted=attrgetter("has_kept_logmass")),
     "ref_logprobs": Column("float"),
     "top_token_ids": Column(
         "id", has_rows=True, token_field="top_token_ids", is_wanted=attrgetter("top_logprobs")
@@ -185,7 +261,9 @@ COLUMNS = {
     "top_logprobs": Column(
         "float", has_rows=True, token_field="top_logprobs", is_wanted=attrgetter("top_logprobs")
     ),
-    "loss_mask": Column("mask"),
+    "loss_mask": Column(
+        "mask", token_field="has_loss", is_wanted=lambda sampling: sampling.thinking_budget is not None
+    ),
 }
 SAMPLED_COLUMNS = {name: column for name, column in COLUMNS.items() if column.token_field}
 
@@ -233,7 +311,7 @@ class Sample(Message):
     logprobs_kind: Literal["untempered", "renormalised"] | None = None
     """Set only if the engine could not give `logprobs` their usual meaning."""
     kept_logmass: Floats | None = None
-    """With top-k or top-p, the log of the probability mass that was kept at each position."""
+    """`logprobs - kept_logmass` is the logprob under the distribution that was really sampled from."""
     top_token_ids: IdRows | None = None
     """The most likely tokens at each position, if `Sampling.top_logprobs` is set."""
     top_logprobs: FloatRows | None = None
@@ -251,7 +329,7 @@ class Sample(Message):
     starts_in_thinking: bool | None = None
     """True if the prompt ends with a tag such as `<think>`, so that `text` is thinking until it is closed."""
     loss_mask: Mask | None = None
-    """1 on the tokens that the policy drew, and 0 on context such as a tool's reply. None means all 1."""
+    """1 on the tokens that the policy drew, and 0 on context and forced tokens. None means all 1."""
     messages: Chat | None = None
     """An episode's conversation, to read and to grade."""
     branches: list["Sample"] | None = None

@@ -20,6 +20,7 @@ class SampledToken(NamedTuple):
     kept_logmass: float | None = None
     top_token_ids: list[int] | None = None
     top_logprobs: list[float] | None = None
+    has_loss: int = 1  # 0 if a thinking budget forced it
 
 
 def unpack_tokens(rows: np.ndarray, batch: SamplingBatch) -> list[SampledToken]:
@@ -28,7 +29,8 @@ def unpack_tokens(rows: np.ndarray, batch: SamplingBatch) -> list[SampledToken]:
     A row is the token, its logprob, the log of the kept mass, some top ids, and as many top logprobs.
     """
     columns = rows[:, 0].astype(np.int64).tolist(), rows[:, 1].tolist(), rows[:, 2].tolist()
-    tokens = list(map(tuple.__new__, repeat(SampledToken), zip(*columns, repeat(None), repeat(None))))
+    fields = zip(*columns, repeat(None), repeat(None), repeat(1))
+    tokens = list(map(tuple.__new__, repeat(SampledToken), fields))
     for row in batch.top_logprobs.nonzero()[0]:
         top_ids, top_logprobs = rows[row, 3:].reshape(2, -1)[:, : batch.top_logprobs[row]]
         tokens[row] = tokens[row]._replace(
