@@ -56,6 +56,9 @@ class TokenizerLike(Protocol):
         Unless `special` is set, special tokens are left out, but for those around reasoning and tool calls.
         """
 
+    def definition(self) -> tuple[str, int]:
+        """Return the text of `tokenizer.json` and the number of its ids, or raise `InvalidRequest`."""
+
     def response_template(self, chat_template: str | None = None) -> ResponseTemplate | None:
         """Return how replies are marked up, or None if they are plain text.
 

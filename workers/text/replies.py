@@ -13,7 +13,15 @@ from typing import Any
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, ChatOptions, Sample, Tools
 from workers.text.protocol import TokenizerLike
-from workers.text.response_templates import REPLY_FIELDS, THINKING_TAGS, Field, Match, ResponseTemplate
+from workers.text.response_templates import (
+    REPLY_FIELDS,
+    THINKING_TAGS,
+    Field,
+    Match,
+    ResponseTemplate,
+    Thinking,
+    thinking_of,
+)
 from workers.text.tool_calls import MALFORMED, Calls, Function, is_prose
 
 Reply = dict[str, Any]
@@ -32,6 +40,17 @@ def check_tools(tokenizer: TokenizerLike, options: ChatOptions) -> None:
             "tools: the format of this model's tool calls is not known; "
             "start the workers with --response-template"
         )
+
+
+def thinking_after(tokenizer: TokenizerLike, prompt_ids: list[int]) -> Thinking | None:
+    """Return how the model thinks behind a prompt, or None if it does not, or has already."""
+    template = None
+    with suppress(InvalidRequest):  # a job that parses no reply needs no usable template
+        template = tokenizer.response_template()
+    turn = template and _turn_so_far(tokenizer, template, prompt_ids)
+    return thinking_of(
+        template, turn or tokenizer.decode(prompt_ids[-_PREFIX_TOKENS:], [], special=True) or ""
+    )
 
 
 def parse_reply(

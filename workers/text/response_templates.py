@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.protocol.errors import InvalidRequest
 
@@ -85,7 +85,7 @@ _XML_CALLS = {
 _BARE_JSON_CALLS = {"open_pattern": r"(?:<\|python_tag\|>|\A)\s*(?=\{)", "content": "json", "repeats": True}
 # gpt-oss. A call's recipient comes before or after its channel, and any header may end with a content type.
 _HEADER_END = r"(?:<\|constrain\|>|[\w ]){0,40}<\|message\|>"
-_CHANNELS = {
+_CHANNELS: Spec = {
     "start_anchor": "<|start|>assistant",
     "fields": {
         "reasoning_content": {"open_pattern": r"<\|channel\|>analysis" + _HEADER_END, "close": "<|end|>"},
@@ -105,6 +105,12 @@ _CHANNELS = {
             )
         },
     },
+}
+_CALL_FORMATS = {
+    "json": _JSON_CALLS,
+    "xml": _XML_CALLS,
+    "bare_json": _BARE_JSON_CALLS,
+    "channels": _CHANNELS["fields"]["tool_calls"],
 }
 
 
@@ -129,6 +135,27 @@ def after_thinking(text: str, *, starts_in_thinking: bool = False, has_thought: 
     return "" if is_thinking else text[start:]
 
 
+class Thinking(NamedTuple):
+    """The tags around a reply's thinking."""
+
+    opener: str
+    closer: str
+    is_open: bool  # the prompt has opened it
+
+
+def thinking_of(template: "ResponseTemplate | None", prompt_end: str) -> Thinking | None:
+    """Return how the model thinks behind a prompt, or None if it does not, or has already."""
+    for opener, closer in THINKING_TAGS.items():
+        if prompt_end.rstrip().endswith(opener):
+            return Thinking(opener, closer, is_open=True)
+    if template is None or template.thinking_tags is None:
+        return None
+    opener, closer = template.thinking_tags
+    if template.compiled.start_anchor_re.search(prompt_end):
+        prompt_end = template.compiled.truncate_past_last_anchor(prompt_end)
+    return None if closer in prompt_end else Thinking(opener, closer, prompt_end.lstrip().startswith(opener))
+
+
 class ResponseTemplate:
     """A checked response template. Raises `ValueError` if `spec` is not one that we can use."""
 
@@ -145,6 +172,25 @@ class ResponseTemplate:
         """Return whether both templates have tool calls, and this one fills every field that `other` does."""
         ours, theirs = ({REPLY_FIELDS[name] for name in one.compiled.fields} for one in (self, other))
         return other.has_calls and ours >= theirs
+
+    @cached_property
+    def call_format(self) -> str | None:
+        """The name of the format of its tool calls, if that is one of ours."""
+        calls = self._spec["fields"].get("tool_calls")
+        return next((name for name, spec in _CALL_FORMATS.items() if spec == calls), None)
+
+    @cached_property
+    def thinking_tags(self) -> tuple[str, str] | None:
+        """The texts that open and end the reasoning, if they are known."""
+        for name, field in self.compiled.fields.items():
+            if REPLY_FIELDS[name] == "reasoning_content" and field.open_re:
+                own = self._spec["fields"][name].get("open"), self._spec["fields"][name].get("close")
+                if isinstance(own[0], str) and isinstance(own[1], str):
+                    return own[0], own[1]
+                return next(
+                    (tags for tags in THINKING_TAGS.items() if field.open_re.match(tags[0] + "\n")), None
+                )
+        return None
 
     @cached_property
     def delimiters(self) -> str:

@@ -91,6 +91,12 @@ class Tokenizer:
         )
         return str(whole[len(before) :] if whole.startswith(before) else alone)
 
+    def definition(self) -> tuple[str, int]:
+        """Return the text of `tokenizer.json` and the number of its ids."""
+        if (backend := getattr(self._require_loaded(), "backend_tokenizer", None)) is None:
+            raise InvalidRequest(f"a constraint needs a tokenizer.json, which {self._name} lacks")
+        return backend.to_str(), max(backend.get_vocab().values()) + 1
+
     def response_template(self, chat_template: str | None = None) -> ResponseTemplate | None:
         """Return how replies are marked up. See `TokenizerLike`."""
         if self._own_template_problem and not self._users_template:
