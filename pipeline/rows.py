@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from pipeline.protocol.codec import strict_json
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import Failure, Group
-from pipeline.protocol.samples import CHAT_OPTION_NAMES
+from pipeline.protocol.samples import CHAT_OPTION_NAMES, CONSTRAINTS, Sampling
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "prompt_ids")
 ROLLOUT_COLUMNS = ("completions", "completion_ids", "rewards", "logprobs")  # of rollouts made elsewhere
@@ -26,6 +26,7 @@ _ROW_STARTS = b'{"id": "', b'{"id":"'
 # Parquet holds these as JSON text, because their fields differ from row to row.
 ROW_JSON = {"tools": list, "chat_template_kwargs": dict}
 SAMPLE_JSON = {"messages": list, "reply": dict}
+SAMPLING_JSON = {"json_schema": dict, "logit_bias": dict}
 
 
 class Record(NamedTuple):
@@ -54,6 +55,12 @@ def json_cell(value: Any, name: str, kind: type) -> Any:
     if value is not None and not isinstance(value, kind):
         raise InvalidRequest(f"{name}: expected {'a list' if kind is list else 'an object'}")
     return value
+
+
+def override(sampling: Sampling, fields: Fields) -> Sampling:
+    """Return `sampling` with these fields. A constraint among them replaces its own, of whatever kind."""
+    replaced = CONSTRAINTS if fields.keys() & CONSTRAINTS else ()
+    return Sampling(**{name: value for name, value in sampling if name not in replaced} | fields)
 
 
 def encode_row(row: Fields, *, compact: bool = False) -> bytes:
@@ -153,7 +160,7 @@ def plain_row(row: Fields) -> Fields:
     """Return an output row as JSONL holds it: without a table's nulls, and with its JSON text parsed."""
     row = _parsed(row, {**ROW_JSON, "meta": dict, "sampling": dict, "samples": list})
     if "sampling" in row:
-        row["sampling"] = _parsed(row["sampling"], {})
+        row["sampling"] = _parsed(row["sampling"], SAMPLING_JSON)
     if "samples" in row:
         row["samples"] = [_plain_sample(sample) for sample in row["samples"]]
     return row

@@ -185,7 +185,7 @@ def run(
         "dtype": config.dtype,
         "engine_args": config.engine_args,
         "engine_model": config.engine_model,
-        **(rollouts.fallback if rollouts else dict(sampling)),
+        **(rollouts.fallback if rollouts else sampling.model_dump(mode="json")),
     }
 
     with open_output(output, settings, retry_failed=retry_failed) as out:

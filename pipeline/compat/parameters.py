@@ -5,27 +5,39 @@ label, unless it is of a family of unsupported names, or looks like a misspelt p
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.samples import Sampling
+from pipeline.protocol.samples import CONSTRAINTS, Sampling
+from pipeline.rows import json_cell
 
-_ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "sampling_seed": "seed"}
-_SUPPORTED = {*Sampling.model_fields, *_ALIASES}
+_ALIASES = {
+    **dict.fromkeys(["max_new_tokens", "max_completion_tokens"], "max_tokens"),
+    **dict.fromkeys(["thinking_token_budget", "max_thinking_tokens"], "thinking_budget"),
+    **dict.fromkeys(["ebnf", "guided_grammar"], "grammar"),
+    "sampling_seed": "seed",
+    "min_new_tokens": "min_tokens",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+}
+_STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
+_ANY_OBJECT = {"type": "object"}
+_SUPPORTED = {*Sampling.model_fields, *_ALIASES, "response_format", "structured_outputs"}
 _MAX_FIELDS = 1024  # of one object
 
 # What a route declares never reaches these tables, so they also hold the fields of the other routes.
 _OFF_IF_FALSE = """
-    presence_penalty frequency_penalty min_p top_a top_h logit_bias min_tokens min_new_tokens min_length
+    top_a top_h min_length
     max_length max_time use_beam_search allowed_token_ids bad_words bad_words_ids
     suppress_tokens begin_suppress_tokens
     sequence_bias force_words_ids stop_strings eos_token_id penalty_alpha epsilon_cutoff eta_cutoff mirostat
     no_repeat_ngram_size repetition_detection trace_decode_token_ids watermark
     max_output_tokens stop_sequences stop_strs stop_regex_strs
     logits_processors custom_logit_processor custom_params extra_args vllm_xargs extra_body sampling_params
-    json_schema regex ebnf grammar structural_tag structured_outputs stop_regex
+    structural_tag stop_regex
     include_stop_str_in_output no_stop_trim echo token_ids_logprob token_ids_logprob_rows logprob_token_ids
     prompt_logprob_token_ids top_logprobs_num multi_item_delimiter_indices token_indices_to_pool
     prompt text messages input_ids token_ids prompt_token_ids system suffix documents tools functions task
@@ -35,7 +47,7 @@ _OFF_IF_FALSE = """
     multi_modal_data features content_parts image_data audio_data video_data image images audio
     lora_path lora_id lora_request
 """
-_OFF_IF_NULL = "prompt_logprobs max_thinking_tokens thinking enable_thinking web_search_options moderation"
+_OFF_IF_NULL = "prompt_logprobs thinking enable_thinking web_search_options moderation"
 _ON_IF_TRUE = "add_generation_prompt add_special_tokens do_sample include_reasoning separate_reasoning"
 _FALSE: tuple[object, ...] = (False, "", [], {})
 # Each unsupported parameter, with the values besides null at which it has no effect
@@ -43,14 +55,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_OFF_IF_FALSE.split(), _FALSE),
     **dict.fromkeys(_OFF_IF_NULL.split(), ()),
     **dict.fromkeys(_ON_IF_TRUE.split(), (True,)),
-    **dict.fromkeys(["repetition_penalty", "length_penalty", "typical_p", "guidance_scale"], (1,)),
+    **dict.fromkeys(["length_penalty", "typical_p", "guidance_scale"], (1,)),
     **dict.fromkeys(["best_of", "num_beams", "beam_width", "num_return_sequences"], (1,)),
-    **dict.fromkeys(["thinking_token_budget", "thinking_budget", "logprob_start_len"], (-1,)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none",)),
     # Replies that have no switch for these always hold them.
     **dict.fromkeys(["logprobs", "return_logprob", "return_token_ids"], (False, True)),
     "return_tokens_as_token_ids": (False, True),
-    "response_format": ({"type": "text"},),
+    "logprob_start_len": (-1,),
     "modalities": ([], ["text"]),
     "output_mode": ("tokens",),
     "verbosity": ("medium",),
@@ -76,7 +87,7 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
 
 def refuse_misplaced(fields: Mapping[str, Any]) -> None:
     """Check the fields that lie beside a request's `sampling_params`, where no parameter is read."""
-    if misplaced := fields.keys() & _SUPPORTED:
+    if misplaced := [name for name in fields.keys() & _SUPPORTED if fields[name] is not None]:
         raise InvalidRequest(f"{min(misplaced)}: belongs in sampling_params")
     refuse_unsupported(fields)
 
@@ -91,7 +102,38 @@ def sampling_from(fields: Mapping[str, Any], **defaults: Any) -> Sampling:
     given = {name: value for name, value in fields.items() if name in _SUPPORTED and value is not None}
     if "max_completion_tokens" in given:  # OpenAI's newer name wins
         given.pop("max_tokens", None)
-    for alias, name in _ALIASES.items():
-        if (value := given.pop(alias, None)) is not None and given.setdefault(name, value) != value:
-            raise InvalidRequest(f"{alias}: contradicts {name}")
-    return Sampling(**(defaults | given))
+    ours: dict[str, Any] = {}
+    for key in sorted(given, key=lambda key: key not in Sampling.model_fields):
+        for name, value in _translate(key, given[key]):
+            if name == "json_schema":  # SGLang's is JSON text, and vLLM's may be
+                value = json_cell(value, key, dict)
+            if ours.setdefault(name, value) is not value and ours[name] != value:
+                raise InvalidRequest(f"{key}: contradicts {name}")
+    return Sampling(**(defaults | ours))
+
+
+def _translate(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the fields of `Sampling` that one of a request's parameters sets."""
+    name = _ALIASES.get(key, key)
+    if key == "response_format":
+        match value:
+            case {"type": "json_object"}:
+                yield "json_schema", _ANY_OBJECT
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                yield "json_schema", schema
+            case _ if value != {"type": "text"}:
+                raise InvalidRequest(
+                    f"{key}: expected the type text, json_object, or json_schema with json_schema.schema"
+                )
+    elif key == "structured_outputs":
+        for option, setting in (json_cell(value, key, dict) or {}).items():
+            if option in _STRUCTURED_OUTPUTS:
+                yield from _translate(_STRUCTURED_OUTPUTS[option], setting)
+            elif setting and option == "json_object":
+                yield "json_schema", _ANY_OBJECT
+            elif setting:
+                raise InvalidRequest(
+                    f"{key}: {option!s:.80} is not supported, and it would change the result"
+                )
+    elif name not in CONSTRAINTS or value not in (None, "", []):
+        yield name, value

@@ -49,14 +49,19 @@ def reply(group: Group, index: int, start: int, *, array: _MakeArray) -> dict[st
         "weight_versions": weight_versions(sample),
         **sample.model_dump(include={"logprobs_kind", "kept_kv"}, exclude_none=True),
         "output_token_logprobs": array(_triples(iter_logprobs(sample))),
+        **loss_columns(sample, array),
     }
-    if sample.peek("kept_logmass") is not None:
-        meta_info["kept_logmass"] = array(iter_field(sample, "kept_logmass"))
     if (top := _top_logprobs(sample)) is not None:
         meta_info["output_top_logprobs"] = array(top)
     meta_info.update(_prompt_logprobs(group, start, array))
     output_ids = array(iter_field(sample, "token_ids"))
     return {"text": sample.text, "output_ids": output_ids, "meta_info": meta_info}
+
+
+def loss_columns(sample: Sample, array: _MakeArray) -> dict[str, object]:
+    """Return the columns that a trainer needs beside a sample's logprobs, if the sample has them."""
+    names = [name for name in ("kept_logmass", "loss_mask") if sample.peek(name) is not None]
+    return {name: array(iter_field(sample, name)) for name in names}
 
 
 def weight_versions(sample: Sample) -> list[dict[str, Any]]:

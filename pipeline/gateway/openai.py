@@ -14,6 +14,7 @@ from pydantic import BaseModel, field_validator
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from pipeline.compat.sglang import loss_columns
 from pipeline.gateway.handlers import Flag, Gateway, GatewayConfig, JsonRequest, session_of
 from pipeline.gateway.replies import LazyArray, ReplyEncoder, TextCursor, TokenNamer, json_fragments
 from pipeline.inputs.vocabulary import load_vocabulary
@@ -122,6 +123,8 @@ class Formatter(ABC):
         choice |= self._prompt_ids(group, sent)
         if sample.finish_reason:
             choice |= provenance(sample)
+            if choice["logprobs"]:
+                choice |= loss_columns(sample, LazyArray)
         return choice
 
     def _prompt_ids(self, group: Group, sent: Sent) -> Json:

@@ -13,7 +13,7 @@ from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_t
 from pipeline.gateway.replies import chat_logprobs
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import Group, ToolChoice
 from pipeline.protocol.samples import Chat, ChatOptions, Sample, Sampling, Tools, content_text
 
 
@@ -42,9 +42,12 @@ def _check_tools(tools: Tools | None) -> Tools | None:
 
 
 def _check_tool_choice(choice: object) -> object:
-    if choice not in (None, "auto", "none"):
-        raise ValueError('only "auto" and "none" are supported; nothing forces the model to call a tool')
-    return choice
+    match choice:
+        case None | "auto" | "none" | "required" | {"type": "function", "function": {"name": str()}}:
+            return choice
+    raise ValueError(
+        'expected "auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
+    )
 
 
 Messages = Annotated[Chat, SkipValidation, BeforeValidator(_check_messages)]
@@ -55,7 +58,7 @@ class ChatFields(JsonRequest):
 
     messages: Messages | None = None
     tools: Annotated[Tools | None, AfterValidator(_check_tools)] = None
-    tool_choice: Annotated[str | None, BeforeValidator(_check_tool_choice)] = None
+    tool_choice: Annotated[str | dict[str, Any] | None, BeforeValidator(_check_tool_choice)] = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
@@ -92,16 +95,28 @@ class ChatRequest(OpenAIRequest, ChatFields):
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
-        if self.parallel_tool_calls is False and self.chat_options.tools:
-            raise InvalidRequest(
-                "parallel_tool_calls: false is not supported; the model may write several calls"
-            )
+        if (calls := self.calls) and calls.required:
+            names = [tool.get("function", tool)["name"] for tool in self.tools or []]
+            if not names:
+                raise InvalidRequest("tool_choice: a call is required, and there are no tools")
+            if calls.name not in (None, *names):
+                raise InvalidRequest(f"tool_choice: no tool is named {calls.name!r:.80}")
         if self.add_generation_prompt == self.continue_final_message:
             raise InvalidRequest(
                 "add_generation_prompt: must be false with continue_final_message, and else true"
             )
         self.logprobs |= bool(self.top_logprobs)
         return self
+
+    @property
+    def calls(self) -> ToolChoice | None:
+        """The tool calls that the reply may have, or None if the model is free."""
+        name = self.tool_choice["function"]["name"] if isinstance(self.tool_choice, dict) else None
+        required = name is not None or self.tool_choice == "required"
+        parallel = self.parallel_tool_calls is not False
+        if required or (not parallel and self.chat_options.tools):
+            return ToolChoice(required=required, name=name, parallel=parallel)
+        return None
 
     def sampling(self) -> Sampling:
         """Return the request's sampling parameters. Raises `InvalidRequest` for those that we do not have."""
@@ -156,6 +171,5 @@ async def chat_completions(gateway: Gateway, http: Request) -> Response:
     by_id = request.return_tokens_as_token_ids
     name_token = await find_token_namer(worker, gateway.config, by_id=by_id) if request.logprobs else None
     formatter = ChatFormatter(request, worker.model or "", name_token)
-    return await respond(
-        gateway, http, formatter, [request.messages], sampling, parse_replies=parse_replies, **vars(options)
-    )
+    job = {"parse_replies": parse_replies, "tool_choice": request.calls, **vars(options)}
+    return await respond(gateway, http, formatter, [request.messages], sampling, **job)

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pipeline.compat.parameters import refuse_misplaced, refuse_unsupported, sampling_from
-from pipeline.compat.sglang import weight_versions
+from pipeline.compat.sglang import loss_columns, weight_versions
 from pipeline.gateway.handlers import (
     Flag,
     Gateway,
@@ -74,6 +74,7 @@ def _generate_reply(request: TokensRequest, group: Group, name_token: TokenNamer
             "finish_reason": sample.finish_reason,
             "weight_versions": weight_versions(sample),
             **provenance(sample),
+            **loss_columns(sample, LazyArray),
         }
 
     reply: Json = {

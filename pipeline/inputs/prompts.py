@@ -22,12 +22,14 @@ from pipeline.rows import (
     KNOWN_COLUMNS,
     PROMPT_COLUMNS,
     ROLLOUT_COLUMNS,
+    SAMPLING_JSON,
     Fields,
     Record,
     is_output_row,
     json_cell,
     lacks_sampling,
     meta_of,
+    override,
     plain_row,
     tidy,
 )
@@ -321,10 +323,18 @@ class Rows:
         raise InvalidRequest(f"{name}: expected text, a list of messages or a list of token ids")
 
     def _pop_sampling(self, fields: Fields) -> Sampling:
-        overrides = _without_nulls(json_cell(fields.pop("sampling", None), "sampling", dict) or {})
-        if not overrides:
-            return self._sampling
-        return Sampling(**{**dict(self._sampling), **overrides})
+        cell = fields.pop("sampling", None)
+        overrides = _without_nulls(json_cell(cell, "sampling", dict) or {})
+        if self.source.has_structs and isinstance(cell, dict):
+            if isinstance(cell.get("json_schema"), dict):
+                raise InvalidRequest(
+                    "json_schema: store it as JSON text, since a struct mixes the keys of all rows' schemas"
+                )
+            if isinstance(bias := cell.get("logit_bias"), dict):
+                overrides["logit_bias"] = _without_nulls(bias)
+        for name in overrides.keys() & SAMPLING_JSON:
+            overrides[name] = json_cell(overrides[name], name, dict)
+        return override(self._sampling, overrides) if overrides else self._sampling
 
 
 def _is_list_of(value: object, kind: type | UnionType) -> TypeGuard[list[Any]]:

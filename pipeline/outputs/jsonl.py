@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline.protocol.errors import InvalidRequest, PipelineError
+from pipeline.protocol.samples import DEFAULT_SAMPLING
 from pipeline.rows import encode_row, is_output_row, scan
 
 FORMAT = 1
@@ -95,7 +96,9 @@ def check_settings(path: Path, settings: Settings, output: Path) -> None:
             "choose another output. If you are sure that this command began it, create that file empty"
         )
     earlier = read_settings(path)
-    if changed := [name for name, value in settings.items() if earlier.get(name, value) != value]:
+    # A sampling parameter that an earlier release lacked was at its default.
+    used = {**DEFAULT_SAMPLING.model_dump(mode="json"), **earlier} if "temperature" in earlier else earlier
+    if changed := [name for name, value in settings.items() if used.get(name, value) != value]:
         raise InvalidRequest(
             f"{output} was begun with another {', '.join(changed)}; delete it or choose another output"
         )

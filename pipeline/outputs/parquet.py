@@ -13,7 +13,7 @@ from pipeline.outputs.jsonl import Output, Settings, check_settings, partial_pat
 from pipeline.protocol.codec import encodable, strict_json
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import COLUMNS, SCORE_COLUMNS, ChatKeywords
-from pipeline.rows import ROW_JSON, SAMPLE_JSON, Fields, plain_row
+from pipeline.rows import ROW_JSON, SAMPLE_JSON, SAMPLING_JSON, Fields, plain_row
 
 Batches = Callable[[], Iterator[list[Fields]]]  # reads all rows from the start, as JSONL holds them
 
@@ -42,6 +42,10 @@ _SAMPLING = {
     "stop": pa.list_(pa.string()),
     "stop_token_ids": _IDS,
     **dict.fromkeys(["ignore_eos", "skip_special_tokens"], pa.bool_()),
+    **dict.fromkeys(["min_tokens", "thinking_budget"], pa.int64()),
+    **dict.fromkeys(["min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"], pa.float64()),
+    **dict.fromkeys([*SAMPLING_JSON, "regex", "grammar"], pa.string()),
+    "choices": pa.list_(pa.string()),
 }
 
 _BATCH_BYTES = 8 << 20  # of JSON; a batch becomes one row group
@@ -94,8 +98,10 @@ def to_table(rows: list[Fields], schema: pa.Schema) -> pa.Table:
 
 
 def _with_json(fields: Fields, names: Iterable[str]) -> Fields:
-    """Return a row or a sample with JSON text in these fields, and in those of the samples within it."""
+    """Return a row or a sample with JSON text in these fields, and in those of its sampling and samples."""
     stored = {**fields, **{name: strict_json(fields[name], ascii=True) for name in names if name in fields}}
+    if "sampling" in fields:
+        stored["sampling"] = _with_json(fields["sampling"], SAMPLING_JSON)
     for name in fields.keys() & {"samples", "branches"}:
         stored[name] = [_with_json(sample, SAMPLE_JSON) for sample in fields[name]]
     return stored

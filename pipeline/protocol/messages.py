@@ -204,7 +204,7 @@ class Group(Message):
             **self.prompt_columns(),
             "prompt_ids": self.prompt_ids,
             "seed": self.seed,
-            "sampling": self.sampling.model_dump(exclude={"seed"}),
+            "sampling": self.sampling.model_dump(mode="json", exclude={"seed"}, exclude_none=True),
             "meta": self.meta,
             "samples": samples,
         }

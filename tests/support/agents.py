@@ -177,7 +177,7 @@ def bad_requests(episode):
         (good | {"n": 2}, None),
         (good | {"ignore_eos": True}, None),
         (good | {"skip_special_tokens": False}, None),
-        (good | {"frequency_penalty": 1}, None),
+        (good | {"length_penalty": 2}, None),
         ({"messages": [{"role": "user", "content": "x" * 2**20}]}, None),
     ]
     for body, headers in cases:

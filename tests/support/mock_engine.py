@@ -15,7 +15,7 @@ import torch
 import yaml
 from aiohttp import web
 from mock_weights import Weights
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("-m", "--port", "--uds", "--config", "--api-key", "--admin-api-key", "--served-model-name"):
@@ -68,7 +68,8 @@ async def draw(ids, count, fields, adapter, streams):
         await running.wait()
         raw = next_logits(ids + tokens, adapter)
         tempered = raw / (temperature or 1)
-        cut = TopKLogitsWarper(max(fields.get("top_k", 0), 0) or raw.shape[1])(None, tempered)
+        cut = MinPLogitsWarper(fields.get("min_p", 0.0))(None, tempered)
+        cut = TopKLogitsWarper(max(fields.get("top_k", 0), 0) or raw.shape[1])(None, cut)
         cut = TopPLogitsWarper(fields.get("top_p", 1.0))(None, cut)
         token = int(torch.multinomial(cut.softmax(-1), 1, generator=rng) if temperature else raw.argmax())
         tokens.append(token)

@@ -14,8 +14,9 @@ from pipeline.client.sessions import Session
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PipelineError, TooLarge, WorkerError
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import Group, ToolChoice
 from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, ChatOptions, Sample, Sampling
+from pipeline.rows import override
 from workers.episodes.history import RunningValues
 from workers.episodes.progress import SavedEpisode, SavedTurn
 from workers.episodes.recorder import Outcome, Recorder, TurnPrompt
@@ -23,6 +24,7 @@ from workers.text.chat import normalize
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import check_tools, parse_reply
 from workers.text.template_process import TemplateOverLimit
+from workers.text.tool_grammar import constrain_calls
 from workers.validation import check_length
 
 _GENERATE_ATTEMPTS = 3
@@ -42,10 +44,14 @@ class TurnRequest:
     messages: Chat
     options: ChatOptions
     sampling: Sampling
+    tool_choice: ToolChoice | None = None
 
     @staticmethod
     def of(request: ChatRequest, job: Group) -> "TurnRequest":
-        """Combine an agent's request with its job. The agent may only lower `max_tokens`, and add stops."""
+        """Combine an agent's request with its job.
+
+        The agent may lower `max_tokens` and `thinking_budget`, add stops, and replace the other processors.
+        """
         asked = request.sampling()
         given = job.sampling
         if asked.n != 1:
@@ -55,14 +61,18 @@ class TurnRequest:
         for name in _FIXED_BY_THE_JOB:
             if getattr(asked, name) not in (getattr(given, name), getattr(DEFAULT_SAMPLING, name)):
                 raise InvalidRequest(f"{name}: in an episode, the job's sampling sets it")
-        changes: dict[str, Any] = {
+        max_tokens = min(given.max_tokens, asked.max_tokens)
+        budgets = [one.thinking_budget for one in (given, asked) if one.thinking_budget is not None]
+        changes = _processors(asked) | {
             "n": 1,
-            "max_tokens": min(given.max_tokens, asked.max_tokens),
+            "max_tokens": max_tokens,
+            "min_tokens": min(asked.min_tokens or given.min_tokens, max_tokens),
+            "thinking_budget": min(budgets, default=None),
             "stop": list(dict.fromkeys(given.stop + asked.stop)),
             "stop_token_ids": list(dict.fromkeys(given.stop_token_ids + asked.stop_token_ids)),
         }
         options = request.chat_options.over(job.chat_options)
-        return TurnRequest(request.messages, options, Sampling(**dict(given) | changes))
+        return TurnRequest(request.messages, options, override(given, changes), request.calls)
 
 
 class Turns:
@@ -88,13 +98,17 @@ class Turns:
     def read(self, request: ChatRequest) -> tuple[TurnRequest, str]:
         """Check a request. Returns it with a hash of what the agent chose, by which saved turns are named.
 
-        That is the hash of `[messages, options, limits]` as JSON. Only new messages are checked and hashed.
+        That is the hash of `[messages, options, limits]` as JSON, and then of any other choices. Only new
+        messages are checked and hashed.
         """
         hashed = self._hashes.of(request.messages)[-1].copy()
         turn = TurnRequest.of(request, self._job)
         options = turn.options.tools, turn.options.chat_template_kwargs, turn.options.continue_final_message
         ends = turn.sampling.max_tokens, turn.sampling.stop, turn.sampling.stop_token_ids
         hashed.update(f"], {_as_json(options)}, {_as_json(ends)}]".encode())
+        chosen = _processors(turn.sampling)
+        if chosen or turn.tool_choice:
+            hashed.update(_as_json([chosen, turn.tool_choice and dict(turn.tool_choice)]).encode())
         return turn, hashed.hexdigest()[:32]
 
     def is_saved(self, key: str) -> bool:
@@ -109,7 +123,10 @@ class Turns:
             return self._numbers[key]
         async with self._recorder_lock:
             prompt = await asyncio.to_thread(self._prompt, request)
-        drawn = await self._generate(prompt.ids, self._seeded(request.sampling, key))
+        sampling = await asyncio.to_thread(
+            constrain_calls, self._tokenizer, request.sampling, request.options, request.tool_choice
+        )
+        drawn = await self._generate(prompt.ids, self._seeded(sampling, key))
         reply = await asyncio.to_thread(parse_reply, self._tokenizer, prompt.ids, drawn, request.options)
         async with self._recorder_lock:
             turn = self._recorder.record(prompt, drawn, reply)
@@ -167,6 +184,10 @@ class Turns:
         if self._session.tokenizer != self._tokenizer.fingerprint:
             raise WorkerError("the generate workers have another tokenizer than the episode worker")
         return drawn
+
+
+def _processors(sampling: Sampling) -> dict[str, Any]:
+    return {name: getattr(sampling, name) for name in sampling.processors}
 
 
 def _check_and_hash(before: "hashlib._Hash", message: dict[str, Any], index: int) -> "hashlib._Hash":

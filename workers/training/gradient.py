@@ -108,7 +108,7 @@ def _kind(row: Row) -> object:
     """Return all that rows must have in common to share a micro-batch."""
     sampling, sequence = row.group.sampling, row.sequence
     has_ref = sequence.peek("ref_logprobs") is not None
-    lacks_mass = sampling.truncated and sequence.peek("kept_logmass") is None
+    lacks_mass = sampling.has_kept_logmass and sequence.peek("kept_logmass") is None
     teachers = frozenset(sequence.scores or {}), row.group.score_top_logprobs
     return sampling.temperature, sampling.max_tokens, has_ref, lacks_mass, sequence.logprobs_kind, teachers
 

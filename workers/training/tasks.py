@@ -18,9 +18,10 @@ from pipeline.config import OPTIONS, WorkerConfig, reward_identity
 from pipeline.inputs.prompts import Row
 from pipeline.launch.placement import stage_workers
 from pipeline.protocol.errors import explain
+from pipeline.protocol.samples import CONSTRAINTS
 from pipeline.protocol.stages import Stage, teacher_names
 from pipeline.protocol.status import WorkerInfo
-from pipeline.rows import json_cell
+from pipeline.rows import json_cell, override
 from workers.rewards.builtin import last_number
 
 ARITHMETIC_REWARD = f"{__name__}:arithmetic_reward"
@@ -93,7 +94,8 @@ class Task:
     @property
     def choices(self) -> dict[str, Any]:
         """Its settings that a resume may change, by their flags' names."""
-        choices = self.chat_format.model_dump(mode="json") | self.sampling.model_dump(exclude={"seed"})
+        choices = self.chat_format.model_dump(mode="json")
+        choices |= self.sampling.model_dump(mode="json", exclude={"seed"})
         choices |= {"reward": reward_identity(self.config.reward), "agent": self.config.agent}
         return {f"{key} of {self.name}" if self.name else key: value for key, value in choices.items()}
 
@@ -144,13 +146,16 @@ class Task:
                 f"{unknown[0]!r} is not a key of a task; the run's own keys go above the first [[tasks]]"
             )
 
+        if not set(CONSTRAINTS).isdisjoint(typed):  # it replaces the task's own, of whatever kind
+            typed = {*typed, *CONSTRAINTS}
+
         def own(names: Collection[str]) -> dict[str, Any]:
             return {key: value for key, value in keys.items() if key in names and key not in typed}
 
         task = replace(
             self,
             **dict(_Table.model_validate(keys)),
-            sampling=Sampling(**dict(self.sampling) | own(_SAMPLING_KEYS)),
+            sampling=override(self.sampling, own(_SAMPLING_KEYS)),
             format=PromptFlags(**self.format.model_dump() | own(PromptFlags.model_fields)),
             config=self.config.replace(**own(_WORKER_KEYS)),
         )

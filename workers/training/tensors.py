@@ -162,9 +162,6 @@ def rows_to_tensors(rows: Sequence[Row], *, packed: bool, pad_id: int = 0) -> Te
         return layout.masked_column(_DTYPES[COLUMNS[name].kind], values)
 
     token_ids = [_per_token(sequence, "token_ids") for sequence in sequences]
-    kept_logmass = [  # sampling without truncation keeps the whole mass, whose log is 0
-        _per_token(row.sequence, "kept_logmass") if row.group.sampling.truncated else 0 for row in rows
-    ]
     row_samples = [row.sample for row in rows]
     positions = np.arange(max(layout.lengths))
     return Tensors(
@@ -175,7 +172,7 @@ def rows_to_tensors(rows: Sequence[Row], *, packed: bool, pad_id: int = 0) -> Te
         advantages=layout.masked_column(np.float32, [row.advantage for row in rows]),
         old_logprobs=column("logprobs"),
         ref_logprobs=column("ref_logprobs"),
-        kept_logmass=layout.masked_column(np.float32, kept_logmass),
+        kept_logmass=layout.masked_column(np.float32, [_kept_logmass(row) for row in rows]),
         cu_seqlens=torch.tensor([0, *accumulate(layout.lengths)], dtype=torch.int32),
         rewards=_reward_column(sample.reward for sample in row_samples),
         reward_parts=_reward_parts(row_samples),
@@ -183,6 +180,12 @@ def rows_to_tensors(rows: Sequence[Row], *, packed: bool, pad_id: int = 0) -> Te
         other_columns={name: column(name) for name in COLUMNS if name not in _KNOWN_COLUMNS},
         renormalised="renormalised" in kinds,
     )
+
+
+def _kept_logmass(row: Row) -> Any:
+    """Return a row's `kept_logmass`, which an episode's turn may have asked for, or 0 for the whole mass."""
+    values = _per_token(row.sequence, "kept_logmass")
+    return 0 if values is None and not row.group.sampling.has_kept_logmass else values
 
 
 def _has_advantages(groups: Sequence[Group]) -> bool:

@@ -32,13 +32,12 @@ StartTurn = Callable[[list[int], int, str], Future[Group]]  # takes a prompt, `m
 
 # The options of `GRPOConfig` that workers cannot follow, each with the value at which it does nothing.
 _UNSUPPORTED = {
-    "min_p": None,
-    "repetition_penalty": 1.0,
     "generation_kwargs": None,
     "use_vllm": False,
-    "vllm_structured_outputs_regex": None,
     "vllm_max_model_length": None,
 }
+# Likewise, those that the loss can only correct for token by token.
+_NEED_TOKEN_WEIGHTS = {"min_p": None, "repetition_penalty": 1.0, "vllm_structured_outputs_regex": None}
 
 
 class ToolRollout:
@@ -68,7 +67,7 @@ class ToolRollout:
             prompt_ids = self.prompt_ids + self.completion_ids
             yield (turn := start_turn(prompt_ids, max_tokens - len(self.completion_ids), session))
             [sample] = turn.result().samples
-            self._extend(sample.token_ids, sample.logprobs)
+            self._extend(sample.token_ids, _sampling_logprobs(sample, self._trainer.args))
             self.completion.append(reply := self._parse(prompt_ids, sample))
             if not reply.get("tool_calls") or num_rounds >= self._trainer.max_tool_calling_iterations:
                 return
@@ -224,7 +223,7 @@ class TrlRollouts:
         return {
             "prompt_ids": [group.prompt_ids for group, _ in rows],
             "completion_ids": [sample.token_ids for _, sample in rows],
-            "logprobs": [sample.logprobs for _, sample in rows],
+            "logprobs": [_sampling_logprobs(sample, trainer.args) for _, sample in rows],
         }
 
     def _play_with_tools(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
@@ -277,6 +276,9 @@ class TrlRollouts:
             temperature=args.temperature,
             top_p=args.top_p,
             top_k=args.top_k,
+            min_p=args.min_p or 0,
+            repetition_penalty=args.repetition_penalty or 1,
+            regex=args.vllm_structured_outputs_regex or None,
             seed=seeds.getrandbits(63),
             stop_token_ids=trainer.eos_token_ids,
             ignore_eos=True,  # the trainer's stop tokens, and no others
@@ -308,11 +310,29 @@ def _check_config(args: Any) -> None:
             raise InvalidRequest(f"Rollstream's rollouts do not support {name}; leave it at its default")
     if not args.temperature > 0:
         raise InvalidRequest("temperature must be above 0, since TRL's loss divides the logits by it")
-    by_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
-    if args.loss_type == "vespo" and args.vllm_importance_sampling_correction and by_sequence:
+    needs = [
+        name for name, neutral in _NEED_TOKEN_WEIGHTS.items() if (getattr(args, name) or neutral) != neutral
+    ]
+    if args.loss_type == "vespo":
+        needs.append("the vespo loss")
+    if needs and args.vllm_importance_sampling_correction and _weighs_sequences(args):
         raise InvalidRequest(
-            "the vespo loss needs a vllm_importance_sampling_mode of token_truncate or token_mask"
+            f"{needs[0]} needs a vllm_importance_sampling_mode of token_truncate or token_mask"
         )
+
+
+def _weighs_sequences(args: Any) -> bool:
+    return bool(args.vllm_importance_sampling_mode.startswith("sequence"))
+
+
+def _sampling_logprobs(sample: Sample, args: Any) -> list[float] | None:
+    """Return the logprobs that TRL's importance weight divides by: those that the tokens were sampled with.
+
+    A weight for a whole sequence leaves the kept mass out, as its product over a long sample is about 0.
+    """
+    if sample.logprobs is None or sample.kept_logmass is None or _weighs_sequences(args):
+        return sample.logprobs
+    return [logprob - mass for logprob, mass in zip(sample.logprobs, sample.kept_logmass, strict=True)]
 
 
 def _chat_options(trainer: Any, tools: Sequence[Callable[..., Any]] = ()) -> ChatOptions:

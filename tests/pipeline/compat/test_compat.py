@@ -17,23 +17,54 @@ def test_aliases_nulls_and_neutral_values_are_accepted():
     assert sampling_from(fields, max_tokens=9, top_p=0.5) == Sampling(max_tokens=5, top_p=0.5)
 
 
-@pytest.mark.parametrize("field", [{"repetition_penalty": 1.1}, {"min_p": 0.1}, {"do_sample": False}])
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"length_penalty": 1.1},
+        {"do_sample": False},
+        {"guided_json": "{"},
+        {"structured_outputs": {"structural_tag": "a"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
+        {"guided_regex": "a", "regex": "b"},
+        {"grammar": "a", "regex": "b"},
+    ],
+)
 def test_a_parameter_that_would_change_the_samples_is_refused_by_name(field):
     with pytest.raises(InvalidRequest, match=next(iter(field))):
         sampling_from(field)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"response_format": {"type": "text"}, "regex": "", "thinking_token_budget": -1}, {}),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": None}}}},
+            {"json_schema": {"const": None}},
+        ),
+        (
+            {"structured_outputs": {"choice": ["a"], "json": None, "disable_any_whitespace": False}},
+            {"choices": ["a"]},
+        ),
+        ({"json_schema": '{"type": "null"}'}, {"json_schema": {"type": "null"}}),
+        ({"ebnf": 'root ::= "a"', "min_new_tokens": 2}, {"grammar": 'root ::= "a"', "min_tokens": 2}),
+        ({"logit_bias": {"7": -1}, "max_thinking_tokens": 0}, {"logit_bias": {7: -1}, "thinking_budget": 0}),
+    ],
+)
+def test_other_servers_words_are_translated(theirs, ours):
+    assert sampling_from(theirs) == Sampling(**ours)
+
+
 async def test_the_executor_uses_a_parameter_or_refuses_it_by_name(fake_url, run):
     def use():
         with Executor(fake_url, run) as executor:
-            return executor.submit(
-                [[5], [5]], [{"max_new_tokens": 1, "top_logprobs": 2}, {"thinking_token_budget": 0}]
-            )
+            return executor.submit([[5], [5]], [{"max_new_tokens": 1, "top_logprobs": 2}, {"typical_p": 0.5}])
 
     async with serving(fake_url, run, *stubs()):
         used, refused = await asyncio.to_thread(use)
     assert [len(top) for top in used.result()["meta_info"]["output_top_logprobs"]] == [2]
-    with pytest.raises(InvalidRequest, match="thinking_token_budget"):
+    with pytest.raises(InvalidRequest, match="typical_p"):
         refused.result()
 
 

@@ -13,6 +13,7 @@ from pipeline.gateway.handlers import GatewayConfig
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.gateway.run_client import RunClient
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.messages import ToolChoice
 from pipeline.protocol.samples import ChatOptions
 from tests.support.processes import until
 from tests.support.scripted_model import real_template, save_scripted
@@ -147,9 +148,8 @@ async def test_a_worker_takes_the_users_response_template(url, run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tool_choice", "required"),
-        ("tool_choice", {"type": "function", "function": {"name": "add"}}),
-        ("parallel_tool_calls", False),
+        ("tool_choice", {"type": "allowed_tools"}),
+        ("tool_choice", {"type": "function", "function": {"name": "unknown"}}),
         ("tools", [{"type": "web_search"}]),
         ("tools", [{"type": "function", "function": {}}]),
         ("tools", "add"),
@@ -162,6 +162,18 @@ async def test_a_worker_takes_the_users_response_template(url, run, tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(name, value):
     with pytest.raises(InvalidRequest, match=name):
         ChatRequest.parse({"messages": QUESTION, "tools": TOOLS, name: value}).sampling()
+
+
+def test_tool_choice_and_parallel_tool_calls_become_one_choice():
+    def calls(**fields):
+        return ChatRequest.parse({"messages": QUESTION, "tools": TOOLS, **fields}).calls
+
+    assert calls(tool_choice="auto") is calls(tool_choice="none", parallel_tool_calls=False) is None
+    assert calls(tool_choice="required") == ToolChoice(required=True)
+    assert calls(parallel_tool_calls=False) == ToolChoice(parallel=False)
+    assert calls(tool_choice={"type": "function", "function": {"name": "add"}}).name == "add"
+    with pytest.raises(InvalidRequest, match="no tools"):
+        calls(tools=None, tool_choice="required")
 
 
 def test_max_completion_tokens_wins_over_max_tokens():

@@ -54,7 +54,7 @@ def assert_refused(reply, name):
 
 async def test_a_field_that_would_change_the_result_is_refused_by_name_wherever_it_stands(post):
     fields = {
-        "thinking_token_budget": 64,
+        "reasoning_budget": 64,
         "multi_modal_data": {"image": "a.png"},
         "return_routed_experts": True,
         "return_hidden_states": True,
@@ -88,10 +88,26 @@ async def test_a_field_that_only_other_routes_use_is_refused_by_name(post):
 
 
 async def test_values_that_only_look_neutral_are_refused(post):
-    for name, value in [("thinking_token_budget", 0), ("enable_thinking", False), ("web_search_options", {})]:
+    for name, value in [("logprob_start_len", 0), ("enable_thinking", False), ("web_search_options", {})]:
         assert_refused(await post("chat", **{name: value}), name)
     assert_refused(await post("sglang", max_tokens=1, max_new_tokens=2), "max_new_tokens")
     assert_refused(await post("chat", **{f"label_{number}": 1 for number in range(1025)}), "1,024")
+
+
+async def test_every_route_passes_on_a_constraint_and_a_penalty(post, client):
+    for count, place in enumerate(PARAMETERS, start=1):
+        assert (await post(place, guided_regex=f"a{count}", frequency_penalty=1 / count)).status_code == 200
+        assert (client.sampling.regex, client.sampling.frequency_penalty) == (f"a{count}", 1 / count)
+
+
+async def test_replies_with_logprobs_say_what_a_trainer_must_correct_for(post, client):
+    [sample] = client.group.samples
+    sample.kept_logmass, sample.loss_mask = [0.5, 0.0], [1, 0]
+    replies = [
+        (await post(place, logprobs=1)).json()["choices"][0] for place in ("chat", "completion", "tokens")
+    ]
+    replies.append((await post("sglang")).json()["meta_info"])
+    assert [(one["kept_logmass"], one["loss_mask"]) for one in replies] == [([0.5, 0], [1, 0])] * 4
 
 
 async def test_labels_hints_and_neutral_values_pass_and_parameters_are_used(post, client):

@@ -122,6 +122,13 @@ async def test_a_launched_server_is_exact_follows_updates_and_survives_a_kill(ki
             await pipe.generate([5] * engine.tokenizer.max_model_len)
         with pytest.raises(InvalidRequest, match="temperature" if kit.name == "vllm" else "seed"):
             await pipe.generate([5], Sampling(seed=1, temperature=0.001))
+        for fields in ({"regex": "a"}, {"presence_penalty": 1}, {"min_tokens": 2}, {"logit_bias": {5: 1}}):
+            with pytest.raises(InvalidRequest, match=f"{next(iter(fields))}: not supported on"):
+                await pipe.generate([5], Sampling(**fields))
+        if kit.name == "vllm":
+            [only] = (await pipe.generate([5], Sampling(min_p=1, max_tokens=2, ignore_eos=True))).samples
+            assert (only.logprobs, only.kept_logmass) == (near([0, 0]), [0, 0])
+            assert only.logprobs_kind == "renormalised"
         if kit.name == "sglang":
             with pytest.raises(InvalidRequest, match=r"top_p: .* top_k of at most 4096"):
                 await pipe.generate([5], Sampling(top_p=0.9))

@@ -69,6 +69,19 @@ def test_a_growing_history_is_one_sequence_with_every_column(recorder):
     assert (sample.reward, sample.rewards["tidy"], sample.text, sample.kept_kv) == (1.5, 0.5, "y", True)
 
 
+def test_only_some_turns_have_a_kept_mass_or_forced_tokens(recorder):
+    turns = [
+        ask(recorder, [user("1")], "x", loss_mask=[0, 1]),
+        ask(recorder, [user("1"), assistant("x"), user("2")], "y", kept_logmass=[0.5, -2]),
+    ]
+    replayed = Recorder(TaggedTokenizer())
+    for turn in turns:
+        replayed.restore(decode(encode(turn), type(turn)))
+    for sample in (recorder.sample(), replayed.sample(), replayed.only([0, 1]).sample()):
+        assert bytes(share_prompt([sample])) == b"[u1][a"
+        assert (sample.loss_mask, sample.kept_logmass) == ([0, 1, *[0] * 6, 1, 1], [*[0] * 8, 0.5, -2])
+
+
 def test_a_growing_history_is_one_sequence_on_the_stub_engine():
     recorder = Recorder(ByteTokenizer())
     ask(recorder, [user("1")], "x", "")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from pipeline import Group, InvalidRequest, Sample
+from pipeline import Group, InvalidRequest, Sample, Sampling
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol.samples import ChatOptions
 from pipeline.serving.role import JobContext
@@ -34,6 +34,29 @@ def test_a_request_has_the_name_that_earlier_releases_saved_whatever_came_before
         whole = json.dumps([messages, [None, None, False], [3, ["z"], []]], sort_keys=True)
         _, name = turns.read(ChatRequest.parse({"messages": messages, "max_tokens": 3, "stop": "z"}))
         assert name == hashlib.sha256(whole.encode()).hexdigest()[:32]
+
+
+def test_a_request_may_replace_the_jobs_processors_and_is_saved_under_them():
+    job = Group(
+        id="a", prompt="Hi", sampling=Sampling(regex="a+", thinking_budget=5, min_tokens=9, min_p=0.1)
+    )
+    turns = Turns(job, 0, SavedEpisode(JobContext(), 0, []), tokenizer=ByteTokenizer(), session=None)
+
+    def read(**fields):
+        return turns.read(ChatRequest.parse({"messages": [user("a")], "tools": [{"name": "f"}], **fields}))
+
+    turn, _ = read(response_format={"type": "json_object"}, thinking_budget=8, max_tokens=4)
+    assert turn.sampling == Sampling(
+        json_schema={"type": "object"}, thinking_budget=5, min_tokens=4, max_tokens=4, min_p=0.1
+    )
+    choices = [
+        {},
+        {"regex": "b"},
+        {"logit_bias": {"1": 2}},
+        {"tool_choice": "required"},
+        {"parallel_tool_calls": False},
+    ]
+    assert len({read(**fields)[1] for fields in choices}) == len(choices)
 
 
 def test_an_image_in_a_later_request_is_refused_by_name_each_time():

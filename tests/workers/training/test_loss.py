@@ -123,6 +123,36 @@ def test_top_k_samples_give_the_policy_gradient_over_the_kept_tokens(importance,
     assert (result.clipped, result.logprob_gap) == (0, pytest.approx(0, abs=1e-6))
 
 
+@pytest.mark.parametrize("importance", ["none", "truncate"])
+@pytest.mark.parametrize("sampling", [{"presence_penalty": 1}, {}], ids=["the job's", "a turn's"])
+def test_penalised_samples_give_the_models_own_policy_gradient_and_forced_tokens_none(sampling, importance):
+    def sample(token, p, q, reward):
+        columns = {"logprobs": [log(p), log(0.25)], "kept_logmass": [log(p / q), log(0.25)]}
+        return Sample(token_ids=[token, 2], loss_mask=[1, 0], reward=reward, **columns)
+
+    # Tokens 0 and 1 were sampled with 1/3 and 2/3, and come in those shares.
+    samples = [sample(0, 0.5, 1 / 3, 3), sample(1, 0.25, 2 / 3, 0), sample(1, 0.25, 2 / 3, 0)]
+    options = {"sampling": sampling, "scale_rewards": False, "importance": importance}
+    result, gradient = loss_and_gradient(*samples, total_tokens=3, **options)
+    torch.testing.assert_close(gradient, -(0.5 * 2 * GRADIENT_OF_0 + 0.25 * -1 * GRADIENT_OF_1))
+    assert (result.tokens, result.clipped, result.logprob_gap) == (3, 0, pytest.approx(0, abs=1e-6))
+
+
+def test_forced_tokens_count_towards_the_overlong_penalty():
+    def sample(mask):
+        spans = [{"version": 0, "start": 0, "end": len(mask)}]
+        return Sample(
+            token_ids=[1] * len(mask), loss_mask=mask, versions=spans, finish_reason="stop", reward=0
+        )
+
+    sampling = Sampling(max_tokens=5, thinking_budget=2)
+    group = Group(
+        id="a", prompt_ids=[2], sampling=sampling, samples=[sample([1, 1, 0, 1, 1]), sample([1, 1])]
+    )
+    (micro,) = micro_batches([group], Recipe(overlong_buffer=2, scale_rewards=False), 100)
+    assert sorted(micro.tensors.advantages[micro.tensors.completion_mask].tolist()) == [-0.5] * 4 + [0.5] * 2
+
+
 def test_the_overlong_penalty_grows_over_the_last_tokens_of_a_turn():
     samples = [Sample(token_ids=[0] * length, reward=1) for length in (2, 6, 7, 10)]
     samples.append(Sample(token_ids=[0] * 13, loss_mask=[1] * 4 + [0] + [1] * 8, reward=1))

@@ -53,6 +53,12 @@ def test_each_task_has_its_share_of_any_start_of_the_order_and_skips_no_prompt(w
         assert all(abs(counts[i] - (number + 1) * one / sum(weights)) < 2 for i, one in enumerate(weights))
 
 
+def test_a_tasks_constraint_replaces_the_runs_unless_that_was_typed(files):
+    table, run = MATH | {"choices": ["a"]}, Sampling(regex="b")
+    assert parsed(table, sampling=run)[0].sampling == Sampling(choices=["a"])
+    assert parsed(table, sampling=run, typed=["regex"])[0].sampling == run
+
+
 def test_a_task_has_its_own_stages_and_settings_over_the_runs_unless_a_flag_was_typed(files):
     run = {
         "config": WorkerConfig(reward="r.py:f"),

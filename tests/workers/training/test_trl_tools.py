@@ -205,6 +205,16 @@ async def test_the_importance_correction_weighs_the_gradient(train_on_workers, t
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+async def test_weights_by_token_divide_by_the_probability_that_was_sampled_with(train_on_workers, tiny):
+    outputs = []
+    options = {"min_p": 1.0, "repetition_penalty": 1.2, "vllm_importance_sampling_mode": "token_truncate"}
+    await train_on_workers(tiny(), 4, lambda output, _: outputs.append(output), options=options)
+    logprobs = [logprob for row in outputs[0]["logprobs"] for logprob in row]
+    assert max(map(abs, logprobs)) < 1e-5  # only the likeliest token was left
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 async def test_a_huge_result_ends_its_rollout_unencoded(train_on_workers, tmp_path, monkeypatch):
     model = save_scripted(tmp_path / "model", CALL, real_template("qwen2_5"))
     monkeypatch.setattr(Door, "error", ValueError("dark " * 800_000))

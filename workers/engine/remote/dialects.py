@@ -113,6 +113,16 @@ def parse_token(
     )
 
 
+def _refuse_processors(names: list[str], server: str) -> None:
+    """Refuse the fields of `Sampling` that would go wrong on a server.
+
+    It gives no logprob from before them beside the one from after. And a sample that is resumed becomes part
+    of the prompt, where grammars, budgets and most penalties do not see it.
+    """
+    if names:
+        raise InvalidRequest(f"{names[0]}: not supported on {server}; use the native or transformers engine")
+
+
 class Sglang:
     """A `Dialect` for SGLang, whose logprobs have our meaning."""
 
@@ -135,6 +145,7 @@ class Sglang:
 
     def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         sampling = request.sampling
+        _refuse_processors(sampling.processors, "SGLang")
         if sampling.seed is not None and not request.seed_is_random and sampling.temperature > 0:
             raise InvalidRequest("seed: SGLang cannot seed a request; leave it out, or use another engine")
         if sampling.truncated and not 0 < sampling.top_k <= self._max_top_k:
@@ -219,7 +230,7 @@ class Vllm:
         self._model = ""
         self._max_model_len = 0
         self._last_token_lock = asyncio.Lock()
-        self._processed_logprobs = True  # tempered, and renormalised after top-k and top-p
+        self._processed_logprobs = True  # tempered, and renormalised after min-p, top-k and top-p
 
     async def inspect(self) -> ServerInfo:
         card = (await self._http.call("/v1/models"))["data"][0]
@@ -233,13 +244,15 @@ class Vllm:
 
     def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         sampling = request.sampling
+        _refuse_processors([name for name in sampling.processors if name != "min_p"], "vLLM")
         if 0 < sampling.temperature < _MIN_TEMPERATURE:
             raise InvalidRequest(f"temperature: vLLM takes 0, or at least {_MIN_TEMPERATURE}")
         if self._processed_logprobs:
-            return "renormalised" if sampling.truncated else None
-        if sampling.truncated:
+            return "renormalised" if sampling.has_kept_logmass else None
+        if sampling.has_kept_logmass:
+            name = "min_p" if sampling.min_p else "top_k" if sampling.top_k else "top_p"
             raise InvalidRequest(
-                f"{'top_k' if sampling.top_k else 'top_p'}: this vLLM server does not report the logprobs "
+                f"{name}: this vLLM server does not report the logprobs "
                 "that it samples from; start it with --logprobs-mode processed_logprobs"
             )
         return None if sampling.temperature in (0, 1) else "untempered"
@@ -248,8 +261,8 @@ class Vllm:
         self, ids: list[int], sampling: Sampling, adapter: str | None, chunk_tokens: int
     ) -> AsyncGenerator[list[SampledToken], None]:
         names = {"max_tokens", "temperature", "seed", "stop", "stop_token_ids", "ignore_eos"}
-        if sampling.truncated:
-            names |= {"top_p", "top_k"}
+        if sampling.has_kept_logmass:
+            names |= {"top_p", "top_k", "min_p"}
         fields = sampling.model_dump(include=names)
         body = self._body(
             ids, adapter, logprobs=sampling.top_logprobs, stream_interval=chunk_tokens, **fields
@@ -260,8 +273,9 @@ class Vllm:
                 tokens = [
                     token for choice in choices for token in self._tokens(choice, sampling.top_logprobs)
                 ]
-                # Renormalised logprobs are those that were sampled from, so there is nothing to subtract.
-                yield [token._replace(kept_logmass=0.0) for token in tokens] if sampling.truncated else tokens
+                if sampling.has_kept_logmass:  # renormalised logprobs leave nothing to subtract
+                    tokens = [token._replace(kept_logmass=0.0) for token in tokens]
+                yield tokens
 
     async def score(
         self, ids: list[int], top_logprobs: int, adapter: str | None = None, start: int = 1
