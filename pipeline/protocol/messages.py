@@ -24,6 +24,7 @@ from pipeline.protocol.errors import PipelineError, error_for
 from pipeline.protocol.samples import (
     CHAT_OPTION_NAMES,
     DEFAULT_SAMPLING,
+    PROCESSORS,
     Chat,
     ChatOptions,
     Sample,
@@ -199,12 +200,13 @@ class Group(Message):
     def row(self) -> dict[str, Any]:
         """Return the group as a row of `rollstream run`. It is an error row too if every episode failed."""
         samples = [sample.model_dump(exclude_none=True) for sample in self.samples]
+        unused = set(PROCESSORS).difference(self.sampling.processors)
         row = {
             "id": self.id,
             **self.prompt_columns(),
             "prompt_ids": self.prompt_ids,
             "seed": self.seed,
-            "sampling": self.sampling.model_dump(mode="json", exclude={"seed"}, exclude_none=True),
+            "sampling": self.sampling.model_dump(mode="json", exclude={"seed", *unused}),
             "meta": self.meta,
             "samples": samples,
         }
