@@ -6,7 +6,6 @@ import pytest
 
 from pipeline import Failure, Group, InvalidRequest, Sample, Sampling
 from pipeline.inputs.source import Source
-from pipeline.protocol.samples import PROCESSORS
 from pipeline.rows import encode_row, outcome_of, scan
 from tests.support.outputs import CHAT, episode, write
 
@@ -45,7 +44,7 @@ def test_outcomes_come_back_whole_and_the_file_loads(tmp_path, name, kind):
 def test_parquet_has_a_column_for_every_field(tmp_path):
     [record] = Source(str(write(tmp_path / "out.parquet", [episode()])))
     assert set(record.fields["samples"][0]) == set(Sample.model_fields)
-    assert {*record.fields["sampling"], "seed"} == Sampling.model_fields.keys() - PROCESSORS
+    assert {*record.fields["sampling"], "seed"} == set(Sampling.model_fields)
 
 
 @pytest.mark.parametrize(
