@@ -6,18 +6,9 @@
 A row needs the column `answer`.
 """
 
-from agents import (
-    Agent,
-    MaxTurnsExceeded,
-    ModelBehaviorError,
-    OpenAIChatCompletionsModel,
-    Runner,
-    function_tool,
-    set_tracing_disabled,
-)
-from openai import AsyncOpenAI
+import os
 
-set_tracing_disabled(True)  # or the SDK uploads each run to OpenAI
+from agents import Agent, MaxTurnsExceeded, ModelBehaviorError, Runner, function_tool
 
 
 @function_tool
@@ -27,9 +18,8 @@ def add(a: int, b: int) -> int:
 
 
 async def solve(episode):
-    client = AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key)
-    model = OpenAIChatCompletionsModel(episode.model, client)
-    agent = Agent(name="calculator", instructions="Use the tool for every sum.", tools=[add], model=model)
+    os.environ.update(episode.env)  # each episode has its own process
+    agent = Agent(name="calculator", instructions="Use the tool for every sum.", tools=[add])
     try:
         result = await Runner.run(agent, episode.messages, max_turns=4)
     except (MaxTurnsExceeded, ModelBehaviorError):  # the policy's own mistakes earn 0

@@ -12,13 +12,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from pipeline.gateway import (
+    anthropic_messages,
     dialects,
     metrics,
     openai,
     openai_chat,
     openai_completions,
+    openai_responses,
     prime_rl,
     simple_grpo,
+    translation,
     vllm_tokens,
 )
 from pipeline.gateway.handlers import Gateway, GatewayConfig, session_of
@@ -61,6 +64,9 @@ PROTECTED_ROUTES: dict[str, Handler] = {
     "GET /v1/models": openai.models,
     "POST /v1/chat/completions": openai_chat.chat_completions,
     "POST /v1/completions": openai_completions.completions,
+    "POST /v1/responses": partial(translation.serve, openai_responses.OpenAIResponses),
+    "POST /v1/messages": partial(translation.serve, anthropic_messages.AnthropicMessages),
+    "POST /v1/messages/count_tokens": anthropic_messages.count_tokens,
     "POST /inference/v1/generate": vllm_tokens.generate,
     "POST /tokenize": vllm_tokens.tokenize,
     "POST /pause": prime_rl.pause,
@@ -94,7 +100,8 @@ def create(client: RunClient, config: GatewayConfig) -> Starlette:
         route.methods = {method}  # Starlette would add HEAD to GET, and `HEAD /get` would lose a batch
         return route
 
-    return create_app([route(*item) for item in (OPEN_ROUTES | PROTECTED_ROUTES).items()], lifespan)
+    routes = [route(*item) for item in (OPEN_ROUTES | PROTECTED_ROUTES).items()]
+    return create_app(routes, lifespan, anthropic_messages.error_for)
 
 
 def _authorize(http: Request, key: str | None) -> None:

@@ -67,22 +67,31 @@ def error_body(code: str, message: str) -> dict[str, object]:
     return {"error": {"message": message, "type": code, "code": code}}
 
 
-def error_response(error: Exception, status: int | None = None) -> Response:
-    """Answer an error with a body in OpenAI's shape, and with its own status unless one is given."""
+def error_response(
+    error: Exception, status: int | None = None, shape: Callable[[int, str, str], object] | None = None
+) -> Response:
+    """Answer an error, with its own status unless one is given.
+
+    The body is OpenAI's, or what `shape` builds from the status, the code and the message.
+    """
     if isinstance(error, HTTPException):
         status, code, message = error.status_code, f"http_{error.status_code}", error.detail
     else:
         status, code = status or error_status(error), getattr(error, "code", "error")
         message = f"{_OVERFLOW}: {error}" if isinstance(error, PromptTooLong) else str(error)
-    body = strict_json(error_body(code, message), ascii=True)
+    body = strict_json(shape(status, code, message) if shape else error_body(code, message), ascii=True)
     return Response(body, status, _HEADERS.get(status), media_type="application/json")
 
 
-def create_app(routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette] | None = None) -> Starlette:
-    """Build an app that answers the errors of its routes with `error_response`."""
+def create_app(
+    routes: Sequence[BaseRoute],
+    lifespan: Lifespan[Starlette] | None = None,
+    on_error: Callable[[Request, Exception], Response] = lambda _, error: error_response(error),
+) -> Starlette:
+    """Build an app that answers the errors of its routes with `on_error`."""
 
-    async def handle(_: Request, error: Exception) -> Response:  # Starlette runs plain functions on a thread
-        return error_response(error)
+    async def handle(http: Request, error: Exception) -> Response:  # a plain function would run on a thread
+        return on_error(http, error)
 
     handlers = dict.fromkeys([PipelineError, HTTPException, ClientDisconnect], handle)
     return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
@@ -90,9 +99,10 @@ def create_app(routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette] | None
 
 def require_key(request: Request, key: str) -> None:
     """Refuse a request that lacks the API key. The time that this takes does not reveal the key."""
-    given = request.headers.get("authorization", "").encode("latin-1")
-    if not hmac.compare_digest(given, f"Bearer {key}".encode()):
-        raise HTTPException(401, "send the API key as `Authorization: Bearer KEY`")
+    for header, expected in {"authorization": f"Bearer {key}", "x-api-key": key}.items():
+        if hmac.compare_digest(request.headers.get(header, "").encode("latin-1"), expected.encode()):
+            return
+    raise HTTPException(401, "send the API key as `Authorization: Bearer KEY`")
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

@@ -37,6 +37,9 @@ from workers.usercode import Link, describe
 
 _KNOWN_BY_TEXT = (os.PathLike, Number, date, time, timedelta, UUID, Enum)
 
+# Without these, the OpenAI Agents SDK uploads each run, and Claude Code reports on its use.
+NO_UPLOADS = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+
 Agent = Callable[["Episode"], Any]
 
 
@@ -127,6 +130,22 @@ class Episode:
     _calls: Counter[str] = field(default_factory=Counter, repr=False)
     _calls_lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
     _coroutines: list[Coroutine[Any, Any, Any]] = field(default_factory=list, repr=False)  # from `once`
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that point OpenAI's and Anthropic's SDKs and command-line agents at this episode.
+
+        They are not in `os.environ`, where they would turn a call to a judge into a turn of the policy.
+        """
+        return {
+            **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], self.base_url),
+            "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
+            **dict.fromkeys(["OPENAI_API_KEY", "CODEX_API_KEY", "ANTHROPIC_API_KEY"], self.api_key),
+            # Any name will do. From some, clients would infer a provider or settings.
+            **dict.fromkeys(["OPENAI_MODEL", "OPENAI_DEFAULT_MODEL", "ANTHROPIC_MODEL"], "policy"),
+            "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # a line of the system prompt that changes every turn
+            **NO_UPLOADS,
+        }
 
     def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` and save its result, or return the result that an earlier attempt saved.

@@ -1,4 +1,4 @@
-"""The OpenAI-style server that agents call. A worker has one, and each episode has its own path and key."""
+"""The server that agents call. A worker has one, and each episode has its own path and key."""
 
 import asyncio
 import secrets
@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import uvicorn
@@ -17,23 +18,26 @@ from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from pipeline.gateway.anthropic_messages import AnthropicMessages, error_for
 from pipeline.gateway.openai import finished_response, model_list
 from pipeline.gateway.openai_chat import ChatFormatter, ChatRequest
+from pipeline.gateway.openai_responses import OpenAIResponses
 from pipeline.gateway.replies import TokenNamer
+from pipeline.gateway.translation import Translation
 from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, ChatOptions
 from pipeline.runtime.child import url_of
 from pipeline.runtime.http_server import (
     BodyReader,
     create_app,
-    error_response,
     json_object,
     require_key,
     while_connected,
 )
-from workers.text.protocol import TokenizerLike
+from workers.text.protocol import TokenizerLike, check_text_size
 
 _MAX_BODY = 64 << 20  # bytes
 _BACKLOG = 4096  # connections: all the episodes of a worker may call at once
@@ -71,10 +75,14 @@ class _Episode(NamedTuple):
     key: str
     policy: Policy
     chat: ChatHandler
+    options: ChatOptions  # the job's
+
+
+_Handler = Callable[[Request, _Episode, dict[str, object]], Awaitable[Response]]
 
 
 class Endpoint:
-    """Serves `/chat/completions` and `/models` to the episodes that are open, while `run` runs."""
+    """Serves the chat APIs to the episodes that are open, while `run` runs."""
 
     def __init__(self, host: str) -> None:
         """Listen on a free port of `host`, which is also the address that agents are given."""
@@ -93,12 +101,17 @@ class Endpoint:
 
     async def run(self) -> None:
         """Serve until cancelled. `uvicorn.Server` is not used, as it takes over the worker's signals."""
-        app = create_app(
-            [
-                Route("/{episode}/v1/chat/completions", self._chat, methods=["POST"]),
-                Route("/{episode}/v1/models", self._models),
-            ]
-        )
+        handlers: dict[str, _Handler] = {
+            "chat/completions": self._chat,
+            "responses": partial(self._translate, OpenAIResponses),
+            "messages": partial(self._translate, AnthropicMessages),
+            "messages/count_tokens": self._count_tokens,
+        }
+        routes = [
+            Route(f"/{{episode}}/v1/{path}", partial(self._post, handler), methods=["POST"])
+            for path, handler in handlers.items()
+        ]
+        app = create_app([*routes, Route("/{episode}/v1/models", self._models)], on_error=error_for)
         app.add_exception_handler(404, _not_found)
         config = uvicorn.Config(
             app, ws="none", log_config=None, access_log=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS
@@ -117,10 +130,12 @@ class Endpoint:
             await asyncio.gather(*state.tasks)
 
     @contextmanager
-    def open(self, policy: Policy, chat: ChatHandler) -> Iterator[Access]:
+    def open(
+        self, policy: Policy, chat: ChatHandler, options: ChatOptions = DEFAULT_CHAT_OPTIONS
+    ) -> Iterator[Access]:
         """Give an episode a URL and a key, which work until the block ends."""
         name = secrets.token_hex(8)
-        episode = self._episodes[name] = _Episode(secrets.token_hex(24), policy, chat)
+        episode = self._episodes[name] = _Episode(secrets.token_hex(24), policy, chat, options)
         try:
             yield Access(f"{self._url}/{name}/v1", episode.key)
         finally:
@@ -137,19 +152,42 @@ class Endpoint:
         policy = self._authorize(http).policy
         return JSONResponse(model_list({policy.name: policy.tokenizer.max_model_len}))
 
-    async def _chat(self, http: Request) -> Response:
-        policy = self._authorize(http).policy
+    async def _post(self, handler: _Handler, http: Request) -> Response:
+        episode = self._authorize(http)
         raw = await self._bodies.read(http)
         try:
             body = json_object(raw, from_json)  # unlike `json.loads`, it refuses half of a surrogate pair
-            limits.check_plain({**body, "messages": None}, limits.MESSAGE_BYTES)  # `Turns` checks new ones
-            request = ChatRequest.parse(body)
-            turn = await while_connected(http, self._answer(http, request))
+            # `Turns` checks the messages that are new.
+            limits.check_plain({**body, "messages": None, "input": None}, limits.MESSAGE_BYTES)
+            return await while_connected(http, handler(http, episode, body))
         except PipelineError as error:
-            return error_response(error, 400)  # SDKs do not retry this status
+            return error_for(http, error, 400)  # SDKs do not retry this status
+
+    async def _chat(self, http: Request, episode: _Episode, body: dict[str, object]) -> Response:
+        request = ChatRequest.parse(body)
+        turn = await self._answer(http, request)
         by_id = request.return_tokens_as_token_ids
-        name_token = TokenNamer(policy.vocabulary, by_id=by_id) if request.logprobs else None
-        return finished_response(ChatFormatter(request, policy.name, name_token), turn)
+        name_token = TokenNamer(episode.policy.vocabulary, by_id=by_id) if request.logprobs else None
+        return finished_response(ChatFormatter(request, episode.policy.name, name_token), turn)
+
+    async def _translate(
+        self, api: type[Translation], http: Request, episode: _Episode, body: dict[str, object]
+    ) -> Response:
+        translation = api(body)
+        translation.model = episode.policy.name
+        return translation.finished_response(await self._answer(http, translation.chat))
+
+    async def _count_tokens(self, _: Request, episode: _Episode, body: dict[str, object]) -> Response:
+        """Count a prompt's tokens as the tokenizer encodes it. That is no turn."""
+        request = AnthropicMessages(body).chat
+        tokenizer = episode.policy.tokenizer
+
+        def count() -> int:
+            text = tokenizer.render_chat(request.messages, request.chat_options.over(episode.options))
+            check_text_size(tokenizer.encode, text, tokenizer.max_model_len)
+            return len(tokenizer.encode(text))
+
+        return JSONResponse({"input_tokens": await asyncio.to_thread(count)})
 
     async def _answer(self, http: Request, request: ChatRequest) -> Group:
         episode = self._authorize(http)  # it may have ended while the body came
@@ -157,5 +195,6 @@ class Endpoint:
         return await episode.chat(request, RetryHeaders(is_retry, http.headers.get("idempotency-key")))
 
 
-async def _not_found(*_: object) -> Response:
-    return error_response(HTTPException(404, "an episode serves only /chat/completions and /models"))
+async def _not_found(http: Request, _: Exception) -> Response:
+    served = "/chat/completions, /responses, /messages and /models"
+    return error_for(http, HTTPException(404, f"an episode serves only {served}"))

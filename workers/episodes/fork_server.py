@@ -113,9 +113,10 @@ def _load(name: str) -> tuple[Agent, str]:
         inspect.signature(agent).bind(None)
     except TypeError:
         raise InvalidRequest("it must be a function of one argument, the episode") from None
-    if "openai" in sys.modules:
-        with suppress(ImportError):
-            import_module("openai.resources.chat")  # the SDK would import it anew in each episode
+    for module in ("openai.resources.chat", "openai.resources.responses", "anthropic.resources.messages"):
+        if module.partition(".")[0] in sys.modules:
+            with suppress(ImportError):
+                import_module(module)  # the SDK would import it anew in each episode
     return agent, digest
 
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.runtime.child import environment, python
 from pipeline.runtime.tasks import first_of
+from workers.episodes.agent import NO_UPLOADS
 from workers.episodes.fork_server import COMMAND
 from workers.usercode import Link, without_secrets
 
@@ -106,7 +107,7 @@ class AgentProcesses:
 
 def _agent_environment() -> dict[str, str]:
     """Return this environment less our own variables, which hold passwords, and with no proxy to loopback."""
-    variables = environment(without_secrets())
+    variables = NO_UPLOADS | environment(without_secrets())
     exempt = variables.get("no_proxy") or variables.get("NO_PROXY")
     if exempt != "*":
         variables["no_proxy"] = variables["NO_PROXY"] = f"{exempt},{_LOOPBACK}" if exempt else _LOOPBACK

@@ -281,7 +281,7 @@ class EpisodeRunner:
         attempt = Attempt(turns, saved, max_turns=config.max_turns, timeout=config.episode_timeout)
         async with self._slots, AsyncExitStack() as stack:
             process = await stack.enter_async_context(self._processes.start())
-            access = stack.enter_context(self._endpoint.open(policy, attempt.chat))
+            access = stack.enter_context(self._endpoint.open(policy, attempt.chat, job.chat_options))
             messages = (
                 [{"role": "user", "content": job.prompt}] if isinstance(job.prompt, str) else job.prompt
             )

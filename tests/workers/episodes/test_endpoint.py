@@ -84,6 +84,6 @@ async def test_it_leaves_signals_to_the_worker_and_stops_with_a_request_in_fligh
 
 async def test_another_route_is_told_what_is_served(served):
     async with httpx.AsyncClient(trust_env=False) as http:
-        reply = await http.post(f"{served.access.base_url}/responses")
+        reply = await http.post(f"{served.access.base_url}/embeddings")
     assert reply.status_code == 404
     assert "only /chat/completions" in reply.json()["error"]["message"]
