@@ -46,7 +46,7 @@ class _Text(BaseModel):
 class _Body(JsonRequest):
     """The fields that a chat request lacks, or has in another form. It reads or refuses the others."""
 
-    input: str | _Items = []
+    input: str | _Items = ""
     instructions: str | None = None
     tools: _Items | None = None
     tool_choice: str | dict[str, Any] | None = None

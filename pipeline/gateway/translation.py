@@ -173,7 +173,8 @@ async def serve(api: type[Translation], gateway: Gateway, http: Request) -> Resp
     sampling, options = chat.sampling(), chat.chat_options
     translation.model = (await gateway.client.workers("generate"))[0].model or ""
     parse_replies = bool(options.tools or sampling.skip_special_tokens)
-    job = {"session": session_of(http), "parse_replies": parse_replies, **vars(options)}
+    job = {"parse_replies": parse_replies, "tool_choice": chat.calls, **vars(options)}
+    job["session"] = session_of(http)
     if not chat.stream:
         [group] = await while_connected(http, gateway.client.generate([chat.messages], [sampling], **job))
         return translation.finished_response(group)

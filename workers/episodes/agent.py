@@ -144,7 +144,7 @@ class Episode:
             # Any name will do. From some, clients would infer a provider or settings.
             **dict.fromkeys(["OPENAI_MODEL", "OPENAI_DEFAULT_MODEL", "ANTHROPIC_MODEL"], "policy"),
             "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # a line of the system prompt that changes every turn
-            **NO_UPLOADS,
+            **{name: os.environ.get(name, value) for name, value in NO_UPLOADS.items()},
         }
 
     def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
