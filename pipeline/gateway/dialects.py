@@ -54,6 +54,8 @@ async def generate_atropos(client: RunClient, request: AtroposRequest, session: 
         "versions": (LazyArray(map(dict, sample.versions)) for sample in samples),
         "logprobs_kind": samples[0].logprobs_kind,
     }
+    columns = [sglang.loss_columns(sample, LazyArray) for sample in samples]
+    reply |= {name: iter([one.get(name) for one in columns]) for name in columns[0]}
     if scores := prompt_scores(group):
         reply["prompt_logprobs"] = LazyArray(chain([None], _logprob_entries(scores)))
     return reply
