@@ -55,7 +55,7 @@ class RotaryTable(Structure):
 
     def fill(self, rotary: Any, layer_type: str | None, length: int) -> None:
         """Compute the first positions in float32. `layer_type` is for an embedding that has several."""
-        positions = torch.arange(length)[None]
+        positions = torch.arange(length, device="cpu")[None]
         angles = rotary.forward(positions.float(), positions, *([layer_type] if layer_type else []))
         self._angles = [one.contiguous() for one in angles]
         self.cos, self.sin = map(Tensor.data_ptr, self._angles)
