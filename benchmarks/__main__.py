@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     bfloat16,
     episodes,
+    grammar,
     host,
     many_workers,
     planned_memory,
@@ -31,7 +32,7 @@ USUAL += [weights.large_update, weights.frequent_versions, size.size, stragglers
 USUAL += [bfloat16.bfloat16_small, bfloat16.bfloat16_large, bfloat16.bfloat16_scoring]
 USUAL += [bfloat16.drafts, bfloat16.experts, bfloat16.hybrid, bfloat16.gemma]
 USUAL += [host.host, episodes.episode_prefill, episodes.episode_bytes, episodes.episode_time]
-USUAL += [plumbing.history, viewer.viewer]
+USUAL += [plumbing.history, viewer.viewer, grammar.schema]
 USUAL += [many_workers.many_workers, training.train]
 BY_NAME_ONLY = [
     plumbing.soak,

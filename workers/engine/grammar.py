@@ -5,6 +5,9 @@ A matcher's state follows from the prompt and the sample's tokens alone, so any 
 """
 
 import asyncio
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.protocol.errors import InvalidRequest
-from pipeline.protocol.samples import Sampling
+from pipeline.protocol.errors import InvalidRequest, WorkerError
+from pipeline.protocol.samples import CONSTRAINTS, Sampling
 from pipeline.runtime.extras import require
 from workers.engine.protocol import EngineRequest
 from workers.engine.stop import StopChecker
@@ -23,7 +26,6 @@ from workers.text.lark import answer_rule
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import thinking_after
 
-_CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 _GAP = "\n\n"  # what models write between their thinking and their answer
 
 # llguidance bounds the work for one token. These bound a job's processor time over many.
@@ -33,13 +35,34 @@ _SPARE_SECONDS = 1.0
 # Forcing would spell out all the text that must come next, and no limit applies to that.
 _OPTIONS = '\n%llguidance {"no_forcing": true}'
 
+# A long chain of rules overflows llguidance's stack, and a thread cannot be stopped. So a process compiles
+# each grammar first, on a smaller stack than our threads have. It turns GBNF into Lark too, and prints that.
+_COMPILE_SECONDS = 2  # of processor time, so that a busy host fails no job
+_TRIAL = f"""
+import resource, sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import stack_size
+from llguidance import LLMatcher, gbnf_to_lark
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_CPU, ({_COMPILE_SECONDS}, {_COMPILE_SECONDS + 1}))
+try:
+    lark = gbnf_to_lark.any_to_lark(sys.stdin.buffer.read().decode())
+except Exception as error:
+    print(error)
+    sys.exit(3)
+stack_size(1 << 20)
+ThreadPoolExecutor().submit(LLMatcher.validate_grammar, LLMatcher.grammar_from_lark(lark)).result()
+sys.stdout.buffer.write(lark.encode())
+"""
+
 _compilers = ThreadPoolExecutor(4, "grammar")  # not the loop's own threads, which encode other jobs' prompts
 _vocabulary_lock = Lock()
 
 
 async def build_matchers(tokenizer: TokenizerLike, request: EngineRequest) -> dict[int, "Matcher"]:
-    """Return a matcher for each of a request's samples, behind its tokens so far, if there is a constraint."""
-    name = next((name for name in _CONSTRAINTS if getattr(request.sampling, name) is not None), None)
+    """Return a matcher for each sample, behind its tokens so far, if the request has a constraint."""
+    name = next((name for name in CONSTRAINTS if getattr(request.sampling, name) is not None), None)
     if name is None:
         return {}
 
@@ -89,6 +112,27 @@ class Vocabulary:
 _vocabulary_of = lru_cache(maxsize=4)(Vocabulary)
 
 
+@lru_cache(maxsize=64)
+def _try_grammar(grammar: str) -> tuple[str, str | None]:
+    """Return a grammar as Lark, and why this process must not compile it, if there is a reason."""
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-P", "-c", _TRIAL], input=grammar.encode(), capture_output=True, check=False
+        )
+    except OSError as error:
+        raise WorkerError(f"cannot start the process that tries grammars: {error}") from None
+    output = trial.stdout.decode(errors="replace")
+    problems = {
+        0: None,
+        3: f"neither Lark nor GBNF: {output.strip():.300}",
+        -signal.SIGXCPU: f"too large to compile in {_COMPILE_SECONDS} s of processor time",
+        **dict.fromkeys([-signal.SIGSEGV, -signal.SIGBUS], "its rules refer to each other too deeply"),
+    }
+    if trial.returncode not in problems:
+        raise WorkerError(f"the process that tries grammars ended with status {trial.returncode}")
+    return output, problems[trial.returncode]
+
+
 class Grammar:
     """One job's compiled constraint, and what else its samples' matchers share."""
 
@@ -125,7 +169,7 @@ class Grammar:
             raise self.error(parser.get_error().strip().partition("\n")[0][:300])
 
     def charge(self, since: float, num_tokens: int) -> None:
-        """Count this thread's time against the job, which earns some for each token. Raises if it is spent."""
+        """Count this thread's time against the job, which earns some for each token."""
         earned = num_tokens * _SECONDS_PER_TOKEN - (time.thread_time() - since)
         self._spare_seconds = min(self._spare_seconds + earned, _SPARE_SECONDS)
         if self._spare_seconds < 0:
@@ -133,13 +177,9 @@ class Grammar:
 
     def _compile(self, sampling: Sampling) -> Any:
         llguidance = require("llguidance", "grammar")
-        if sampling.grammar is None:
-            lark = f"start: {answer_rule(sampling)}"
-        else:
-            try:
-                lark = require("llguidance.gbnf_to_lark", "grammar").any_to_lark(sampling.grammar)
-            except Exception as error:  # its parser of GBNF raises many kinds
-                raise self.error(f"neither Lark nor GBNF: {error!s:.300}") from None
+        lark, problem = _try_grammar(sampling.grammar or f"start: {answer_rule(sampling)}")
+        if problem:
+            raise self.error(problem)
         parser = llguidance.LLMatcher(
             self.vocabulary.tokens,
             llguidance.LLMatcher.grammar_from_lark(lark + _OPTIONS),
@@ -210,11 +250,9 @@ class Matcher:
         self._lead = self._lead[1:]
         if self._parser and not self._parser.try_consume_tokens([token]):
             self._parser = None
-        if self._lead or self._parser:
-            return
-        if self._has_thought:
-            self._parser = self._grammar.start.deep_copy()
-        else:
+        if self._has_thought:  # the answer may start anywhere in the gap
+            self._parser = self._parser or self._grammar.start.deep_copy()
+        elif not self._lead and not self._parser:
             self._thought, self._has_thought = b"", True
 
     def _thinking_mask(self, thought: bytes) -> np.ndarray:

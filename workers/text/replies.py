@@ -47,10 +47,10 @@ def thinking_after(tokenizer: TokenizerLike, prompt_ids: list[int]) -> Thinking 
     template = None
     with suppress(InvalidRequest):  # a job that parses no reply needs no usable template
         template = tokenizer.response_template()
-    turn = template and _turn_so_far(tokenizer, template, prompt_ids)
-    return thinking_of(
-        template, turn or tokenizer.decode(prompt_ids[-_PREFIX_TOKENS:], [], special=True) or ""
-    )
+    turn = _turn_so_far(tokenizer, template, prompt_ids) if template else ""
+    prompt_end = turn or tokenizer.decode(prompt_ids[-_PREFIX_TOKENS:], after=[], special=True) or ""
+    thinking = thinking_of(template, prompt_end)
+    return thinking if thinking and (thinking.is_open or not turn.strip()) else None  # not amid an answer
 
 
 def parse_reply(

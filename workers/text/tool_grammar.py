@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.messages import ToolChoice
-from pipeline.protocol.samples import ChatOptions, Sampling
+from pipeline.protocol.samples import CONSTRAINTS, ChatOptions, Sampling
 from workers.text.chat import function_of
 from workers.text.lark import (
     ANNOTATIONS,
@@ -58,9 +58,7 @@ def constrain_calls(
         raise InvalidRequest(f"{subject}: there is no grammar for the format of this model's tool calls")
     writer = _Writer(tokenizer, functions, answer, required, choice.parallel and choice.name is None)
     grammar = writer.grammar(template.call_format)
-    return Sampling(
-        **sampling.model_dump(exclude={"json_schema", "regex", "choices", "grammar"}), grammar=grammar
-    )
+    return Sampling(**sampling.model_dump(exclude=set(CONSTRAINTS)), grammar=grammar)
 
 
 class _Writer:
@@ -115,8 +113,9 @@ class _Writer:
             self._tag(f"<|{name}|>") for name in ("channel", "constrain", "message", "end", "start")
         )
         text = self._text(r"<\|(channel|end)\|>")
+        kind = f'{constrain} "json" {message}'
         calls = " | ".join(
-            f'{literal(f"commentary to=functions.{name} ")} {constrain} "json" {message} {self._arguments(name)}'
+            f"{literal(f'commentary to=functions.{name} ')} {kind} {self._arguments(name)}"
             for name in self._schemas
         )
         final = "" if self._required else f' | "final" {message} {self._answer or text}'
@@ -214,8 +213,10 @@ class _Writer:
 
     def _count(self, size: int) -> None:
         self._size += size
-        if self._size > limits.META_BYTES:
-            raise InvalidRequest(f"tools: their grammar would have over {limits.META_BYTES:,} characters")
+        if self._size > limits.CONSTRAINT_BYTES:
+            raise InvalidRequest(
+                f"tools: their grammar would have over {limits.CONSTRAINT_BYTES:,} characters"
+            )
 
 
 def _subject(name: str) -> str:
