@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workers.sandbox import Sandbox, SandboxError
     from workers.split.client import SplitClient
     from workers.training.logprobs import completion_logprobs
     from workers.training.loss import policy_loss, reverse_kl
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 _MODULES = {
     "Publisher": "weights.publisher",
     "Recipe": "training.options",
+    "Sandbox": "sandbox",
+    "SandboxError": "sandbox",
     "SplitClient": "split.client",
     "Tensors": "training.tensors",
     "TrlRollouts": "training.trl",
@@ -30,6 +33,8 @@ _MODULES = {
 __all__ = [
     "Publisher",
     "Recipe",
+    "Sandbox",
+    "SandboxError",
     "SplitClient",
     "Tensors",
     "TrlRollouts",
