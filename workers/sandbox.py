@@ -1,6 +1,6 @@
 """Runs untrusted programs in a box made by bubblewrap.
 
-This side decides what the box can see. Its first process, `sandbox_init.py`, runs the commands and limits them.
+This side decides what the box can see. Its first process, `sandbox_init.py`, runs and limits the commands.
 The box ends when the socket between the two closes, so also when our process is killed.
 """
 

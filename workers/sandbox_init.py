@@ -1,9 +1,12 @@
 """The first process of a sandbox. It runs commands within their limits, and reads and writes the box's files.
 
-As process 1 it gets no signal from the box, and the kernel kills the whole box when it exits. Between two commands no
-other process lives. Every box pays for its start, so it imports only a few light modules of the standard library.
+As process 1 it gets no signal from the box, and the kernel kills the whole box when it exits. Between two
+commands no other process lives. Every box pays for its start, so it imports only light standard modules.
 """
 
+# ruff: noqa: PTH, SIM105
+
+import _socket
 import ctypes
 import errno
 import io
@@ -140,13 +143,16 @@ def _memory(path: str, *names: bytes) -> int:
     )
 
 
-def _spawn(command: bytes, memory: int, processes: int) -> tuple[int, int, int, int]:
+def _spawn(command: bytes, passed: dict[int, int], memory: int, processes: int) -> tuple[int, int, int, int]:
     """Start a command. Return its id, and our ends of its standard input, output and error."""
     (their_in, stdin), (stdout, their_out), (stderr, their_err) = os.pipe(), os.pipe(), os.pipe()
-    theirs = their_in, their_out, their_err
+    theirs = passed | {0: their_in, 1: their_out, 2: their_err}
     if not (pid := os.fork()):
         try:
-            for target, fd in enumerate(theirs):
+            for target in theirs:
+                while theirs[target] in theirs:  # or it could be overwritten before it is copied
+                    theirs[target] = os.dup(theirs[target])
+            for target, fd in theirs.items():
                 os.dup2(fd, target)
             os.setpgid(0, 0)
             for kind, limit in {
@@ -163,16 +169,17 @@ def _spawn(command: bytes, memory: int, processes: int) -> tuple[int, int, int, 
             os.write(2, f"cannot run the command: {error}\n".encode())
         finally:
             os._exit(126)
-    for fd in theirs:
+    for fd in (their_in, their_out, their_err, *passed.values()):
         os.close(fd)
     os.set_blocking(stdin, False)
     return pid, stdin, stdout, stderr
 
 
-def _run(
-    command: bytes, text: bytes, timeout: float, memory: int, output: int, processes: int
-) -> list[bytes]:
-    pid, stdin, stdout, stderr = _spawn(command, memory, processes)
+def _run(request: list[bytes], fds: list[int], memory: int, output: int, processes: int) -> list[bytes]:
+    command, text, timeout, *numbers = request
+    pid, stdin, stdout, stderr = _spawn(
+        command, dict(zip(map(int, numbers), fds, strict=True)), memory, processes
+    )
     unsent, printed = memoryview(text), {stdout: bytearray(), stderr: bytearray()}
     readers, writers = [0, stdout, stderr], [stdin]
     usage, status, exceeded = _Usage(), None, b""
@@ -200,9 +207,9 @@ def _run(
         if any(len(data) > output for data in printed.values()):
             exceeded = b"output"
         elif status is None and usage.is_due():
-            exceeded = usage.exceeded(timeout, memory)
+            exceeded = usage.exceeded(float(timeout), memory)
 
-    try:  # noqa: SIM105 (contextlib is slow to import)
+    try:
         os.kill(-1, _SIGKILL)  # every process of the box but this one
     except ProcessLookupError:
         pass
@@ -257,7 +264,7 @@ def _use_file(path: bytes, content: bytes | None = None) -> list[bytes]:
 
 
 def _seccomp_filter() -> bytes:
-    """Return a BPF program that answers ENOSYS to the refused calls, and to every call of another architecture."""
+    """Return a BPF program that answers ENOSYS to the refused calls, and to other architectures'."""
     if (machine := os.uname().machine) not in _ARCHITECTURES:
         sys.exit(f"there is no sandbox for {machine}")
     column, architecture = _ARCHITECTURES[machine]
@@ -280,7 +287,7 @@ def _lock_down() -> None:
         os.setgid(NOBODY)
         os.setuid(NOBODY)
     libc = ctypes.CDLL(None, use_errno=True)
-    # Python handles or ignores these. Without a handler process 1 does not get them, and commands get the default.
+    # Python handles or ignores these. With the default, process 1 does not get them, and commands do.
     for number in (_SIGINT, _SIGPIPE, _SIGXFSZ):
         libc.signal(number, None)
     instructions = ctypes.create_string_buffer(_seccomp_filter())
@@ -295,11 +302,14 @@ def _serve(memory: int, output: int, processes: int) -> None:
     _lock_down()
     os.chdir(HOME)
     stream = io.FileIO(0, "r+")
+    link = _socket.socket(fileno=0)
     send(stream, [])
     while True:
+        rights = link.recvmsg(1, 4096, _socket.MSG_CMSG_CLOEXEC)[1]
+        fds = [fd for *_, data in rights for fd in memoryview(data).cast("i")]
         verb, *fields = receive(stream)
         if verb == b"run":
-            send(stream, _run(fields[0], fields[1], float(fields[2]), memory, output, processes))
+            send(stream, _run(fields, fds, memory, output, processes))
         else:
             send(stream, _use_file(*fields))
 
