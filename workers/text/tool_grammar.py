@@ -26,6 +26,7 @@ _NO_PARAMETERS: Schema = {"additionalProperties": False}
 _DEFINITIONS = ("$defs", "definitions")
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/]+)")
 _VALUE_END = "\n</parameter>\n"
+_NOT_STRINGS = ["object", "array", "number", "boolean", "null"]
 _XML_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 _XML_STRING = ANNOTATIONS | {"type", "minLength", "maxLength", "pattern"}
 
@@ -172,7 +173,7 @@ class _Writer:
     def _value(self, schema: Any, root: Schema, subject: str) -> str:
         """Return a parameter's value with its closing tag. A string is bare text, and all else is JSON."""
         schema = {} if schema is True else {key: schema[key] for key in schema if key not in ANNOTATIONS}
-        self._count(1)
+        self._count(len(str(schema)))  # references can repeat it many times
         kind, end = schema.get("type"), literal(_VALUE_END)
         if schema.keys() == {"$ref"} and (path := _DEFINITION.fullmatch(schema["$ref"])):
             return self._value(root[path[1]][path[2]], root, subject)
@@ -183,9 +184,10 @@ class _Writer:
             values = schema.get("enum", [schema.get("const")])
             texts = (value if isinstance(value, str) else json.dumps(value) for value in values)
             return self._rule(" | ".join(literal(text + _VALUE_END) for text in texts))
-        if kind not in (None, "string"):
-            definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-            return f"{self._rule(json_rule(schema | definitions, subject))} {end}"
+        if kind != "string" and (kind or schema.keys() - _XML_STRING):
+            if any("$ref" in part for part in subschemas(schema)):
+                schema |= {key: root[key] for key in _DEFINITIONS if key in root}
+            return f"{self._rule(json_rule({'type': _NOT_STRINGS, **schema}, subject))} {end}"
         check_keywords(schema, _XML_STRING, subject)
         terms = f" & /(?s:.{{{schema.get('minLength', 0):d},{schema.get('maxLength', '')}}})/"
         if pattern := schema.get("pattern"):

@@ -35,6 +35,7 @@ SCHEMAS = {
             "word": WORD,
             "code": {"type": "string", "pattern": r"^[A-Z]\d$"},
             "near": {"anyOf": [WORD, {"type": "null"}]},
+            "at": {"oneOf": [{"type": "boolean"}, {"type": "array", "maxItems": 0}]},
             "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
         },
         "required": ["word", "code"],
