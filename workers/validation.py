@@ -21,7 +21,7 @@ async def prepare(tokenizer: TokenizerLike, job: Group) -> None:
     """Make a job ready for generation: encode its prompt, check its ids, and create its samples."""
     await encode_prompt(tokenizer, job)
     check_length(tokenizer.max_model_len, len(job.prompt_ids), 1)
-    check_ids(tokenizer.vocab_size, job.sampling.stop_token_ids)
+    check_ids(tokenizer.vocab_size, [*job.sampling.stop_token_ids, *(job.sampling.logit_bias or ())])
     if job.sampling.stop:
         tokenizer.encode("")  # raises if the model has no tokenizer, which stop strings need
     if not job.samples:

@@ -148,7 +148,7 @@ class Sampling(Message):
     min_p: float = Field(default=0.0, ge=0, le=1)
     """Drop the tokens that are less than so many times as likely as the likeliest. Applied before `top_k`."""
     min_tokens: int = Field(default=0, ge=0, le=limits.TOKENS)
-    """No stop token or stop string ends a sample until it has so many tokens."""
+    """No stop token is sampled until a sample has so many tokens. Stop strings still end it."""
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     """Above 1, it makes the tokens of the prompt and of the sample less likely, as in transformers."""
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)

@@ -196,7 +196,8 @@ class Drafter:
                 considered.append(Draft(sequence, [*drafted, token], position, length))
 
         for sequence in sequences:
-            extend(sequence, [], 1.0)
+            if not sequence.processor:  # whose state cannot be cut back
+                extend(sequence, [], 1.0)
         while heap and (chance := -heap[0][0]) >= _MIN_CHANCE:
             draft = considered[heappop(heap)[1]]
             extend(draft.sequence, draft.tokens, chance)

@@ -16,6 +16,7 @@ from pipeline.protocol.errors import CacheTooSmall, NonFinite, PipelineError
 from pipeline.protocol.limits import TOKENS
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
+from workers.engine.logits_processor import LogitsProcessor, build_processors
 from workers.engine.model_thread import ModelThread, StepSize
 from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
 from workers.engine.samples import SampledToken, SampleWriter, new_sample, rng_keys
@@ -54,11 +55,13 @@ class LocalEngine(ABC, Generic[ScheduledT]):
         self._swap_is_waiting = False
         self._swap_clock = SwapClock()
         self._tokens = 0
+        self._num_preparing = 0  # requests whose processors are being built; each will take a slot
 
-    def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield each step's new tokens until every sample has finished."""
         prompt_ids = request.prompt.token_ids
         stop = StopChecker(self.tokenizer, prompt_ids, request.sampling)
+        processors = await self._build_processors(request, stop) if request.sampling.processors else {}
         keys = rng_keys(request.sampling.seed, prompt_ids, request.completions)
         stream = TokenStream(len(request.completions), streaming=request.streaming)
         sequences = [
@@ -74,10 +77,13 @@ class LocalEngine(ABC, Generic[ScheduledT]):
                 rng_key=key,
                 draw_parameters=pack_draw_parameters(request.sampling, key),
                 stop=stop,
+                processor=processors.get(index),
             )
             for (index, completion), key in zip(request.completions.items(), keys, strict=True)
         ]
-        return self._serve(sequences, stream)
+        async with aclosing(self._serve(sequences, stream)) as steps:
+            async for outputs in steps:
+                yield outputs
 
     async def score(
         self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
@@ -163,6 +169,15 @@ class LocalEngine(ABC, Generic[ScheduledT]):
     def _remove(self, sequence: EngineSequence) -> None:
         """Drop a sequence, and free its cache."""
 
+    async def _build_processors(
+        self, request: EngineRequest, stop: StopChecker
+    ) -> dict[int, LogitsProcessor]:
+        self._num_preparing += 1
+        try:
+            return await build_processors(request, stop)
+        finally:
+            self._num_preparing -= 1
+
     async def _serve(
         self, sequences: Sequence[EngineSequence], stream: TokenStream
     ) -> AsyncGenerator[list[TokenOutput], None]:
@@ -198,7 +213,10 @@ class LocalEngine(ABC, Generic[ScheduledT]):
             if sequence not in running:  # it was aborted, or it ended while this step was queued
                 continue
             if not math.isfinite(sampled.logprob):
-                self._on_non_finite(sequence)
+                if sequence.processor and sequence.processor.error:
+                    self._fail(sequence, sequence.processor.error)
+                else:
+                    self._on_non_finite(sequence)
                 continue
             self._tokens += 1
             finish_reason = sequence.advance(sampled.token)

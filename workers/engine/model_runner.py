@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.protocol.status import WorkerInfo
+from workers.engine.logits_processor import LogitsProcessor, SampleLogits, sample_processed
 from workers.engine.model_thread import ModelThread, detect_out_of_memory
 from workers.engine.samples import SampledToken, unpack_tokens
 from workers.model.builder import build_model
@@ -18,14 +19,19 @@ from workers.model.forward_batch import BlockTables, ForwardBatch, to_device
 from workers.model.model import Model
 from workers.model.step import Chunk, SamplingBatch
 
+Processors = Sequence[tuple[int, LogitsProcessor]]  # each with the row of logits that it is for
 
-def sample(model: Model, hidden: Tensor, batch: SamplingBatch) -> list[SampledToken]:
+
+def sample(
+    model: Model, hidden: Tensor, batch: SamplingBatch, processors: Processors = ()
+) -> list[SampledToken]:
     """Sample or score one token for each row of `hidden`."""
     return sample_rows(
         model.logits(hidden),
         batch,
         vocab_size=model.vocab_size,
         sample_logits=model.backend.sample_logits,
+        processors=processors,
     )
 
 
@@ -35,19 +41,29 @@ def sample_rows(
     batch: SamplingBatch,
     *,
     vocab_size: int,
-    sample_logits: Callable[[Tensor, SamplingBatch, int], Tensor],
+    sample_logits: SampleLogits,
+    processors: Processors = (),
 ) -> list[SampledToken]:
-    """Sample or score one token for each row of these slices of logits. It waits for the device once."""
+    """Sample or score one token for each row of these slices of logits.
+
+    Without processors, it waits for the device once.
+    """
     if not batch:
         return []
     num_top = min(batch.num_top, vocab_size)
     parts = []
-    done = 0
+    tokens = []
+    start = 0
     for logits in slices:
-        parts.append(sample_logits(logits, batch[done : done + len(logits)], num_top))
-        done += len(logits)
+        end = start + len(logits)
+        if processors:
+            own = {row - start: processor for row, processor in processors if start <= row < end}
+            tokens += sample_processed(logits, batch[start:end], num_top, own, sample_logits)
+        else:
+            parts.append(sample_logits(logits, batch[start:end], num_top))
+        start = end
         del logits  # before the next slice is computed
-    return unpack_tokens(torch.cat(parts).cpu().numpy(), batch)
+    return tokens or unpack_tokens(torch.cat(parts).cpu().numpy(), batch)
 
 
 class ModelStep(NamedTuple):
@@ -57,6 +73,7 @@ class ModelStep(NamedTuple):
     inputs: Sequence[int] | Tensor  # the chunks' token ids in order or, past the first layer, hidden states
     sample_rows: Sequence[int] | np.ndarray  # the rows of the output to sample from
     sampling: SamplingBatch  # what to do with each of those rows
+    processors: Processors = ()
 
 
 class StepOutput(NamedTuple):
@@ -125,7 +142,7 @@ class ModelRunner(ModelThread):
             if not self.model.has_head:
                 return StepOutput(tokens=[], hidden=hidden)
             rows = hidden[to_device(step.sample_rows, hidden.device)]
-            return StepOutput(tokens=sample(self.model, rows, step.sampling), hidden=None)
+            return StepOutput(tokens=sample(self.model, rows, step.sampling, step.processors), hidden=None)
 
     async def run(self, step: ModelStep) -> StepOutput:
         """Run a step on the model's thread."""

@@ -23,7 +23,7 @@ from workers.engine.model_thread import OutOfMemory
 from workers.engine.protocol import TokenOutput, TokenStream
 from workers.engine.samples import SampledToken
 from workers.engine.scheduler import Scheduler
-from workers.engine.sequences import EngineSequence, GeneratingSequence
+from workers.engine.sequences import EngineSequence, GeneratingSequence, processors_of
 from workers.model.model import Model
 from workers.model.step import Chunk, SamplingBatch
 
@@ -72,7 +72,10 @@ def build_step(scheduled: Scheduled) -> Step:
             owners.append(sequence)
         token_ids += sequence.token_ids[chunk.start : chunk.end]
     chunks = [chunk for _, chunk in scheduled]
-    return Step(ModelStep(chunks, token_ids, np.array(rows, np.int64), SamplingBatch.of(requests)), owners)
+    sampling = SamplingBatch.of(requests)
+    return Step(
+        ModelStep(chunks, token_ids, np.array(rows, np.int64), sampling, processors_of(owners)), owners
+    )
 
 
 def build_decode_step(scheduled: Scheduled, token_ids: list[int], drafts: Sequence[Draft] = ()) -> Step:
@@ -83,7 +86,8 @@ def build_decode_step(scheduled: Scheduled, token_ids: list[int], drafts: Sequen
         [sequence.draw_parameters for sequence in cast(list[GeneratingSequence], owners)],
         positions=[chunk.start - sequence.fork_position for sequence, chunk in scheduled],
     )
-    return Step(ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling), owners, True, drafts)
+    model_step = ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling, processors_of(owners))
+    return Step(model_step, owners, True, drafts)
 
 
 def _with_rows_by_sequence(step: Step, token_ids: list[int]) -> Step:
@@ -138,7 +142,8 @@ class NativeEngine(LocalEngine[Scheduled]):
         """
         sizes = self._request_sizes.values() or [(1, 1)]
         num_sequences, num_tokens = map(max, zip(*sizes, strict=True))
-        return min(len(sizes), self._scheduler.free_slots(num_sequences, num_tokens, cached=cached))
+        slots = min(len(sizes), self._scheduler.free_slots(num_sequences, num_tokens, cached=cached))
+        return max(0, slots - self._num_preparing)
 
     def report(self) -> WorkerInfo:
         return super().report() | WorkerInfo(

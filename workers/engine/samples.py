@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import SAMPLED_COLUMNS, Sample, Sampling, Span
 from workers.model.step import SamplingBatch
 
@@ -44,6 +45,12 @@ def rng_keys(seed: int | None, prompt_ids: list[int], sample_indices: Iterable[i
     root = blake2b(b"%d " % (seed or 0) + array("i", prompt_ids).tobytes()).digest()
     digests = [blake2b(b"%d" % index, key=root, digest_size=8).digest() for index in sample_indices]
     return [int.from_bytes(digest) for digest in digests]
+
+
+def refuse_processors(sampling: Sampling, engine: str) -> None:
+    """Raise if `sampling` changes the logits, for an engine that cannot."""
+    if names := sampling.processors:
+        raise InvalidRequest(f"{', '.join(names)}: not supported by {engine}")
 
 
 _TOKEN_INDICES = {

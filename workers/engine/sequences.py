@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from pipeline.protocol.samples import Sampling
+from workers.engine.logits_processor import LogitsProcessor
 from workers.engine.protocol import FinishReason, TokenStream
 from workers.engine.scheduler import Sequence
 from workers.engine.stop import StopChecker
@@ -17,6 +18,7 @@ class EngineSequence(Sequence, ABC):
     sample_index: int
     sampling: Sampling
     stream: TokenStream
+    processor: LogitsProcessor | None = None
 
     @abstractmethod
     def sample_request(self, position: int) -> SampleRequest:
@@ -86,3 +88,8 @@ class ScoringSequence(EngineSequence):
     @property
     def resumable(self) -> bool:
         return self.next_output == self.fork_position  # scores are not saved as progress
+
+
+def processors_of(owners: list[EngineSequence]) -> list[tuple[int, LogitsProcessor]]:
+    """Return the processors that the sequences of these rows have, each with its row."""
+    return [(row, owner.processor) for row, owner in enumerate(owners) if owner.processor]

@@ -11,10 +11,11 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions, Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
-from workers.engine.samples import SampledToken, SampleWriter, new_sample, rng_keys
+from workers.engine.samples import SampledToken, SampleWriter, new_sample, refuse_processors, rng_keys
 from workers.engine.stop import StopChecker
 from workers.text.chat import normalize
 from workers.text.protocol import TokenizerLike, TokenTexts
@@ -66,6 +67,9 @@ class ByteTokenizer:
     def decode(self, ids: list[int], after: list[int], special: bool = False) -> str:
         return bytes(id % 256 for id in ids).decode(errors="replace")
 
+    def definition(self) -> tuple[str, int]:
+        raise InvalidRequest("the stub engine has no tokenizer to build a grammar on")
+
     def response_template(self, chat_template: str | None = None) -> ResponseTemplate | None:
         return self._response_template
 
@@ -104,6 +108,7 @@ class StubEngine:
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         prompt_ids, sampling = request.prompt.token_ids, request.sampling
+        refuse_processors(sampling, "the stub engine")
         stop = StopChecker(self.tokenizer, prompt_ids, sampling)
         unfinished = {index: list(completion) for index, completion in request.completions.items()}
         keys = dict(zip(unfinished, rng_keys(sampling.seed, prompt_ids, unfinished), strict=True))

@@ -15,7 +15,7 @@ from workers.engine import model_runner
 from workers.engine.local import LocalEngine
 from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
 from workers.engine.samples import SampledToken
-from workers.engine.sequences import EngineSequence
+from workers.engine.sequences import EngineSequence, processors_of
 from workers.model.backends.hardware import hardware_of
 from workers.model.backends.plain_sampler import sample_logits
 from workers.model.checkpoint import architecture
@@ -59,7 +59,7 @@ class TransformersEngine(LocalEngine[EngineSequence]):
 
     def free_slots(self, *, cached: bool = False) -> int:
         """Return 1 if another request would start in the next step, and else 0."""
-        return int(len(self._running) + len(self._waiting) < self._step_size.limit)
+        return int(len(self._running) + len(self._waiting) + self._num_preparing < self._step_size.limit)
 
     def _schedule(self) -> EngineSequence | None:
         while self._waiting and len(self._running) < self._step_size.limit:
@@ -72,9 +72,14 @@ class TransformersEngine(LocalEngine[EngineSequence]):
         if self._cache_support.chunks:
             end = min(end, start + self._step_tokens, sequence.next_output + _MAX_SCORED_TOKENS)
         requests = [sequence.sample_request(position) for position in range(sequence.next_output, end)]
+        owners = [sequence] * len(requests)
         try:
             tokens, cache = await self._thread.call(
-                self._execute, self._running[sequence], sequence.token_ids[start:end], requests
+                self._execute,
+                self._running[sequence],
+                sequence.token_ids[start:end],
+                requests,
+                processors_of(owners),
             )
         except OutOfMemory:
             self._free_memory(sequence)
@@ -84,10 +89,14 @@ class TransformersEngine(LocalEngine[EngineSequence]):
         del self._running[sequence]
         self._running[sequence] = cache
         sequence.num_computed = 0 if cache is None else end
-        self._record([sequence] * len(tokens), tokens)
+        self._record(owners, tokens)
 
     def _execute(
-        self, cache: Any, token_ids: list[int], requests: list[SampleRequest]
+        self,
+        cache: Any,
+        token_ids: list[int],
+        requests: list[SampleRequest],
+        processors: model_runner.Processors,
     ) -> tuple[list[SampledToken], Any]:
         """Run the model on its thread, and sample from the last positions. Returns the new cache too."""
         with detect_out_of_memory():
@@ -102,6 +111,7 @@ class TransformersEngine(LocalEngine[EngineSequence]):
                 SamplingBatch.of(requests),
                 vocab_size=vocab_size,
                 sample_logits=partial(sample_logits, top_p_candidates=self._hardware.top_p_candidates),
+                processors=processors,
             )
             return tokens, cache
 

@@ -20,6 +20,7 @@ from workers.engine.samples import SampleWriter
 from workers.engine.stop import StopChecker, TextStream
 from workers.text.replies import Reply, ReplyStream, check_tools, parse_reply
 from workers.text.response_templates import opens_thinking
+from workers.text.tool_grammar import constrain_calls
 from workers.validation import encode_prompt, prepare, text_settings
 from workers.weights.watcher import WeightWatcher
 
@@ -84,6 +85,10 @@ class Generate(Role[GenerateJob]):
         return self._engine.version
 
     async def handle(self, job: GenerateJob, context: JobContext) -> GenerateJob:
+        if job.parse_replies and job.tools:  # first, since the samples' columns follow the sampling
+            job.sampling = constrain_calls(
+                self._engine.tokenizer, job.sampling, job.chat_options, job.tool_choice
+            )
         with self._preparing():
             saved = bytes(context.journal)
             progress = await asyncio.to_thread(self.resume, job, saved) if saved else self.resume(job, saved)

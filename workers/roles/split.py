@@ -5,6 +5,7 @@ from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.role import JobContext, Role
 from pipeline.streams.transport.connection import Connection
 from workers.engine.model_runner import ModelRunner
+from workers.engine.samples import refuse_processors
 from workers.split.batcher import KVReservations
 from workers.split.link import LayerRange
 from workers.split.messages import Open
@@ -43,6 +44,7 @@ class Split(Role[Open]):
     async def handle(self, job: Open, context: JobContext) -> Open:
         """Reserve a session's KV cache and serve it to its end. Requeue it if the cache is too full now."""
         self._check_model(job)
+        refuse_processors(job.sampling, "split decode")
         check_length(self._model.max_model_len, job.length, 0)
         if not self._reservations.can_reserve(job.length):
             self._cache_full = True

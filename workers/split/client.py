@@ -14,7 +14,7 @@ from pipeline.protocol.samples import Prompt, Sample, Sampling
 from pipeline.runtime.tasks import all_of, first_of
 from pipeline.streams.transport.connection import DEFAULT_URL, Connection
 from workers.engine.model_runner import ModelRunner
-from workers.engine.samples import SampleWriter, rng_keys
+from workers.engine.samples import SampleWriter, refuse_processors, rng_keys
 from workers.engine.stop import StopChecker, TextStream
 from workers.model.checkpoint import architecture
 from workers.model.devices import choose_devices, choose_dtype, dtype_name
@@ -123,6 +123,7 @@ class SplitClient:
         Given the `prompt_ids` and the sample's `index`, it samples the same tokens as unsplit generation.
         """
         sampling = sampling or Sampling()
+        refuse_processors(sampling, "split decode")
         seed = random_seed() if sampling.seed is None else sampling.seed
         params = SessionParams(
             length=min(length, self._tokenizer.max_model_len),
