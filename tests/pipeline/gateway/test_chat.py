@@ -164,6 +164,28 @@ def test_what_cannot_be_honoured_is_refused_by_name(name, value):
         ChatRequest.parse({"messages": QUESTION, "tools": TOOLS, name: value}).sampling()
 
 
+@pytest.mark.slow
+async def test_a_format_and_a_named_tool_hold_the_reply_also_in_a_stream(fake_url, run, model):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"enum": [5]}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    ask = {"model": "m", "messages": QUESTION, "max_tokens": 200, "logprobs": True}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "other", "parameters": schema}}]
+    named = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "other"}}}
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    async with chatting(fake_url, run, role_for(model)) as chat:
+        [answer] = (await chat.create(**ask, response_format=format)).choices
+        chunks = [chunk.choices[0] async for chunk in await chat.create(**ask, **named, stream=True)]
+    assert json.loads(answer.message.content) == {"a": 5}
+    assert (answer.message.reasoning_content.strip(), min(answer.kept_logmass) < 0) == ("hmm 3", True)
+    [call] = chunks[-1].delta.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("other", {"a": 5})
+    assert len(chunks[-1].kept_logmass) == sum(len(chunk.logprobs.content) for chunk in chunks)
+
+
 def test_tool_choice_and_parallel_tool_calls_become_one_choice():
     def calls(**fields):
         return ChatRequest.parse({"messages": QUESTION, "tools": TOOLS, **fields}).calls
