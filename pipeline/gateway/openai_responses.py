@@ -97,7 +97,7 @@ class OpenAIResponses(Translation):
 
     def _whole(self, group: Group) -> Json:
         [sample] = group.samples
-        response = {
+        response: Json = {
             "id": f"resp_{self._id}",
             "object": "response",
             "model": self.model,

@@ -173,7 +173,7 @@ async def serve(api: type[Translation], gateway: Gateway, http: Request) -> Resp
     sampling, options = chat.sampling(), chat.chat_options
     translation.model = (await gateway.client.workers("generate"))[0].model or ""
     parse_replies = bool(options.tools or sampling.skip_special_tokens)
-    job = {"parse_replies": parse_replies, "tool_choice": chat.calls, **vars(options)}
+    job: dict[str, Any] = {"parse_replies": parse_replies, "tool_choice": chat.calls, **vars(options)}
     job["session"] = session_of(http)
     if not chat.stream:
         [group] = await while_connected(http, gateway.client.generate([chat.messages], [sampling], **job))
