@@ -249,8 +249,8 @@ class WorkerConfig(BaseModel):
     reward: Annotated[list[str] | None, BeforeValidator(_listed), _reward(metavar="SOURCE", lines=True)] = (
         None
     )
-    """exact_match, last_number, math_verify, model:PATH or file.py:function, as in format=my.py:tidy@0.2
-    with a name and a weight. Repeatable."""
+    """exact_match, last_number, math_verify, run_tests, model:PATH or file.py:function, as in
+    format=my.py:tidy@0.2 with a name and a weight. Repeatable."""
     reward_timeout: Annotated[float, _reward(min=0.01)] = 30
     """Seconds for one call of the reward."""
     reward_processes: Annotated[int | None, _reward(min=1)] = None

@@ -63,9 +63,10 @@ def test_the_page_has_every_recipe():
 @pytest.mark.parametrize("name", [name for name in RECIPES if name not in ("distill", "tasks")])
 async def test_a_recipe_with_a_reward(name, train, tiny):
     recipe = RECIPES[name]
-    assert recipe["reward"] == RECIPES["grpo"]["reward"]  # it is slow to load, so only that recipe runs it
+    is_first = name in ("grpo", "code")  # math_verify is slow to load, so only one recipe runs it
+    assert is_first or recipe["reward"] == RECIPES["grpo"]["reward"]
     rewards = ["tests.support.rewards:first_id"]  # a random model solves no problem
-    rewards += recipe["reward"] if name == "grpo" else []
+    rewards += recipe["reward"] if is_first else []
     groups = recipe.get("minibatches", 2)
     model = tiny("mixtral" if "trainer_ep" in recipe else "llama")
     flags = f"--groups={groups}", *(f"--reward={reward}" for reward in rewards)

@@ -1,7 +1,7 @@
 """The built-in reward functions, and how they find a sample's response and its row's answer.
 
-Each reward gives 1 if what a sample says after its thinking meets one of the row's answers, and else 0. Each
-raises if it can read none of those answers.
+Each reward gives 1 if what a sample says after its thinking meets one of the row's answers, or passes its
+tests, and else 0. Each raises if it can read no answer or test.
 """
 
 import math
@@ -13,8 +13,9 @@ from fractions import Fraction
 from typing import Any
 
 from pipeline.protocol.samples import content_text, is_text_part
-from pipeline.rows import json_cell, tidy
+from pipeline.rows import Fields, json_cell, tidy
 from pipeline.runtime.extras import require
+from workers.rewards.code import passes
 from workers.rewards.grades import NO_TEXT
 from workers.rewards.numbers import FLOAT_ERROR, bare_number, final_number, stated_number
 from workers.text.response_templates import after_thinking, opens_thinking
@@ -41,10 +42,15 @@ def responses_and_answers(
     completions: list[Any], columns: dict[str, Any]
 ) -> Iterator[tuple[str, list[Answer]]]:
     """Yield, for each sample, what it says after its thinking, and the answers that its row accepts."""
+    for response, row in _responses_and_rows(completions, columns):
+        yield response, _row_answers(row)
+
+
+def _responses_and_rows(completions: list[Any], columns: Fields) -> Iterator[tuple[str, Fields]]:
     by_name = {tidy(name): column for name, column in columns.items() if isinstance(column, list | tuple)}
     for index, completion in enumerate(completions):
         row = {name: column[index] for name, column in by_name.items() if len(column) == len(completions)}
-        yield _response(completion, row), _row_answers(row)
+        yield _response(completion, row), row
 
 
 def _response(completion: Any, row: dict[str, Any]) -> str:
@@ -138,7 +144,26 @@ def math_verify(completions: list[Any], **columns: Any) -> list[float]:
     return rewards
 
 
-BUILT_IN = {function.__name__: function for function in (exact_match, last_number, math_verify)}
+def run_tests(completions: list[Any], *, reward_timeout: float = 30, **columns: Any) -> list[float]:
+    """Reward a response whose last code block passes all of the row's tests, in a sandbox.
+
+    A program gets a third of `reward_timeout`, so that an endless one earns 0 well before its call fails.
+    """
+    return [
+        float(passes(response, row, _prompt_text(row.get("prompts")), reward_timeout / 3))
+        for response, row in _responses_and_rows(completions, columns)
+    ]
+
+
+BUILT_IN = {function.__name__: function for function in (exact_match, last_number, math_verify, run_tests)}
+
+
+def _prompt_text(prompt: Any) -> str:
+    """Return a prompt's text, or that of a chat's last message from the user. Ids have none."""
+    if isinstance(prompt, str):
+        return prompt
+    messages = [one for one in prompt or [] if isinstance(one, dict) and one.get("role") == "user"]
+    return text_parts(messages[-1]) if messages else ""
 
 
 def _is_exactly(response: str, answer: Answer) -> bool:

@@ -161,7 +161,7 @@ class _AsyncServer:
 def _main(name: str, timeout: float, sock: socket.socket, activity: Activity) -> None:
     worker = Link(sock, blocking=True)
     with worker.loading():
-        function = RewardFunction(name)
+        function = RewardFunction(name, timeout)
     worker.send(asdict(function.traits))
     if function.traits.is_async:
         loop = RecordingLoop(activity)

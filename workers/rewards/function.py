@@ -14,8 +14,9 @@ from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Chat, Sample
 from pipeline.rows import tidy
 from pipeline.runtime.extras import require
-from workers.rewards.builtin import ANSWER_COLUMNS, BUILT_IN, text_parts
+from workers.rewards.builtin import ANSWER_COLUMNS, BUILT_IN, run_tests, text_parts
 from workers.rewards.grades import NO_TEXT, CallLog, Grade, read_grades
+from workers.sandbox import Sandbox
 from workers.usercode import import_with_digest
 
 Columns = dict[str, list[Any]]  # TRL's keyword arguments, each with an item for each sample
@@ -140,25 +141,26 @@ class Traits:
 class RewardFunction:
     """A built-in or user-defined reward function, plain or async, with TRL's or verl's signature."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, timeout: float) -> None:
         """Import the function. That runs code, so `name` comes from the command line, never a message."""
         self._function, digest = _load(name)
+        self._timeout = timeout
         parameters = inspect.signature(self._function).parameters
         self._names = set(parameters)
         self._takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         is_trl = "completions" in parameters
         self._is_verl_batch = not is_trl and "solution_strs" in parameters
-        per_sample = not is_trl and not self._is_verl_batch and "solution_str" in parameters
+        self._is_verl_single = not is_trl and not self._is_verl_batch and "solution_str" in parameters
         self.traits = Traits(
             is_async=any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))),
-            per_sample=per_sample,
-            pointwise=per_sample or self._function in BUILT_IN.values(),
+            per_sample=self._is_verl_single or self._function is run_tests,
+            pointwise=self._is_verl_single or self._function in BUILT_IN.values(),
             digest=digest,
         )
 
     def start(self, columns: Columns, log: CallLog) -> Any:
         """Call the function with the keywords that it accepts. The result may have to be awaited."""
-        if self.traits.per_sample:
+        if self._is_verl_single:
             keywords = sample_arguments(columns, 0, self._names)
         elif self._is_verl_batch:
             keywords = batch_arguments(columns, self._names)
@@ -166,14 +168,16 @@ class RewardFunction:
             state = SimpleNamespace(**columns["trainer_state"][0])
             keywords = {**columns, "trainer_state": state}
             keywords.update(log_metric=log.log_metric, log_extra=log.log_extra)
+        if self._function is run_tests:
+            keywords["reward_timeout"] = self._timeout
         if not self._takes_any_keyword:
             keywords = {name: value for name, value in keywords.items() if name in self._names}
         return self._function(**keywords)
 
     def read(self, result: Any, columns: Columns, log: CallLog) -> list[Grade]:
         """Return the grades in what the function returned."""
-        values = [result] if self.traits.per_sample else result
-        is_verl = self.traits.per_sample or self._is_verl_batch
+        values = [result] if self._is_verl_single else result
+        is_verl = self._is_verl_single or self._is_verl_batch
         return read_grades(values, len(columns["completions"]), log, needs_score=is_verl)
 
 
@@ -193,4 +197,7 @@ def _built_in(name: str) -> Callable[..., Any]:
         raise InvalidRequest(f"use {', '.join(BUILT_IN)} or module:function")
     if function.__name__ == "math_verify":
         require("math_verify", "math")  # fail at start, and not on every sample
+    if function is run_tests:
+        with Sandbox():  # likewise, if this host cannot isolate a program
+            pass
     return function
