@@ -13,7 +13,7 @@ from typing import Any
 
 from pipeline.rows import Fields, json_cell
 from workers.rewards import harness
-from workers.sandbox import Result, Sandbox, SandboxError
+from workers.sandbox import CommandResult, Sandbox, SandboxError
 
 _HARNESS = Path(harness.__file__).read_text()
 
@@ -37,11 +37,7 @@ def passes(response: str, row: Fields, prompt: str, timeout: float) -> bool:
     prompt = last_code_block(prompt) if tests.get("entry_point") else ""
     if "source" in tests:
         tests["prompt"] = prompt
-    tests_end, program_end = socket.socketpair()
-    with ThreadPoolExecutor(1) as thread:
-        program = thread.submit(_run, "program", {"code": code, "prompt": prompt}, program_end, timeout)
-        result = _run("tests", tests, tests_end, timeout)
-    problem = program.result().stderr or result.stderr or "no answer in time"
+    result = _run(tests, {"code": code, "prompt": prompt}, timeout)
     match result.stdout.splitlines():
         case [harness.STARTED, harness.PASSED]:
             return True
@@ -49,15 +45,30 @@ def passes(response: str, row: Fields, prompt: str, timeout: float) -> bool:
             return False
         case [harness.STARTED, *reason]:
             raise ValueError(" ".join(reason))
-    raise SandboxError(f"the tests did not start: {problem[-300:]}")
+    raise SandboxError(f"the tests did not start: {result.stderr[-300:] or 'no answer in time'}")
 
 
-def _run(side: str, task: Fields, end: socket.socket, timeout: float) -> Result:
-    """Run one side in a sandbox of its own. Closing its end of the socket ends the other side."""
-    with end, Sandbox(timeout=timeout) as box:
-        box.write("harness.py", _HARNESS)
-        command = f"python harness.py {side} {end.fileno()}"
-        return box.run(command, stdin=json.dumps(task), pass_fds=[end.fileno()])
+def _run(tests: Fields, program: Fields, timeout: float) -> CommandResult:
+    """Run both sides, and return the result of the tests'. The program is killed when they end."""
+    tests_end, program_end = socket.socketpair()
+    with (
+        tests_end,
+        program_end,
+        ThreadPoolExecutor(1) as thread,
+        Sandbox(timeout=timeout) as program_box,
+        Sandbox(timeout=2 * timeout) as tests_box,  # it also waits while the program waits for a core
+    ):
+        running = thread.submit(_run_side, program_box, "program", program, program_end)
+        running.add_done_callback(lambda _: program_end.close())  # only then do the tests see it end
+        result = _run_side(tests_box, "tests", tests, tests_end)
+        if running.done():
+            running.result()  # raises if its sandbox broke, which the tests took for a failure
+        return result
+
+
+def _run_side(box: Sandbox, side: str, task: Fields, end: socket.socket) -> CommandResult:
+    box.write("harness.py", _HARNESS)
+    return box.run(f"python harness.py {side} {end.fileno()}", json.dumps(task), pass_fds=[end.fileno()])
 
 
 def last_code_block(text: str) -> str:
@@ -96,7 +107,10 @@ def read_tests(row: Fields) -> Fields:
 def _pairs(cell: Any) -> list[tuple[Any, Any]]:
     """Return the inputs and outputs of an object with two lists, or of a list of objects."""
     match cell:
-        case {"inputs": list(inputs), "outputs": list(outputs)} | {"input": list(inputs), "output": list(outputs)}:
+        case {"inputs": list(inputs), "outputs": list(outputs)} | {
+            "input": list(inputs),
+            "output": list(outputs),
+        }:
             if len(inputs) != len(outputs):
                 raise ValueError(f"the row's tests have {len(inputs)} inputs and {len(outputs)} outputs")
             return list(zip(inputs, outputs, strict=True))

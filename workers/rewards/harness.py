@@ -286,7 +286,9 @@ def _same_output(found: str, expected: str) -> bool:
     """Compare two outputs word by word."""
     return all(
         word == wanted
-        or ("." in wanted and math.isclose(float(word), float(wanted), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE))
+        or (
+            "." in wanted and math.isclose(float(word), float(wanted), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+        )
         for word, wanted in zip(found.split(), expected.split(), strict=True)
     )
 

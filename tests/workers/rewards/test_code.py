@@ -88,11 +88,32 @@ def test_a_harness_that_does_not_start_is_an_error(monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_sandbox_that_breaks_under_the_program_is_an_error(monkeypatch):
+    run_side = code._run_side
+
+    def breaking(box, side, *args):
+        result = run_side(box, side, *args)
+        if side == "program":
+            raise SandboxError("it broke")
+        return result
+
+    monkeypatch.setattr(code, "_run_side", breaking)
+    with pytest.raises(SandboxError, match="it broke"):
+        grade("raise SystemExit", ASSERTS)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "row"),
     [
         (ADD, CHECK),
-        (ADD, {"test_list": json.dumps(["assert m.isclose(add(2, 3), 5)"]), "test_imports": ["import math as m"]}),
+        (
+            ADD,
+            {
+                "test_list": json.dumps(["assert m.isclose(add(2, 3), 5)"]),
+                "test_imports": ["import math as m"],
+            },
+        ),
         (ADD.replace("add", "sum"), {"test_list": ["assert math.isclose(sum(2, 3), 5)"]}),
         (ADD, {"input_output": json.dumps({"fn_name": "add", "inputs": [[2, 3]], "outputs": [[5]]})}),
         (
@@ -103,7 +124,10 @@ def test_a_harness_that_does_not_start_is_an_error(monkeypatch):
         (SCRIPT, {"tests": [{"input": ["2 3"], "output": "5.0000000001"}]}),
         (
             "import threading\nthreading.Timer(0.01, lambda: print(sum(map(int, open(0).read().split())))).start()",
-            {"public_tests": {"input": ["0 0"], "output": ["0"]}, "private_tests": {"input": ["2 3"], "output": ["5"]}},
+            {
+                "public_tests": {"input": ["0 0"], "output": ["0"]},
+                "private_tests": {"input": ["2 3"], "output": ["5"]},
+            },
         ),
         (
             "class Node:\n    pass\ndef add(node):\n    return node.a + node.b",
@@ -118,7 +142,9 @@ def test_layouts(program, row):
 
 @pytest.mark.slow
 def test_the_prompt_gives_imports_and_helpers_that_the_program_cannot_replace():
-    prompt = 'from typing import List\ndef twice(x):\n    return 2 * x\ndef half(x: List):\n    """Undo it."""\n'
+    prompt = (
+        'from typing import List\ndef twice(x):\n    return 2 * x\ndef half(x: List):\n    """Undo it."""\n'
+    )
     row = {"prompts": prompt, "test": "def check(f):\n    assert twice(f([8])) == 8", "entry_point": "half"}
     assert grade("    return x[0] / twice(1)", row) == 1
     assert grade("def half(x: List):\n    return x[0] / twice(1)", row) == 1
