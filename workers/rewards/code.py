@@ -1,7 +1,7 @@
 """Grades a response's code against a row's tests, in the layouts of the common data sets.
 
-The program and the tests run in a sandbox each, where `harness.py` joins them. So the program can read neither
-the tests nor what they expect, and cannot give the verdict.
+The program and the tests run in a sandbox each, where `harness.py` joins them. So the program can read
+neither the tests nor what they expect, and cannot give the verdict.
 """
 
 import json

@@ -1,8 +1,8 @@
 """The script that `run_tests` runs in two sandboxes: one holds the program, and the other its tests.
 
-The tests ask, and the program's side answers, in lines of JSON on a socket. Plain values are copied. Any other
-object stays with the program, and the tests get a `Remote` for it. The program can rewrite its own side, so
-the tests' side trusts nothing that it gets, and only that side knows what is expected.
+The tests ask, and the program's side answers, in lines of JSON on a socket. Plain values are copied. Any
+other object stays with the program, and the tests get a `Remote` for it. The program can rewrite its own
+side, so the tests' side trusts nothing that it gets, and alone knows what is expected.
 
 Both sides read their task from standard input. Only the standard library may be imported here.
 """
@@ -126,7 +126,7 @@ class Program:
 
     def _run(self, text: str) -> str | None:
         """Run the code as a script on this input. Return what it printed, or None if it failed."""
-        with open("input", "w+") as stdin, open("output", "w+", errors="replace") as stdout:
+        with open("input", "w+") as stdin, open("output", "w+", errors="replace") as stdout:  # noqa: PTH123
             stdin.write(text)
             stdin.seek(0)
             if not (pid := os.fork()):  # far cheaper than a new interpreter, and a row may have hundreds
@@ -270,7 +270,7 @@ class Tests:
             names["check"](eval(entry_point, names))
 
     def _check_pairs(self, pairs: "list[list[Any]]", function: str) -> None:
-        """Check what a script prints for each input, or what `function` returns for each list of arguments."""
+        """Check what a script prints for each input, or what `function` returns for its arguments."""
         if not function:
             for text, expected in pairs:
                 assert _same_output(self.ask("run", text), expected)

@@ -123,7 +123,7 @@ def test_a_sandbox_that_breaks_under_the_program_is_an_error(monkeypatch):
         (SCRIPT, {"reward_model": {"ground_truth": json.dumps(PAIRS)}}),
         (SCRIPT, {"tests": [{"input": ["2 3"], "output": "5.0000000001"}]}),
         (
-            "import threading\nthreading.Timer(0.01, lambda: print(sum(map(int, open(0).read().split())))).start()",
+            f"import threading\nthreading.Timer(0.01, lambda: {SCRIPT}).start()",
             {
                 "public_tests": {"input": ["0 0"], "output": ["0"]},
                 "private_tests": {"input": ["2 3"], "output": ["5"]},
