@@ -255,7 +255,8 @@ class Tests:
         # Some tests rely on their reference solution's imports. A program must not supply those.
         names |= {name: __import__(name) for name in free if name in modules}
         names |= {name: getattr(collections, name) for name in free if name in collections.__all__}
-        wanted = [name for name in free if name not in names and name not in vars(builtins)]
+        free = [name for name in free if name not in names]
+        wanted = [name for name in free if name not in vars(builtins)]
         if entry_point:
             wanted.append(entry_point.partition("(")[0])  # as in `Solution().solve`
         program = self.ask("load", "solution")
