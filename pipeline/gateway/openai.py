@@ -211,14 +211,14 @@ async def _stream(
     async with aclosing(updates):
         async for group in updates:
             for index, sample in enumerate(group.samples):
-                _check_finished_sample(sample, sent[index])
+                check_finished_sample(sample, sent[index])
             async for piece in encoder.pieces(_events(_new_chunks(formatter, group, sent))):
                 yield piece
     if formatter.request.stream_options.include_usage:
         yield "".join(_events([formatter.usage_chunk(group)]))
 
 
-def _check_finished_sample(sample: Sample, sent: Sent) -> None:
+def check_finished_sample(sample: Sample, sent: Sent) -> None:
     """Raise if a sample has just finished, and does not begin with the tokens that were streamed."""
     just_finished = sample.finish_reason and not sent.finished
     if just_finished and sample.token_ids[: len(sent.token_ids)] != sent.token_ids:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from pipeline.gateway.handlers import Gateway, session_of
-from pipeline.gateway.openai import Json, Sent, _check_finished_sample
+from pipeline.gateway.openai import Json, Sent, check_finished_sample
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol.codec import strict_json
 from pipeline.protocol.errors import InvalidRequest, PipelineError
@@ -108,7 +108,7 @@ class Translation(ABC):
         if sent.finished or not group.samples:
             return
         [sample] = group.samples
-        _check_finished_sample(sample, sent)
+        check_finished_sample(sample, sent)
         sent.token_ids += sample.token_ids[len(sent.token_ids) :]
         if not sent.opened:
             sent.opened = True

@@ -167,6 +167,12 @@ def retries(episode):
     assert ask(episode) not in (first, keyed[0])
 
 
+def constrained(episode):
+    """Take a free turn, and then one that has a constraint."""
+    _turn(episode, "Which?")
+    return int(ask(episode, guided_choice=["yes", "no"])["content"] in ("yes", "no"))
+
+
 def bad_requests(episode):
     good = {"messages": episode.messages}
     cases = [

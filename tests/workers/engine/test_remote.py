@@ -123,7 +123,7 @@ async def test_a_launched_server_is_exact_follows_updates_and_survives_a_kill(ki
         with pytest.raises(InvalidRequest, match="temperature" if kit.name == "vllm" else "seed"):
             await pipe.generate([5], Sampling(seed=1, temperature=0.001))
         for fields in ({"regex": "a"}, {"presence_penalty": 1}, {"min_tokens": 2}, {"logit_bias": {5: 1}}):
-            with pytest.raises(InvalidRequest, match=f"{next(iter(fields))}: not supported on"):
+            with pytest.raises(InvalidRequest, match=f"{next(iter(fields))}: not supported by"):
                 await pipe.generate([5], Sampling(**fields))
         if kit.name == "vllm":
             [only] = (await pipe.generate([5], Sampling(min_p=1, max_tokens=2, ignore_eos=True))).samples

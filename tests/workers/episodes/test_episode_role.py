@@ -54,6 +54,29 @@ def replies(sample):
     return "".join(message["content"] for message in sample.messages if message["role"] == "assistant")
 
 
+@pytest.mark.slow
+async def test_one_turns_constraint_reaches_the_trainer(fake_url, run, tmp_path):
+    from tests.support.models import SMOL
+    from workers.cli.build import build_engine
+    from workers.roles.generate import Generate
+    from workers.training.tensors import to_tensors
+
+    config = WorkerConfig(model=SMOL, device="cpu", cache_gib=0.05)
+    async with (
+        serving(fake_url, run, Generate(build_engine(config)), episodes(model=SMOL)),
+        Pipeline(fake_url, run) as pipe,
+    ):
+        meta = {"do": "constrained", "folder": str(tmp_path)}
+        group = await pipe.generate(
+            "Hi", Sampling(max_tokens=6, seed=1), stages=["episode"], meta=meta, timeout=80
+        )
+    [sample] = group.samples
+    batch = to_tensors([group])
+    free = sample.versions[0].end
+    masses = batch.kept_logmass[batch.completion_mask].tolist()
+    assert (sample.reward, masses[:free], masses[free] < 0) == (1, [0] * free, True)
+
+
 async def test_each_episode_is_one_masked_sample(workers, play):
     async with workers(max_episodes=2):
         group = await play("tools", n=3)

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 from pipeline.protocol.errors import InvalidRequest, ModelRefused, WorkerError
 from pipeline.protocol.samples import Sampling
 from workers.engine.protocol import EngineRequest, LogprobsKind
-from workers.engine.samples import SampledToken
+from workers.engine.samples import SampledToken, refuse_processors
 
 _LOG_ZERO = -1e30  # stands for minus infinity among top logprobs
 
@@ -113,16 +113,6 @@ def parse_token(
     )
 
 
-def _refuse_processors(names: list[str], server: str) -> None:
-    """Refuse the fields of `Sampling` that would go wrong on a server.
-
-    It gives no logprob from before them beside the one from after. And a sample that is resumed becomes part
-    of the prompt, where grammars, budgets and most penalties do not see it.
-    """
-    if names:
-        raise InvalidRequest(f"{names[0]}: not supported on {server}; use the native or transformers engine")
-
-
 class Sglang:
     """A `Dialect` for SGLang, whose logprobs have our meaning."""
 
@@ -145,7 +135,7 @@ class Sglang:
 
     def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         sampling = request.sampling
-        _refuse_processors(sampling.processors, "SGLang")
+        refuse_processors(sampling, "SGLang")
         if sampling.seed is not None and not request.seed_is_random and sampling.temperature > 0:
             raise InvalidRequest("seed: SGLang cannot seed a request; leave it out, or use another engine")
         if sampling.truncated and not 0 < sampling.top_k <= self._max_top_k:
@@ -244,7 +234,9 @@ class Vllm:
 
     def check_request(self, request: EngineRequest) -> LogprobsKind | None:
         sampling = request.sampling
-        _refuse_processors([name for name in sampling.processors if name != "min_p"], "vLLM")
+        # It gives no logprob from before a penalty beside the one from after. And a sample that is resumed
+        # becomes part of the prompt, where grammars, budgets and most penalties do not see it.
+        refuse_processors(sampling.model_copy(update={"min_p": 0.0}), "vLLM")
         if 0 < sampling.temperature < _MIN_TEMPERATURE:
             raise InvalidRequest(f"temperature: vLLM takes 0, or at least {_MIN_TEMPERATURE}")
         if self._processed_logprobs:
