@@ -4,7 +4,7 @@ As process 1 it gets no signal from the box, and the kernel kills the whole box 
 commands no other process lives. Every box pays for its start, so it imports only light standard modules.
 """
 
-# ruff: noqa: PTH, SIM105
+# ruff: noqa: PTH103, PTH110, PTH116, PTH120, PTH123, PTH202, PTH208, SIM105
 
 import _socket
 import ctypes
@@ -279,6 +279,8 @@ def _seccomp_filter() -> bytes:
 
 def _lock_down() -> None:
     """Give up root, and put this process out of the programs' reach."""
+    if os.getpid() != 1:  # anywhere else, ending a command would kill all of the user's processes
+        sys.exit("this runs only as the first process of a sandbox")
     os.closerange(3, 2**31 - 1)
     with open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")  # a host that runs out of memory kills the box first
@@ -286,6 +288,11 @@ def _lock_down() -> None:
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)
+    if os.getuid() == 0 == os.stat("/proc/version").st_uid:
+        sys.exit("we are the host's root, with no other user to change to")
+    # Otherwise every program would fail, and be blamed for it.
+    if not (os.access(sys.executable, os.X_OK) and os.access(os.__file__, os.R_OK)):
+        sys.exit(f"user {os.getuid()} may not run {sys.executable}: make its installation readable for all")
     libc = ctypes.CDLL(None, use_errno=True)
     # Python handles or ignores these. With the default, process 1 does not get them, and commands do.
     for number in (_SIGINT, _SIGPIPE, _SIGXFSZ):
