@@ -1,6 +1,7 @@
 """Writes a schema, a regex or choices in llguidance's Lark, and refuses what that would ignore."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,11 @@ def answer_rule(sampling: Sampling) -> str | None:
         return json_rule(sampling.json_schema, "json_schema")
     if sampling.regex is not None:
         return regex(sampling.regex)
-    return " | ".join(map(literal, sampling.choices)) if sampling.choices else None
+    if sampling.choices is None:
+        return None
+    # One pattern, since llguidance limits how many alternatives a rule has.
+    escaped = (re.sub(r"\W", lambda sign: rf"\x{{{ord(sign[0]):x}}}", text) for text in sampling.choices)
+    return regex("|".join(escaped))
 
 
 def literal(text: str) -> str:

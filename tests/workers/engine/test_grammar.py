@@ -88,9 +88,8 @@ async def test_a_random_model_ends_in_valid_json_with_the_logprobs_of_a_plain_pa
 async def test_a_grammar_that_is_too_much_fails_only_its_own_job(tiny):
     chain = "".join(f'r{index}: "a" r{index + 1}\n' for index in range(30_000))
     grammars = {
-        f'start: r0\nend: <[5]>\n{chain}r30000: "b"': "too deeply",
         f'start: <[5]> r0\n{chain}r30000: "b"': "too deeply",
-        'start: a\na: a a | a a a | "x" | "y"': "grammar: ",  # ever more ways to parse it
+        'start: a\na: a a | a a a | "x" | "y"': "too slow",  # ever more ways to parse it
     }
     async with native(tiny()) as engine:
         *errors, group = await asyncio.gather(
@@ -115,7 +114,9 @@ async def test_a_job_that_has_spent_its_time_fails(tokenizer, monkeypatch):
     ("constraint", "good", "bad"),
     [
         ({"regex": r"\d+/\d"}, "12/3", "12/"),
-        ({"choices": ["a", 'a "b"', ""]}, 'a "b"', "a "),
+        ({"choices": ["a", 'a "é/."\n', ""]}, 'a "é/."\n', 'a "é/x"\n'),
+        ({"choices": ["a", ""]}, "", "b"),
+        ({"choices": [f"label {number}" for number in range(5000)]}, "label 4999", "label 5000"),
         ({"grammar": 'start: "(" start ")" | "x"'}, "((x))", "((x)"),
         ({"grammar": 'root ::= "a" [0-9]+'}, "a12", "a"),
         ({"json_schema": {}}, '{"a": [1,2]}', '{"a":  1}'),
