@@ -77,9 +77,8 @@ def test_our_server_is_out_of_reach(box):
 def test_read_and_write_stay_inside(box, tmp_path):
     secret = tmp_path / "secret"
     secret.write_text("ours")
-    box.run(
-        f"ln -s {secret} host; ln -s /proc/self/fd/0 link; ln -s /proc/self up; mkfifo pipe; truncate -s 9M big"
-    )
+    box.run(f"ln -s {secret} host; ln -s /proc/self/fd/0 link; ln -s /proc/self up")
+    box.run("mkfifo pipe; truncate -s 9M big")
     for path in ("link", "up/comm", "../proc/self/comm", "pipe"):
         for use in (box.read, lambda path: box.write(path, "theirs")):
             with pytest.raises(OSError, match=r"Permission denied|Invalid argument"):
@@ -87,7 +86,6 @@ def test_read_and_write_stay_inside(box, tmp_path):
     for path in ("host", "big"):
         with pytest.raises(OSError, match=r"No such file|Permission denied|too large"):
             box.read(path)
-    box.run("rm big")
     if tmp_path.is_relative_to("/tmp"):
         box.write("host", "theirs")  # the box's own file of that name
     assert secret.read_text() == "ours"
