@@ -1,7 +1,7 @@
 FROM python:3.11-slim
 
-# gcc builds the CPU kernels when a worker starts.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# gcc builds the CPU kernels when a worker starts, and bubblewrap makes sandboxes.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev bubblewrap && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
