@@ -5,9 +5,14 @@ neither the tests nor what they expect, and cannot give the verdict.
 """
 
 import json
+import marshal
 import re
+import shlex
+import site
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +72,16 @@ def _run(tests: Fields, program: Fields, timeout: float) -> CommandResult:
 
 
 def _run_side(box: Sandbox, side: str, task: Fields, end: socket.socket) -> CommandResult:
-    box.write("harness.py", _HARNESS)
-    return box.run(f"python harness.py {side} {end.fileno()}", json.dumps(task), pass_fds=[end.fileno()])
+    """Run the harness. Compiling it there, or importing `site`, would cost more than most tests."""
+    box.write("harness.pyc", _bytecode(_HARNESS))
+    command = shlex.join(["python", "-S", "harness.pyc", side, str(end.fileno()), *site.getsitepackages()])
+    return box.run(command, json.dumps(task), pass_fds=[end.fileno()])
+
+
+@cache
+def _bytecode(source: str) -> bytes:
+    """Return a script's .pyc file. Its `assert`s stay, even if this process runs with -O."""
+    return MAGIC_NUMBER + bytes(12) + marshal.dumps(compile(source, "harness.py", "exec", optimize=0))
 
 
 def last_code_block(text: str) -> str:

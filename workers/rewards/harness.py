@@ -294,7 +294,10 @@ def _same_output(found: str, expected: str) -> bool:
     )
 
 
-def _main(side: str, fd: str) -> None:
+def _main(side: str, fd: str, *packages: str) -> None:
+    sys.path += packages  # these two lines do what programs need of `site`
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)
+    del sys.argv[1:]
     sys.set_int_max_str_digits(0)
     task, channel, report = json.load(sys.stdin), Channel(int(fd)), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -121,7 +121,7 @@ def test_a_sandbox_that_breaks_under_the_program_is_an_error(monkeypatch):
             {"input_output": {"fn_name": "add", "inputs": ["2\n3"], "outputs": ["5"]}},
         ),
         (SCRIPT, {"reward_model": {"ground_truth": json.dumps(PAIRS)}}),
-        (SCRIPT, {"tests": [{"input": ["2 3"], "output": "5.0000000001"}]}),
+        (f"import numpy\n{SCRIPT}\nexit()", {"tests": [{"input": ["2 3"], "output": "5.0000000001"}]}),
         (
             f"import threading\nthreading.Timer(0.01, lambda: {SCRIPT}).start()",
             {
