@@ -166,7 +166,7 @@ class Sandbox:
             options += ["--hostname", "sandbox", *_mounts(self._disk_bytes)]
             self._bwrap = subprocess.Popen(
                 [bwrap, *options, sys.executable, "-I", "-S", "/run/init.py", *self._limits],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno(), block.fileno()],
@@ -184,10 +184,8 @@ class Sandbox:
         receive(self._stream)
 
     def _hang_up(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(
-                socket.SHUT_RDWR
-            )  # unlike `close`, this works if a fork of ours has the socket too
+        with suppress(OSError):  # unlike `close`, this works if a fork of ours has the socket too
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _close(self) -> str:
         """End the box, wait until its processes are gone, and return what bubblewrap printed."""

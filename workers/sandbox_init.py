@@ -163,8 +163,8 @@ def _spawn(command: bytes, passed: dict[int, int], memory: int, processes: int) 
             }.items():
                 hard = resource.getrlimit(kind)[1]
                 resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
-            shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-            os.execv(shell, [shell, "-c", "--", command])
+            shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+            os.execv(shell, [shell, b"-c", b"--", command])
         except (OSError, ValueError) as error:  # the command is too long, or has a null byte
             os.write(2, f"cannot run the command: {error}\n".encode())
         finally:
