@@ -73,15 +73,16 @@ def tokenizer(tiny):
 
 @pytest.mark.slow
 async def test_a_random_model_ends_in_valid_json_with_the_logprobs_of_a_plain_pass(tiny):
-    async with native(tiny(), tokens=16384) as engine:
+    model = tiny(max_position_embeddings=4096)  # a string without maxLength ends only by chance
+    async with native(model, tokens=16384) as engine:
         groups = await asyncio.gather(
-            *(generate(engine, ids(5), n=3, max_tokens=2000, json_schema=schema) for schema in SCHEMAS)
+            *(generate(engine, ids(5), n=3, max_tokens=4000, json_schema=schema) for schema in SCHEMAS)
         )
     for schema, group in zip(SCHEMAS, groups, strict=True):
         for sample in group.samples:
-            assert sample.finish_reason == "stop"
+            assert sample.finish_reason == "stop", schema
             jsonschema.validate(json.loads(sample.text), schema, format_checker=jsonschema.FormatChecker())
-            assert sample.logprobs == pytest.approx(oracle(tiny(), ids(5), sample.token_ids), abs=1e-3)
+            assert sample.logprobs == pytest.approx(oracle(model, ids(5), sample.token_ids), abs=1e-3)
 
 
 @pytest.mark.slow
