@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from threading import Lock
@@ -109,7 +109,7 @@ class Vocabulary:
         return self._overshoots[tag]
 
 
-_vocabulary_of = lru_cache(maxsize=4)(Vocabulary)
+_vocabulary_of: Callable[[TokenizerLike], Vocabulary] = lru_cache(maxsize=4)(Vocabulary)
 
 
 @lru_cache(maxsize=64)
