@@ -159,17 +159,21 @@ class Sandbox:
         # RLIMIT_NPROC does not bind root, so root's box changes to another user. Only we can map that one.
         id_maps = _id_maps() if os.getuid() == 0 else {}
         options = ["--unshare-all", "--unshare-user", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
-        with theirs, theirs.dup() as block:
+        hosts, writer = socket.socketpair()
+        with writer:
+            writer.sendall(b"127.0.0.1 localhost sandbox\n")
+        with theirs, theirs.dup() as block, hosts:
             if id_maps:
                 options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
                 options += ["--info-fd", str(theirs.fileno()), "--userns-block-fd", str(block.fileno())]
+            options += ["--dir", "/etc", "--perms", "0444", "--file", str(hosts.fileno()), "/etc/hosts"]
             options += ["--hostname", "sandbox", *_mounts(self._disk_bytes)]
             self._bwrap = subprocess.Popen(
                 [bwrap, *options, sys.executable, "-I", "-S", "/run/init.py", *self._limits],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno(), block.fileno()],
+                pass_fds=[theirs.fileno(), block.fileno(), hosts.fileno()],
                 env=_environment(),
             )
         if id_maps:
@@ -229,6 +233,7 @@ def _environment() -> dict[str, str]:
     return {
         "PATH": f"{python}:/usr/local/bin:/usr/bin:/bin",
         "HOME": HOME,
+        "USER": "sandbox",  # with no /etc/passwd, `getpass.getuser` would raise
         "LANG": "C.UTF-8",
         "PYTHONHASHSEED": "0",  # a replay prints its sets in the same order
         "OMP_NUM_THREADS": "1",  # or NumPy starts a thread for each core, past the limit on processes

@@ -74,6 +74,16 @@ def test_our_server_is_out_of_reach(box):
         assert "refused" in box.run(f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}").stderr
 
 
+def test_a_program_has_a_user_name_and_its_own_localhost(box):
+    code = """
+import getpass, socket
+with socket.create_server(("localhost", 0)) as server:
+    socket.create_connection((socket.gethostname(), server.getsockname()[1])).close()
+print(getpass.getuser())
+"""
+    assert python(box, code).stdout == "sandbox\n"
+
+
 def test_read_and_write_stay_inside(box, tmp_path):
     secret = tmp_path / "secret"
     secret.write_text("ours")
