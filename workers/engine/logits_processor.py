@@ -34,6 +34,8 @@ SampleLogits = Callable[[Tensor, SamplingBatch, int], Tensor]
 
 # What each byte of a mask adds to the logits of its eight tokens
 _MASK_BYTES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf)
+# gpt-oss thinks in a message of its own. A budget ends that, and the next may be a call or the answer.
+_MESSAGE_ENDS = {"<|channel|>analysis<|message|>": "<|end|>"}
 
 
 class Penalties:
@@ -77,6 +79,7 @@ class ThinkingBudget:
 
     def __init__(self, tokenizer: TokenizerLike, thinking: Thinking, budget: int) -> None:
         self._opener, closer, self._is_open = thinking
+        closer = _MESSAGE_ENDS.get(self._opener, closer)
         self._closer_ids = tokenizer.encode(closer)
         self._closing = StopChecker(
             tokenizer, [], Sampling(stop=[closer], ignore_eos=True, max_tokens=TOKENS)
