@@ -210,7 +210,8 @@ def _chat(request: _Body) -> Chat:
             case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
                 chat.append({"role": role, "content": content})
             case {"type": "reasoning"}:
-                turn()[REASONING] = _reasoning(item, f"input[{index}]")
+                message, thought = turn(), _reasoning(item, f"input[{index}]")
+                message[REASONING] = "\n".join(filter(None, [message.get(REASONING), thought]))
             case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(text)}:
                 turn(needs_no_content=False).setdefault(CALL, []).append(tool_call(id, name, text))
             case {"type": "function_call_output", "call_id": str(id), "output": output}:

@@ -85,6 +85,12 @@ def test_both_apis_ask_what_the_chat_request_asks():
     assert meaning(OpenAIResponses(responses).chat) == expected
 
 
+def test_every_reasoning_item_of_a_turn_is_kept():
+    thoughts = [{"type": "reasoning", "summary": [{"text": text}]} for text in ("a", "b", "")]
+    chat = OpenAIResponses({"input": [*QUESTION, *thoughts, *QUESTION]}).chat
+    assert chat.messages[len(QUESTION)]["reasoning_content"] == "a\nb"
+
+
 def test_a_schema_a_budget_and_a_prefill_are_translated():
     format = {"type": "json_schema", "schema": SCHEMA}
     assert OpenAIResponses({"input": "Hi", "text": {"format": format}}).chat.sampling().json_schema == SCHEMA
