@@ -1,5 +1,6 @@
 """Prompts, chats, sampling parameters and samples: the part of the protocol that engines know."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -212,9 +213,9 @@ class Sampling(Message):
             raise ValueError(f"cannot be used with {others[0]}")
         try:
             limits.check_plain(constraint, limits.CONSTRAINT_BYTES)
-        except InvalidRequest as error:
+            return json.loads(json.dumps(constraint, allow_nan=False))  # so it holds only what JSON can
+        except (InvalidRequest, TypeError) as error:
             raise ValueError(str(error)) from None
-        return constraint
 
     @property
     def processors(self) -> list[str]:

@@ -16,10 +16,13 @@ from tests.support.engines import generate, native
 from tests.support.models import build, ids, oracle, oracle_rows, plain, save
 from tests.support.serving import running
 from tests.workers.engine.test_drafts import free_rows, outputs_of  # noqa: F401
+from tests.workers.text.test_tool_grammar import CHANNEL_CALL, load  # noqa: F401
 from workers.engine.grammar import Matcher
+from workers.engine.logits_processor import ThinkingBudget
 from workers.engine.stub import StubEngine
 from workers.engine.transformers import TransformersEngine
 from workers.roles.generate import Generate
+from workers.text.replies import thinking_after
 from workers.text.response_templates import ResponseTemplate
 
 SMALL = {"num_hidden_layers": 1}
@@ -160,6 +163,26 @@ async def test_a_budget_counts_only_the_thinking(tiny, prompt, written, is_force
         job.samples = [Sample(token_ids=engine.tokenizer.encode(written), loss_mask=[1] * len(written))]
         [sample] = (await Generate(engine).handle(job, JobContext())).samples
     assert sample.loss_mask[-1] == (not is_forced)
+
+
+@pytest.mark.parametrize(("thought", "is_forced"), [("0123456789", True), ("0<|end|>", False)])
+def test_a_budget_ends_the_message_in_which_gpt_oss_thinks(load, thought, is_forced):  # noqa: F811
+    tokenizer, prompt = load("channels")
+    budget = ThinkingBudget(tokenizer, thinking_after(tokenizer, prompt), 10)
+    forced = []
+    for token in tokenizer.encode(f"<|channel|>analysis<|message|>{thought}<|start|>assistant{CHANNEL_CALL}"):
+        while (closer := budget.forced) is not None:
+            forced.append(closer)
+            budget.advance(closer)
+        budget.advance(token)
+    assert forced == tokenizer.encode("<|end|>") * is_forced
+
+
+def test_a_schema_holds_only_what_json_can():
+    assert Sampling(json_schema={"items": {1: 2}}).json_schema == {"items": {"1": 2}}
+    for value in (b"x", float("inf")):
+        with pytest.raises(InvalidRequest, match="json_schema"):
+            Sampling(json_schema={"const": value})
 
 
 @pytest.mark.parametrize("ahead", [False, True])
