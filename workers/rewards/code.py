@@ -111,10 +111,23 @@ def read_tests(row: Fields) -> Fields:
             "the row has no tests: give test with entry_point, test_list, or inputs and outputs in one of "
             f"{', '.join(_PAIR_COLUMNS)}, reward_model.ground_truth"
         )
-    function = next((cell["fn_name"] for cell in cells if isinstance(cell, dict) and cell.get("fn_name")), "")
-    if function:
+    if function := _function_name(row, cells):
         return {"pairs": [_call(*pair) for pair in pairs], "function": function}
     return {"pairs": [list(map(_text, pair)) for pair in pairs], "function": ""}
+
+
+def _function_name(row: Fields, cells: list[Any]) -> str:
+    """Return the function that the pairs call, or "" if they are standard input and output."""
+    for cell in cells:
+        match cell:
+            case {"fn_name": str(name)} | [{"fn_name": str(name)}, *_] if name:
+                return name
+            case [{"testtype": "functional"}, *_]:  # LiveCodeBench
+                metadata = json_cell(row.get("metadata"), "metadata", dict) or {}
+                if not metadata.get("func_name"):
+                    raise ValueError("the row's tests are calls, but it has no metadata.func_name")
+                return str(metadata["func_name"])
+    return ""
 
 
 def _pairs(cell: Any) -> list[tuple[Any, Any]]:

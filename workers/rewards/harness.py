@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 STARTED, PASSED, FAILED = "started", "passed", "failed"
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
-_TOLERANCE = 1e-6  # for a printed number with a decimal point
+_TOLERANCE = 1e-6  # for an expected output with a decimal point
+_MODULES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pytest")} | {"np": "numpy"}
+# Tests wrap these around a result, so one is the program's function only if the tests call nothing else.
+_WRAPPERS = ("abs", "all", "any", "float", "int", "len", "list", "round", "set", "sorted", "str", "tuple")
 
 
 def encode(value: "Any", refer: "Callable[[Any], int]") -> "Any":
@@ -97,8 +100,9 @@ class Program:
         operations: dict[str, Callable[..., Any]] = {
             "load": self._load,
             "run": self._run,
+            "getitem": lambda owner, key: owner[key],
             "call": lambda function, args, keywords: function(*args, **keywords),
-            **{function.__name__: function for function in (getattr, setattr, bool, len, list, str)},
+            **{function.__name__: function for function in (getattr, setattr, bool, len, list, next, str)},
         }
         channel.send(STARTED)
         while True:
@@ -120,6 +124,8 @@ class Program:
         if self._code.lstrip("\r\n").startswith((" ", "\t")):
             exec(f"{self._prompt}\n{self._code}", vars(module))
         else:
+            if "List[" in self._code or "Optional[" in self._code:  # starter code omits this import
+                exec("from typing import *", vars(module))
             _run_prompt(self._prompt, vars(module))
             exec(self._code, vars(module))
         return module
@@ -176,6 +182,12 @@ class Remote:
     def __iter__(self) -> "Iterator[Any]":
         return iter(self._tests.ask("list", self))
 
+    def __next__(self) -> "Any":
+        return self._tests.ask("next", self)
+
+    def __getitem__(self, key: "Any") -> "Any":
+        return self._tests.ask("getitem", self, key)
+
     def __str__(self) -> str:
         return str(self._tests.ask("str", self))
 
@@ -199,6 +211,8 @@ class Tests:
                 self._check_code(**task)
         except ImportError as error:  # `ask` never raises this
             self._end(f"the row's tests cannot run in the sandbox: {error}")
+        except SystemExit:  # nor this
+            self._end("the row's tests exit; write them as asserts")
         except Exception:
             self._end(FAILED)
         self._end(PASSED if self._has_called else "the row's tests never call the program")
@@ -249,13 +263,13 @@ class Tests:
                     bound.add(name)
                 case ast.alias(name, alias):
                     bound.add(alias or name.partition(".")[0])
-                case ast.Attribute(ast.Name(name)) if name in sys.stdlib_module_names:
+                case ast.Attribute(ast.Name(name)) if name in _MODULES:
                     modules.add(name)
         free = [name for name in used if name not in bound]
         # Some tests rely on their reference solution's imports. A program must not supply those.
-        names |= {name: __import__(name) for name in free if name in modules}
+        names |= {name: __import__(_MODULES[name]) for name in free if name in modules}
         names |= {name: getattr(collections, name) for name in free if name in collections.__all__}
-        free = [name for name in free if name not in names]
+        free = sorted((name for name in free if name not in names), key=_WRAPPERS.__contains__)
         wanted = [name for name in free if name not in vars(builtins)]
         if entry_point:
             wanted.append(entry_point.partition("(")[0])  # as in `Solution().solve`
@@ -280,16 +294,21 @@ class Tests:
         owner = program if hasattr(program, function) else program.Solution()
         for args, expected in pairs:
             found = json.loads(json.dumps(getattr(owner, function)(*args)))  # as the row had to keep it
-            assert expected in (found, [found])  # APPS wraps some results in a list
+            assert _same_value(found, expected) or _same_value([found], expected)  # APPS wraps some results
+
+
+def _same_value(found: "Any", expected: "Any") -> bool:
+    if isinstance(found, list) and isinstance(expected, list):
+        return len(found) == len(expected) and all(map(_same_value, found, expected))
+    if isinstance(found, int | float) and isinstance(expected, float):
+        return math.isclose(found, expected, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    return bool(found == expected)
 
 
 def _same_output(found: str, expected: str) -> bool:
     """Compare two outputs word by word."""
     return all(
-        word == wanted
-        or (
-            "." in wanted and math.isclose(float(word), float(wanted), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-        )
+        word == wanted or ("." in wanted and _same_value(float(word), float(wanted)))
         for word, wanted in zip(found.split(), expected.split(), strict=True)
     )
 

@@ -71,6 +71,7 @@ def test_a_row_without_tests_is_an_error(row, message):
     ("test", "message"),
     [
         ("assert add(", "not Python"),
+        ("raise SystemExit(add(0, 0))", "tests exit"),
         ("import no_such_module", "no_such_module"),
         ("def test():\n    assert add(1, 1) == 3", "never call"),
         ("assert add(lambda: 1, 2)", "not plain data"),
@@ -107,6 +108,19 @@ def test_a_sandbox_that_breaks_under_the_program_is_an_error(monkeypatch):
     ("program", "row"),
     [
         (ADD, CHECK),
+        (ADD, {"tests": [{"fn_name": "add", "input": [0.1, 0.2], "output": [0.3]}]}),
+        (
+            ADD.replace("a, b", "a: List[int], b"),
+            {
+                "tests": [{"testtype": "functional", "input": "[2]\n[3]", "output": "[2, 3]"}],
+                "metadata": {"func_name": "add"},
+            },
+        ),
+        (
+            ADD.replace("add", "pow") + "abs = lambda x: 0",
+            {"test_list": ["assert abs(pow(2, 3) - 5) < 1e-6"]},
+        ),
+        (ADD + "class np:\n    allclose = max", {"test_list": ["assert np.allclose(add(2, 3), 5)"]}),
         (
             ADD,
             {
@@ -157,7 +171,7 @@ def test_values_and_exceptions_cross_unchanged():
 from fractions import Fraction
 for value in None, True, 7 ** 9000, -0.1, "\\ud800", b"a", 1j, (1, [2]), {(1,): {2}}, Fraction(1, 3):
     assert same(x=value) == value and type(same(value)) is type(value)
-assert list(lazy()) == [1]
+assert list(lazy()) == [next(lazy())] == [1]
 try:
     same()
 except TypeError:
