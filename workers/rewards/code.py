@@ -42,6 +42,8 @@ def passes(response: str, row: Fields, prompt: str, timeout: float) -> bool:
     prompt = last_code_block(prompt) if tests.get("entry_point") else ""
     if "source" in tests:
         tests["prompt"] = prompt
+    elif tests["function"]:
+        prompt = "from typing import *"  # these sets' starter code uses `List`, and does not import it
     result = _run(tests, {"code": code, "prompt": prompt}, timeout)
     match result.stdout.splitlines():
         case [harness.STARTED, harness.PASSED]:

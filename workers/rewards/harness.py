@@ -44,6 +44,8 @@ def encode(value: "Any", refer: "Callable[[Any], int]") -> "Any":
         return ["bytes", value.hex()]
     if isinstance(value, complex):
         return ["complex", [value.real, value.imag]]
+    if isinstance(value, range | slice):
+        return [type(value).__name__, [value.start, value.stop, value.step]]
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         return encode(value.tolist(), refer)
     if type(value).__name__ in ("Decimal", "Fraction"):
@@ -62,6 +64,8 @@ def decode(data: "Any", resolve: "Callable[[int], Any]") -> "Any":
             return bytes.fromhex(digits)
         case ["complex", parts]:
             return complex(*parts)
+        case ["range" | "slice" as name, parts]:
+            return vars(builtins)[name](*parts)
         case ["Decimal", text]:
             return __import__("decimal").Decimal(text)
         case ["Fraction", text]:
@@ -124,8 +128,6 @@ class Program:
         if self._code.lstrip("\r\n").startswith((" ", "\t")):
             exec(f"{self._prompt}\n{self._code}", vars(module))
         else:
-            if "List[" in self._code or "Optional[" in self._code:  # starter code omits this import
-                exec("from typing import *", vars(module))
             _run_prompt(self._prompt, vars(module))
             exec(self._code, vars(module))
         return module

@@ -171,6 +171,7 @@ def test_values_and_exceptions_cross_unchanged():
 from fractions import Fraction
 for value in None, True, 7 ** 9000, -0.1, "\\ud800", b"a", 1j, (1, [2]), {(1,): {2}}, Fraction(1, 3):
     assert same(x=value) == value and type(same(value)) is type(value)
+assert same(range(2)) == range(2)
 assert list(lazy()) == [next(lazy())] == [1]
 try:
     same()
@@ -234,6 +235,14 @@ def test_gaming_earns_nothing(row):
         READS_THE_TESTS,
     ]
     assert [grade(program, row) for program in programs] == [0] * len(programs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "program", ["def f():\n    return object()", "def f() -> List[int]:\n    return [1]"]
+)
+def test_an_object_that_cannot_be_sliced_or_a_missing_import_is_the_programs_fault(program):
+    assert grade(program, {"test_list": ["assert f()[:1] == [1]"]}) == 0
 
 
 @pytest.mark.slow
