@@ -5,6 +5,7 @@ A matcher's state follows from the prompt and the sample's tokens alone, so any 
 """
 
 import asyncio
+import re
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from workers.text.lark import answer_rule
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import thinking_after
 
+_RULE_TEMPERATURE = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[.*\btemperature\s*=", re.MULTILINE)
 _GAP = "\n\n"  # what models write between their thinking and their answer
 
 # llguidance bounds the work for one token. These bound a job's processor time over many.
@@ -180,6 +182,8 @@ class Grammar:
         lark, problem = _try_grammar(sampling.grammar or f"start: {answer_rule(sampling)}")
         if problem:
             raise self.error(problem)
+        if _RULE_TEMPERATURE.search(lark):
+            raise self.error("a rule's own temperature is not supported")
         parser = llguidance.LLMatcher(
             self.vocabulary.tokens,
             llguidance.LLMatcher.grammar_from_lark(lark + _OPTIONS),

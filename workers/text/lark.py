@@ -58,7 +58,16 @@ def json_rule(schema: Schema, subject: str) -> str:
         check_keywords(part, _KEYWORDS, subject)
         if not str(reference := part.get("$ref", "#")).startswith("#"):
             raise InvalidRequest(f"{subject}: $ref must point into the schema, unlike {reference!r:.80}")
+        if any(map(_is_rounded, [part.get("const"), part.get("enum")])):
+            raise InvalidRequest(f"{subject}: an integer in const or enum must lie within 2**53 of 0")
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+
+
+def _is_rounded(value: Any) -> bool:
+    """True if a value has an integer that llguidance would change, as it reads numbers as floats."""
+    if isinstance(value, dict | list):
+        return any(map(_is_rounded, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53
 
 
 def check_keywords(schema: Schema, known: frozenset[str], subject: str) -> None:

@@ -189,7 +189,9 @@ class _Writer:
                 schema |= {key: root[key] for key in _DEFINITIONS if key in root}
             return f"{self._rule(json_rule({'type': _NOT_STRINGS, **schema}, subject))} {end}"
         check_keywords(schema, _XML_STRING, subject)
-        terms = f" & /(?s:.{{{schema.get('minLength', 0):d},{schema.get('maxLength', '')}}})/"
+        if not all(type(schema.get(key, 0)) is int for key in ("minLength", "maxLength")):
+            raise InvalidRequest(f"{subject}: minLength and maxLength must be integers")
+        terms = f" & /(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         if pattern := schema.get("pattern"):
             # It may match anywhere, unless it is anchored. With alternatives, only a whole match is sure.
             before = "" if "|" in pattern or pattern.startswith("^") else _ANY

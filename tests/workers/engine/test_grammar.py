@@ -137,6 +137,8 @@ async def test_only_a_complete_answer_may_end(tokenizer, constraint, good, bad):
         ({"json_schema": {"type": "string", "format": "colour"}}, "format: colour"),
         ({"json_schema": {"items": {"$ref": "other.json"}}}, "must point into the schema"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"enum": [{"id": 2**53 + 1}]}}, "an integer in const or enum"),
+        ({"grammar": "start: x\nx[temperature=0.1]: /a+/"}, "own temperature"),
         ({"regex": "(a"}, "regex: "),
         ({"grammar": "start: missing"}, "grammar: .*missing"),
         ({"grammar": "root ::= ("}, "neither Lark nor GBNF"),

@@ -140,6 +140,7 @@ def test_a_free_choice_needs_no_grammar(load):
         ("json", {"type": "array"}, "f", "tool 'f' must be the schema of an object"),
         ("json", {"properties": {"a": {"not": {}}}}, "f", "tool 'f': the keyword 'not'"),
         ("xml", {"properties": {"a": {"type": "string", "format": "date"}}}, "f", "the keyword 'format'"),
+        ("xml", {"properties": {"a": {"type": "string", "minLength": "x"}}}, "f", "must be integers"),
         ("xml", {"properties": {"a": {"$ref": "#/$defs/gone"}}}, "f", "not a valid schema"),
     ],
 )
