@@ -111,7 +111,7 @@ class Vocabulary:
         return self._overshoots[tag]
 
 
-_vocabulary_of: Callable[[TokenizerLike], Vocabulary] = lru_cache(maxsize=4)(Vocabulary)
+_vocabulary_of: Callable[..., Vocabulary] = lru_cache(maxsize=4)(Vocabulary)
 
 
 @lru_cache(maxsize=64)
