@@ -96,7 +96,8 @@ def test_any_bytes_decode_or_give_a_typed_error(body):
         {"top_k": -2},
         {"max_tokens": 0},
         {"stop": [""]},
-        {"repetition_penalty": 1.1},
+        {"repetition_penalty": 0},
+        {"typical_p": 0.5},
     ],
 )
 def test_bad_sampling_names_its_field(field):
