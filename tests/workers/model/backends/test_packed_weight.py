@@ -29,7 +29,8 @@ def assert_holds(model, reference):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_names_shapes_and_values_survive_packing_updates_and_stepping_down(kind, dtype, tmp_path):
-    reference = build(kind, **FUSED.get(kind, {})).bfloat16().to(getattr(torch, dtype)).requires_grad_(False)
+    tied = FUSED.get(kind, {}) | {"tie_word_embeddings": True}
+    reference = build(kind, **tied).bfloat16().to(getattr(torch, dtype)).requires_grad_(False)
     model = build_model(save(reference, tmp_path), "cpu", dtype, cache_gib=0.001)
     unpacked = [name for name, one in model.module.named_parameters() if not isinstance(one, PackedWeight)]
     assert not [name for name in unpacked if "experts" in name]
