@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from pipeline import Pipeline
 from pipeline.cli import main
 from pipeline.config import WorkerConfig
+from pipeline.rows import plain_row
 from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from pipeline.viewer.app import create
@@ -233,7 +234,7 @@ def test_the_failed_episodes_of_an_output_are_retried(name, copied):
     )
     assert "3 rows (1 failed" in done.stderr, done.stderr
     before, after = ({row["id"]: row for row in rows_of(one / name)} for one in (SECOND, folder))
-    assert after["0"] == before["0"]
+    assert plain_row(after["0"]) == plain_row(before["0"])  # a table gains null columns for newer fields
     assert [sample["reward"] for sample in after["1"]["samples"]] == [0, 1]
 
 
