@@ -187,6 +187,7 @@ def test_names_stay_text(tmp_path):
     assert "\x1b" not in printed.output
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     def peak(rows):
         path = write(tmp_path / f"{rows}.jsonl", (group(str(id), [id % 2], "p" * 200) for id in range(rows)))

@@ -74,6 +74,7 @@ def test_the_main_job(tiny, tmp_path, out):
             )
 
 
+@pytest.mark.slow
 def test_without_a_server_it_starts_fakeredis_and_says_so(prompts, out, tmp_path):
     (tmp_path / "bin").mkdir()
     env = {**os.environ, "PATH": str(tmp_path / "bin"), "ROLLSTREAM_MAX_TOKENS": "3"}
@@ -96,6 +97,7 @@ def test_it_continues_after_a_torn_row_and_refuses_another_job(prompts, out):
     assert (refused.returncode, "another input" in refused.stderr, len(read(out))) == (2, True, 10)
 
 
+@pytest.mark.slow
 def test_engine_args_are_recorded_with_the_output(prompts, out):
     def recorded(*flags):
         # It stops at the Redis that is not there, after it has opened the output.

@@ -219,6 +219,7 @@ def test_an_array_is_cut_right_wherever_its_blocks_end(rows, indent):
 
 
 @pytest.mark.parametrize("form", ["a.jsonl", "a.json", "a.csv"])
+@pytest.mark.slow
 def test_input_is_streamed(tmp_path, form):
     rows = [{"prompt": "x" * 4000}] * 5000
     text = {"a.json": json.dumps(rows), "a.jsonl": "\n".join(map(json.dumps, rows))}

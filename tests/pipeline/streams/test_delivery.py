@@ -269,6 +269,7 @@ async def test_the_replies_of_a_vanished_client_expire(url, run, connection):
 
 
 @pytest.mark.expect_log("no live reference worker")
+@pytest.mark.slow
 async def test_a_stage_without_workers_is_logged_and_then_raises(url, run, caplog):
     async with Pipeline(url, run, worker_timeout=2.6, reply_ttl=2) as pipe, serving(url, run, Scripted()):
         with caplog.at_level(logging.WARNING), pytest.raises(NoWorkers, match="reference"):

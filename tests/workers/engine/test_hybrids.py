@@ -104,6 +104,7 @@ async def test_a_prompt_is_computed_once_and_the_next_turn_starts_from_its_end(t
     assert_exact(tiny(kind), second)
 
 
+@pytest.mark.slow
 async def test_a_small_budget_preempts_and_changes_no_draw(tiny, monkeypatch):
     options = {"n": 3, "max_tokens": 90, "ignore_eos": True}
     prompts = [ids(20 + 9 * seed, seed) for seed in range(3)]

@@ -49,6 +49,7 @@ def swap_when(engine, condition, model):
     return swapping
 
 
+@pytest.mark.slow
 async def test_the_pause_includes_recomputing_the_cache(tiny, monkeypatch):
     """The clock here counts the tokens that the model has computed."""
     async with engine_for(tiny(), step_tokens=64) as engine:
