@@ -65,7 +65,7 @@ class Translation(ABC):
 
     @abstractmethod
     def _open(self, part: Part) -> list[Json]:
-        """Build the events that begin a part."""
+        """Build the stream events that open a block of reasoning or content, or a tool call."""
 
     @abstractmethod
     def _delta(self, part: Part, text: str) -> Json:
@@ -73,7 +73,7 @@ class Translation(ABC):
 
     @abstractmethod
     def _close(self, part: Part) -> list[Json]:
-        """Build the events that end a part."""
+        """Build the stream events that close such a block."""
 
     @abstractmethod
     def _end(self, group: Group) -> list[Json]:

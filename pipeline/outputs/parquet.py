@@ -98,7 +98,7 @@ def to_table(rows: list[Fields], schema: pa.Schema) -> pa.Table:
 
 
 def _with_json(fields: Fields, names: Iterable[str]) -> Fields:
-    """Return a row or a sample with JSON text in these fields, and in those of its sampling and samples."""
+    """Encode the named fields as JSON text, and likewise the JSON fields of nested sampling and samples."""
     stored = {**fields, **{name: strict_json(fields[name], ascii=True) for name in names if name in fields}}
     if "sampling" in fields:
         stored["sampling"] = _with_json(fields["sampling"], SAMPLING_JSON)

@@ -133,7 +133,7 @@ class Drafter:
 
     @contextmanager
     def serving(self, sequences: Sequence[EngineSequence], stream: TokenStream) -> Iterator[None]:
-        """Let the samples of a request draft from each other, until the block is left."""
+        """Keep one n-gram index for all samples of a request, for the length of the `with` block."""
         self._indexes[stream] = NgramIndex(sequences)
         try:
             yield
@@ -204,7 +204,7 @@ class Drafter:
             yield chance, draft
 
     def _fastest(self, num_sequences: int, drafts: Iterator[tuple[float, Draft]]) -> list[Draft]:
-        """Take as many of the first drafts as give the most tokens a second.
+        """Choose how many drafts to verify, likeliest first, for the highest expected tokens per second.
 
         The first size that has no timing is taken to cost no more than the one before, so that it gets one.
         """
