@@ -16,6 +16,7 @@ STOP_STRINGS = 64
 STOP_LENGTH = 256
 LOGIT_BIASES = 1 << 14
 CONSTRAINT_BYTES = 1 << 20  # of a schema, a regex, a grammar, or all choices
+IMAGES = 1024  # in one sequence
 ID_LENGTH = 256
 MAX_FLOAT = 3e38  # of a reward or a logprob; a larger one would be infinite in float32
 REMEMBERED_IDS = 10_000  # committed ids that are kept to detect duplicates

@@ -9,7 +9,7 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +21,7 @@ from pydantic import (
 from pipeline.protocol import limits
 from pipeline.protocol.arrays import Ids, Message
 from pipeline.protocol.errors import PipelineError, error_for
+from pipeline.protocol.images import ImageFiles, ImageHash, decode_image
 from pipeline.protocol.samples import (
     CHAT_OPTION_NAMES,
     DEFAULT_SAMPLING,
@@ -32,6 +33,9 @@ from pipeline.protocol.samples import (
     Tools,
 )
 from pipeline.protocol.stages import check_group_stage, teacher_names
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _MAX_SEQUENCES = 4  # of one session: an agent, and a few sub-agents that take turns with it
 
@@ -127,10 +131,16 @@ class Group(Message):
     """The samples continue the chat's last message."""
     chat_template: str | None = Field(default=None, min_length=1, max_length=limits.META_BYTES)
     """A Jinja template to use in place of the model's own."""
+    processor_kwargs: dict[str, Any] | None = None
+    """How the model's processor sizes and splits the images."""
+    image_hashes: list[ImageHash] = Field(default_factory=list, max_length=limits.IMAGES)
+    """The prompt's images, in order."""
+    image_files: ImageFiles = Field(default_factory=dict, exclude=True, repr=False)
+    """The files of `all_image_hashes`. They travel beside the message."""
     score_top_logprobs: int = Field(default=0, ge=0, le=limits.TOP_LOGPROBS)
     """How many of its most likely tokens each named reference returns at each position."""
 
-    @field_validator("tools", "chat_template_kwargs")
+    @field_validator("tools", "chat_template_kwargs", "processor_kwargs")
     @classmethod
     def _check_template_input(cls, value: Any) -> Any:
         limits.check_plain(value, limits.META_BYTES)
@@ -191,6 +201,22 @@ class Group(Message):
     def version(self) -> int | None:
         """The oldest policy version behind any of its tokens. None if its rollouts name none."""
         return min((span.version for sequence in self.sequences for span in sequence.versions), default=None)
+
+    @property
+    def all_image_hashes(self) -> list[str]:
+        """The prompt's images in order, and then once each the others that its episodes were shown."""
+        shown = dict.fromkeys(hash for sequence in self.sequences for hash in sequence.image_hashes or ())
+        return [*self.image_hashes, *(hash for hash in shown if hash not in self.image_hashes)]
+
+    @property
+    def images(self) -> "list[Image]":
+        """The pictures of `all_image_hashes`, decoded."""
+        return [decode_image(self.image_files[hash]) for hash in self.all_image_hashes]
+
+    def image_files_of(self, sequence: Sample | None = None) -> list[bytes]:
+        """Return the files of the images in the prompt and in one of its sequences, in order."""
+        shown = (sequence and sequence.image_hashes) or []
+        return [self.image_files[hash] for hash in (*self.image_hashes, *shown)]
 
     def prompt_columns(self) -> dict[str, Any]:
         """Return the prompt as it was given, and the options of its chat that are set."""

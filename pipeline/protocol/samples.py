@@ -30,6 +30,7 @@ from pipeline.protocol.arrays import (
     row_lengths,
 )
 from pipeline.protocol.errors import InvalidRequest, explain
+from pipeline.protocol.images import ImageHash
 
 Tools = list[dict[str, Any]]  # JSON schemas of functions, as in OpenAI's API
 
@@ -67,6 +68,8 @@ class ChatKeywords(TypedDict, total=False):
     """Continue the chat's last message, and open no new turn."""
     chat_template: str | None
     """The text of a Jinja template, to use in place of the model's own."""
+    processor_kwargs: dict[str, Any] | None
+    """How the model's processor sizes and splits images, such as `max_pixels` or `do_image_splitting`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +80,7 @@ class ChatOptions:
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
+    processor_kwargs: dict[str, Any] | None = None
 
     def given(self) -> dict[str, Any]:
         """Return the options that are set, by name."""
@@ -339,6 +343,8 @@ class Sample(Message):
     """The reward's parts by name, without their weights."""
     error: EpisodeError | None = None
     """Set if the episode failed. It then has no reward, and has tokens only if it failed by its own fault."""
+    image_hashes: list[ImageHash] | None = Field(default=None, max_length=limits.IMAGES)
+    """The images whose tokens lie in `token_ids`, in order, such as those of an episode's tools."""
     scores: dict[str, Scores] | None = None
     """The scores of each named reference: the stage `reference:big` fills `scores["big"]`."""
 

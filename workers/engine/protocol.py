@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.samples import SampledToken
-from workers.text.protocol import TokenizerLike
+from workers.text.protocol import ImageSpan, TokenizerLike
 
 if TYPE_CHECKING:  # a stub worker imports this without torch
     from workers.model.lora import Adapter
@@ -23,6 +23,7 @@ class ModelInput:
     """What an engine computes on."""
 
     token_ids: list[int]
+    images: tuple[ImageSpan, ...] = ()  # in order
 
     def followed_by(self, token_ids: list[int]) -> "ModelInput":
         """Return a copy with more tokens at its end."""
@@ -30,7 +31,8 @@ class ModelInput:
 
     def cache_key(self, start: int, end: int) -> bytes:
         """Return all that the model reads at these positions. The prefix cache tells inputs apart by it."""
-        return array("i", self.token_ids[start:end]).tobytes()
+        ids = array("i", self.token_ids[start:end]).tobytes()
+        return ids + b"".join(image.key for image in self.images if image.start < end and start < image.end)
 
 
 @dataclass(frozen=True)

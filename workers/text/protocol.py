@@ -1,7 +1,8 @@
 """What engines and roles need of a tokenizer. Imports no transformers."""
 
 from collections.abc import Callable, Sized
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from pipeline.protocol.errors import PromptTooLong
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions
@@ -25,6 +26,17 @@ class TokenTexts(dict[int, str]):
     def __missing__(self, token: int) -> str:
         text = self[token] = self._decode_token(token)
         return text
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSpan:
+    """An image in a sequence. Its tokens, with the markers around and between them, are `start` to `end`."""
+
+    key: bytes  # equal for spans with the same pixels: a hash of the file and of `processor_kwargs`
+    start: int
+    end: int
+    file: bytes = field(repr=False)
+    processor_kwargs: dict[str, Any] | None = None
 
 
 class TokenizerLike(Protocol):
