@@ -8,11 +8,14 @@ import asyncio
 import itertools
 import uuid
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from pipeline.client.jobs import make_job, wrap
 from pipeline.client.producer import Producer, QueueLimits
 from pipeline.protocol.codec import decode_outcome
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.messages import Failure, GenerateJob, Group, SessionHistory, Turn
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.streams.job_queue import affinity_of
@@ -63,11 +66,20 @@ class Session:
         self._start_version: int | None = None
 
     async def generate(
-        self, prompt_ids: list[int], sampling: Sampling, *, min_version: int = 0, seed_is_random: bool = False
+        self,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        *,
+        min_version: int = 0,
+        seed_is_random: bool = False,
+        image_hashes: Sequence[str] = (),
+        image_files: ImageFiles | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
     ) -> Sample:
         """Generate one sample behind the whole prompt, whatever `sampling.n` is. Cancelling cancels the job.
 
         On a paced run it also waits for the version that was the latest at the session's first turn.
+        `image_hashes` are those of the whole prompt, in order. A file is sent only if Redis lacks it.
         """
         if self._start_version is None:
             self._start_version = await paced_version(self._sessions.connection)
@@ -82,6 +94,10 @@ class Session:
         )
         job.seed_is_random |= seed_is_random
         job.turn = turn
+        if image_hashes:
+            job.image_hashes = list(image_hashes)
+            job.image_files = image_files or {}
+            job.processor_kwargs = processor_kwargs
 
         result = await self._sessions.ask(job, self._affinity)
         if isinstance(result, GenerateJob) and result.turn and result.turn.missed:

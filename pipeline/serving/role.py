@@ -9,6 +9,7 @@ from typing import Generic
 from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import M
 from pipeline.protocol.errors import PipelineError
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.status import WorkerInfo
 
 _POLL_SECONDS = 0.05
@@ -20,6 +21,8 @@ class JobContext:
 
     journal: bytearray = field(default_factory=bytearray)
     """The job's records, first those that earlier attempts saved."""
+    image_files: ImageFiles = field(default_factory=dict)
+    """The job's images, with those that this attempt and earlier ones gave to `keep_images`."""
     collect: Callable[[], bytes] | None = None
     """A role may set this to a source of new records. The worker then saves them now and then."""
     stream: str | None = None
@@ -31,8 +34,20 @@ class JobContext:
     saved_bytes: int = 0
     save: Callable[[], Awaitable[None]] | None = None
     reject: Callable[[PipelineError, bool], Awaitable[None]] | None = None
+    hold_images: Callable[[ImageFiles], Awaitable[None]] | None = None
     is_held: Callable[[], bool] = lambda: True
     _saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _holding: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def keep_images(self, files: ImageFiles) -> None:
+        """Add images to the job, and return once Redis has them. Records and other jobs may then name them."""
+        if files.keys() <= self.image_files.keys():
+            return
+        async with self._holding:  # the episodes of a group may bring the same image at once
+            new = {hash: file for hash, file in files.items() if hash not in self.image_files}
+            if new and self.hold_images:
+                await self.hold_images(new)
+            self.image_files.update(new)
 
     async def append(self, record: bytes) -> None:
         """Add a record, and return once it is saved. If the job is lost, this waits until it is cancelled."""
