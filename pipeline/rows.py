@@ -18,13 +18,13 @@ KNOWN_COLUMNS = {"id", "answer", *PROMPT_COLUMNS, *JSON_COLUMNS}
 
 Fields = dict[str, Any]  # a row's values by column name; users choose both
 
-_OUTPUT_PROMPT_COLUMNS = ("prompt", "prompt_ids", *CHAT_OPTION_NAMES)
+_OUTPUT_PROMPT_COLUMNS = ("prompt", "prompt_ids", "image_hashes", *CHAT_OPTION_NAMES)
 _GROUP_COLUMNS = (*_OUTPUT_PROMPT_COLUMNS, "tokenizer", "samples")
 _COLUMNS = {"id", "seed", "sampling", "meta", "error", *_GROUP_COLUMNS}
 _ROW_STARTS = b'{"id": "', b'{"id":"'
 
 # Parquet holds these as JSON text, because their fields differ from row to row.
-ROW_JSON = {"tools": list, "chat_template_kwargs": dict}
+ROW_JSON = {"tools": list, "chat_template_kwargs": dict, "processor_kwargs": dict}
 SAMPLE_JSON = {"messages": list, "reply": dict}
 SAMPLING_JSON = {"json_schema": dict, "logit_bias": dict}
 

@@ -20,7 +20,15 @@ from pipeline.config import WorkerConfig, parse_teachers, reward_identity
 from pipeline.inputs.prompts import Rows
 from pipeline.launch.launcher import plan_here
 from pipeline.launch.placement import PROMPT_TOKENS, Job, stage_workers
-from pipeline.launch.rollout import InputRow, choose_route, open_output, output_row, roll_out, stages_needed
+from pipeline.launch.rollout import (
+    InputRow,
+    choose_route,
+    open_output,
+    output_images,
+    output_row,
+    roll_out,
+    stages_needed,
+)
 from pipeline.outputs.jsonl import Output, Settings
 from pipeline.outputs.reading import Rollouts
 from pipeline.protocol.errors import InvalidRequest, PipelineError
@@ -192,7 +200,7 @@ def run(
         progress = RunProgress(out, total_rows=rows.count)
 
         def record(row: InputRow, outcome: Group | Failure) -> None:
-            out.write(output_row(row, outcome))
+            out.write(output_row(row, outcome), output_images(row, outcome))
             progress.add(outcome)
 
         if len(out.done) < rows.count:

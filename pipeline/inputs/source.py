@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
+from pipeline.image_folder import ImageFolder
 from pipeline.inputs.text import SUFFIXES, TextFile, choose_reader
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.rows import Fields, Record
@@ -126,6 +127,7 @@ class Source:
         self, name: str, prompt_column: str | None = None, encoding: str | None = None, *, tables: bool = True
     ) -> None:
         self.name = "standard input" if name == "-" else name
+        self.images = ImageFolder.of(Path("/dev/stdin" if name == "-" else name))  # if it is an output
         self.has_structs = True
         with self._naming_errors():
             if _is_dataset(name):

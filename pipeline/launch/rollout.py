@@ -17,6 +17,7 @@ from pipeline.launch.supervisor import Supervisor
 from pipeline.outputs.jsonl import STDOUT, Output
 from pipeline.outputs.reading import Rollout
 from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, RedisUnavailable
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.stages import has_kind, teacher_names
 from pipeline.protocol.status import WorkerInfo
@@ -45,6 +46,12 @@ def output_row(row: InputRow, outcome: Group | Failure) -> Fields:
     if isinstance(row, Rollout):  # a default must not pass for how the samples were made
         return {**outcome.row(), "sampling": row.known_sampling or None}
     return outcome.row()
+
+
+def output_images(row: InputRow, outcome: Group | Failure) -> ImageFiles:
+    """Return the files that `output_row` names."""
+    job = outcome if isinstance(outcome, Group) else _job(row)
+    return job.image_files if job else {}
 
 
 def _job(row: InputRow) -> Group | None:

@@ -13,7 +13,9 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, Self
 
+from pipeline.image_folder import ImageFolder
 from pipeline.protocol.errors import InvalidRequest, PipelineError
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.samples import DEFAULT_SAMPLING
 from pipeline.rows import encode_row, is_output_row, scan
 
@@ -126,6 +128,7 @@ class Output:
             self._file = FileIO(os.dup(1), "w") if path == STDOUT else path.open("ab", buffering=0)
         except OSError as error:
             raise InvalidRequest(f"cannot write {path}: {error.strerror}") from None
+        self._images = ImageFolder.of(path)
         self.resumable = path.is_file() and path.parent not in _STREAM_FOLDERS
         try:
             if self.resumable:
@@ -141,17 +144,19 @@ class Output:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def write(self, row: dict[str, Any]) -> None:
-        """Append one row, unbuffered."""
+    def write(self, row: dict[str, Any], images: ImageFiles | None = None) -> None:
+        """Save the images that a row names, and then append it, unbuffered."""
+        try:
+            self._images.add(images or {})
+        except OSError as error:
+            raise _cannot_write(self._images.path, error) from None
         unwritten = memoryview(encode_row(row))
         try:
             while unwritten:
                 written = self._file.write(unwritten)
                 unwritten = unwritten[written:]
         except OSError as error:
-            raise PipelineError(
-                f"cannot write {self.path}: {error.strerror}; run again to continue"
-            ) from None
+            raise _cannot_write(self.path, error) from None
         self.failed += "error" in row
 
     def earlier_rows(self) -> Iterator[dict[str, Any]]:
@@ -221,3 +226,7 @@ class Output:
                 elif not is_output_row(row) and not record.is_torn:
                     raise InvalidRequest(f"{self.path} exists, and its {record.where} is not an output row")
         return complete_bytes, error_rows
+
+
+def _cannot_write(path: Path, error: OSError) -> PipelineError:
+    return PipelineError(f"cannot write {path}: {error.strerror}; run again to continue")

@@ -12,6 +12,7 @@ from pipeline.inputs.source import read_row_groups
 from pipeline.outputs.jsonl import Output, Settings, check_settings, partial_path, replacing, settings_path
 from pipeline.protocol.codec import encodable, strict_json
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.samples import COLUMNS, SCORE_COLUMNS, ChatKeywords
 from pipeline.rows import ROW_JSON, SAMPLE_JSON, SAMPLING_JSON, Fields, plain_row
 
@@ -52,20 +53,26 @@ _BATCH_BYTES = 8 << 20  # of JSON; a batch becomes one row group
 
 
 def schema_for(batches: Batches) -> pa.Schema:
-    """Return the schema that holds all of these rows."""
+    """Return the schema that holds all of these rows. It has columns for images only if they need them."""
+    has_images = False
     prompt_types = set()
     reward_names: set[str] = set()
     score_names: set[str] = set()
     for rows in batches():
         for row in rows:
+            has_images |= "image_hashes" in row or "processor_kwargs" in row
             if "prompt" in row:
                 prompt_types.add(_prompt_type(row["prompt"]))
             for sample in row.get("samples", []):
                 for sequence in (sample, *sample.get("branches", [])):
+                    has_images |= "image_hashes" in sequence
                     reward_names.update(sequence.get("rewards", {}))
                     score_names.update(sequence.get("scores", {}))
+    hashes = {"image_hashes": pa.list_(pa.string())} if has_images else {}
+    json_columns = [name for name in ROW_JSON if has_images or name != "processor_kwargs"]
     sequence_fields = {
         **_SEQUENCE,
+        **hashes,
         "rewards": _by_name(reward_names, pa.float64()),
         "scores": _by_name(score_names, _SCORE),
     }
@@ -80,8 +87,9 @@ def schema_for(batches: Batches) -> pa.Schema:
             "meta": _meta_type(batches),
             "prompt": pa.json_() if len(prompt_types) > 1 else next(iter(prompt_types), pa.string()),
             "sampling": pa.struct(_SAMPLING),
-            **dict.fromkeys([*ROW_JSON, "chat_template", "tokenizer"], pa.string()),
+            **dict.fromkeys([*json_columns, "chat_template", "tokenizer"], pa.string()),
             **{name: pa.bool_() for name, kind in ChatKeywords.__annotations__.items() if kind is bool},
+            **hashes,
         }
     )
 
@@ -153,8 +161,8 @@ class ParquetOutput(Output):
         if self._converted:
             self._read_converted_rows(retry_failed)
 
-    def write(self, row: dict[str, Any]) -> None:
-        super().write(row)
+    def write(self, row: dict[str, Any], images: ImageFiles | None = None) -> None:
+        super().write(row, images)
         self._collected_ids.add(encodable(row["id"]))
 
     def earlier_rows(self) -> Iterator[Fields]:

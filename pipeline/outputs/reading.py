@@ -97,6 +97,8 @@ class Rollouts:
         row = upgrade({**fields, "id": id}, self.fallback)
         outcome = outcome_of(row)
         job = outcome if isinstance(outcome, Group) else job_of(row)
+        if job:
+            job.image_files = self._rows.source.images.read(job.all_image_hashes)
         return Rollout(id, where, outcome, known_sampling=row["sampling"], job=job)
 
     def _refuse_contradiction(self, flags: Mapping[str, Any]) -> None:

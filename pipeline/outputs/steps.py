@@ -1,9 +1,13 @@
 """The groups and the metrics of each training step, as files in a training folder.
 
 A step's file is `step-N.jsonl`. With several ranks, the later ones write `step-N.1.jsonl` and so on.
+
+Steps share their images. A hidden list beside each file names those that it needs, so that the images of a
+deleted step are found without reading the other steps.
 """
 
 import errno
+import fcntl
 import itertools
 import json
 import logging
@@ -11,15 +15,17 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from pipeline.image_folder import ImageFolder
 from pipeline.outputs.jsonl import replacing
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.messages import Failure, Group
 from pipeline.rows import encode_row
 from pipeline.stats.tally import Tally
@@ -34,6 +40,8 @@ EVALUATION_METRICS = "eval_metrics.jsonl"
 BATCHES = "batches.jsonl"  # in place of METRICS, for a trainer of the user's own
 
 _STEP_FILE = re.compile(r"step-([0-9]+)(\.[0-9]+)?\.jsonl")
+_IMAGE_LISTS = ".step-*.images"
+_HASH = re.compile("[0-9a-f]{64}")
 _MEASURE_SECONDS = 60  # a folder may have many thousand files
 
 
@@ -142,6 +150,8 @@ class RolloutWriter:
             self._check_room()
             path = _create(self._folder, step)
             try:
+                groups = (outcome for outcome in outcomes if isinstance(outcome, Group))
+                save_images(path, dict(item for group in groups for item in group.image_files.items()))
                 with path.open("wb") as file:
                     rows = ({**outcome.row(), "meta": outcome.meta} for outcome in outcomes)
                     file.writelines(encode_row(row, compact=True) for row in rows)  # the trainer waits
@@ -154,7 +164,9 @@ class RolloutWriter:
     def _check_room(self) -> None:
         """Raise `OSError` before the rollouts take the room that checkpoints and weights need."""
         if time.monotonic() - self._measured_at > _MEASURE_SECONDS:
-            self._bytes = sum(path.stat().st_size for path in step_files(self._folder) if path.exists())
+            _delete_unused_images(self._folder)
+            paths = [*step_files(self._folder), *ImageFolder(self._folder).path.glob("*")]
+            self._bytes = sum(map(_size, paths))
             self._measured_at = time.monotonic()
         disk = shutil.disk_usage(self._folder)
         if disk.total and disk.free < self._bytes:  # some network file systems tell no size
@@ -176,6 +188,48 @@ def discard(folder: Path, *, after: int | None) -> None:
         for path, step in step_files(folder / subfolder).items():
             if after is None or step > after:
                 path.unlink()
+        _delete_unused_images(folder / subfolder)
+
+
+def save_images(step_file: Path, files: ImageFiles) -> None:
+    """Save the images that a step's rows will name."""
+    if files:
+        with _locked(step_file.parent), _image_list(step_file).open("a") as file:
+            file.write("".join(f"\n{hash}" for hash in files))
+        ImageFolder(step_file.parent).add(files)
+
+
+def _delete_unused_images(folder: Path) -> None:
+    """Delete the images that only steps which are gone had."""
+    if not any(folder.glob(_IMAGE_LISTS)):
+        return
+    with _locked(folder):
+        kept = {_image_list(path) for path in step_files(folder)}
+        lists = set(folder.glob(_IMAGE_LISTS))
+        if unused := {hash for path in lists - kept for hash in _HASH.findall(path.read_text())}:
+            for path in lists & kept:
+                unused.difference_update(path.read_text().split())
+        for path in [*(ImageFolder(folder).path / hash for hash in unused), *lists - kept]:
+            path.unlink(missing_ok=True)
+
+
+def _image_list(step_file: Path) -> Path:
+    return step_file.with_name(f".{step_file.name}.images")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep one rank from deleting an image while another lists it."""
+    with (folder / ".images.lock").open("a") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _size(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 def _last_step(folder: Path) -> int:

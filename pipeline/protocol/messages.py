@@ -219,9 +219,10 @@ class Group(Message):
         return [self.image_files[hash] for hash in (*self.image_hashes, *shown)]
 
     def prompt_columns(self) -> dict[str, Any]:
-        """Return the prompt as it was given, and the options of its chat that are set."""
+        """Return the prompt as it was given, its images' hashes, and the options of its chat that are set."""
         prompt = {"prompt": self.prompt} if self.prompt else {"prompt_ids": self.prompt_ids}
-        return {**prompt, **self.chat_options.given()}
+        images = {"image_hashes": self.image_hashes} if self.image_hashes else {}
+        return {**prompt, **images, **self.chat_options.given()}
 
     def row(self) -> dict[str, Any]:
         """Return the group as a row of `rollstream run`. It is an error row too if every episode failed."""

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline import Evaluation, Failure, Group, InvalidRequest, Pipeline
 from pipeline.client.evaluation import evaluation_metrics
 from pipeline.inputs.prompts import Row
-from pipeline.launch.rollout import output_row
+from pipeline.launch.rollout import output_images, output_row
 from pipeline.outputs import steps
 from pipeline.outputs.jsonl import replacing
 from pipeline.outputs.steps import StepMetrics
@@ -105,6 +105,8 @@ def _write_rows(path: Path, jobs: Sequence[dict[str, Any]], evaluation: Evaluati
     rows = {job["id"]: Row(job["id"], "", job) for job in jobs}
     path.parent.mkdir(exist_ok=True)
     outcomes: list[Group | Failure] = [*evaluation.groups, *evaluation.failures]
+    for outcome in outcomes:
+        steps.save_images(path, output_images(rows[outcome.id], outcome))
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.writelines(encode_row(output_row(rows[outcome.id], outcome)) for outcome in outcomes)
 
