@@ -7,13 +7,14 @@ import hashlib
 import io
 from typing import TYPE_CHECKING, Annotated, Any, TypeGuard
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 ImageHash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 ImageFiles = dict[str, bytes]  # by hash
+ImagePosition = tuple[NonNegativeInt, NonNegativeInt]  # where an image's tokens start and end
 
 
 def image_hash(file: bytes) -> str:

@@ -21,7 +21,7 @@ from pydantic import (
 from pipeline.protocol import limits
 from pipeline.protocol.arrays import Ids, Message
 from pipeline.protocol.errors import PipelineError, error_for
-from pipeline.protocol.images import ImageFiles, ImageHash, decode_image
+from pipeline.protocol.images import ImageFiles, ImageHash, ImagePosition, decode_image
 from pipeline.protocol.samples import (
     CHAT_OPTION_NAMES,
     DEFAULT_SAMPLING,
@@ -135,6 +135,8 @@ class Group(Message):
     """How the model's processor sizes and splits the images."""
     image_hashes: list[ImageHash] = Field(default_factory=list, max_length=limits.IMAGES)
     """The prompt's images, in order."""
+    image_positions: list[ImagePosition] = Field(default_factory=list, max_length=limits.IMAGES)
+    """Where each lies in `prompt_ids`. Ids alone cannot say, since a model may sample a placeholder's id."""
     image_files: ImageFiles = Field(default_factory=dict, exclude=True, repr=False)
     """The files of `all_image_hashes`. They travel beside the message."""
     score_top_logprobs: int = Field(default=0, ge=0, le=limits.TOP_LOGPROBS)
@@ -217,6 +219,12 @@ class Group(Message):
         """Return the files of the images in the prompt and in one of its sequences, in order."""
         shown = (sequence and sequence.image_hashes) or []
         return [self.image_files[hash] for hash in (*self.image_hashes, *shown)]
+
+    def image_positions_of(self, sequence: Sample | None = None) -> list[ImagePosition]:
+        """Return where the images of `image_files_of` lie, counted from the start of the prompt."""
+        offset = self.num_prompt_tokens
+        shown = (sequence and sequence.image_positions) or []
+        return [*self.image_positions, *((start + offset, end + offset) for start, end in shown)]
 
     def prompt_columns(self) -> dict[str, Any]:
         """Return the prompt as it was given, its images' hashes, and the options of its chat that are set."""

@@ -30,7 +30,7 @@ from pipeline.protocol.arrays import (
     row_lengths,
 )
 from pipeline.protocol.errors import InvalidRequest, explain
-from pipeline.protocol.images import ImageHash
+from pipeline.protocol.images import ImageHash, ImagePosition
 
 Tools = list[dict[str, Any]]  # JSON schemas of functions, as in OpenAI's API
 
@@ -345,6 +345,8 @@ class Sample(Message):
     """Set if the episode failed. It then has no reward, and has tokens only if it failed by its own fault."""
     image_hashes: list[ImageHash] | None = Field(default=None, max_length=limits.IMAGES)
     """The images whose tokens lie in `token_ids`, in order, such as those of an episode's tools."""
+    image_positions: list[ImagePosition] | None = Field(default=None, max_length=limits.IMAGES)
+    """Where each of them lies in `token_ids`."""
     scores: dict[str, Scores] | None = None
     """The scores of each named reference: the stage `reference:big` fills `scores["big"]`."""
 
