@@ -44,8 +44,57 @@ def chat_image_hashes(chat: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def decode_image(file: bytes) -> "Image":
-    """Return a file's picture upright and in RGB, as transformers loads it for a processor."""
-    from PIL import Image, ImageOps
+def check_image(file: bytes) -> tuple[int, int]:
+    """Return a file's width and height, from its header. Raises `InvalidRequest` if it cannot be used."""
+    return open_image(file).size
 
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
+
+def decode_image(file: bytes) -> "Image":
+    """Return a file's picture upright and in RGB, as transformers loads it. May raise `InvalidRequest`."""
+    from PIL import ImageOps
+
+    picture = open_image(file)
+    with decoding():
+        ImageOps.exif_transpose(picture, in_place=True)
+        return picture.convert("RGB")
+
+
+def open_image(file: bytes) -> "Image":
+    """Return a file's picture, not yet decoded, or raise `InvalidRequest` for its format or its size."""
+    from PIL import Image
+
+    check_image_bytes(len(file))
+    Image.init()
+    # `Image.open` would warn at 89 megapixels and refuse 179, by a setting of the whole process.
+    for factory, accepts in (Image.OPEN[name] for name in _FORMATS):
+        if accepts and accepts(file[:16]) is True:
+            with decoding():
+                picture = factory(io.BytesIO(file), "")
+            check_image_size(*picture.size)
+            return picture
+    raise InvalidRequest(f"it is not an image in one of the formats {', '.join(_FORMATS)}")
+
+
+def check_image_bytes(count: int) -> None:
+    """Raise `TooLarge` if a file of this length is over the limit."""
+    if count > limits.IMAGE_BYTES:
+        raise TooLarge(f"it has {count:,} bytes; the limit is {limits.IMAGE_BYTES >> 20} MiB")
+
+
+def check_image_size(width: int, height: int) -> None:
+    """Raise `InvalidRequest` if an image of this size is empty or over the limit."""
+    if width * height > limits.IMAGE_PIXELS:
+        raise TooLarge(f"it has {width:,} x {height:,} pixels; the limit is {limits.IMAGE_PIXELS:,}")
+    if not width * height:
+        raise InvalidRequest("it has no pixels")
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Turn whatever PIL raises for a damaged file into `InvalidRequest`."""
+    try:
+        yield
+    except (InvalidRequest, MemoryError):
+        raise
+    except Exception as error:
+        raise InvalidRequest(f"the image cannot be decoded: {error!s:.200}") from None
