@@ -5,9 +5,14 @@ A message holds only hashes, so a file travels once, however many samples, turns
 
 import hashlib
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, TypeGuard
 
 from pydantic import Field, NonNegativeInt
+
+from pipeline.protocol import limits
+from pipeline.protocol.errors import InvalidRequest, TooLarge
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,6 +20,9 @@ if TYPE_CHECKING:
 ImageHash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 ImageFiles = dict[str, bytes]  # by hash
 ImagePosition = tuple[NonNegativeInt, NonNegativeInt]  # where an image's tokens start and end
+
+# PIL reads some other formats by running a program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 def image_hash(file: bytes) -> str:
