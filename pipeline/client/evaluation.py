@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 HeldOut = Prompt | Mapping[str, Any]  # a prompt, or a dict with some of `_KEYS`
 RunJob = Callable[..., Awaitable[Outcome]]  # takes the keywords of `Pipeline.submit`
 
-_KEYS = ("prompt", "meta", "id", "sampling", *CHAT_OPTION_NAMES)
+_KEYS = ("prompt", "meta", "id", "sampling", "images", *CHAT_OPTION_NAMES)
 _MAX_STARTS = 3
 _POLL_SECONDS = 0.5
 _REANNOUNCE_SECONDS = 5.0  # how long a publisher may need to restore its version after Redis lost its data

@@ -6,13 +6,16 @@ import math
 import secrets
 from collections.abc import Mapping, Sequence
 from operator import length_hint
-from typing import Any, Unpack
+from pathlib import Path
+from typing import Any, Unpack, cast
 
 from pipeline.protocol import limits
 from pipeline.protocol.codec import count_ids, encode, pack, run_by_size
 from pipeline.protocol.errors import InvalidRequest, TooLarge
+from pipeline.protocol.image_sources import has_image_parts, read_images, take_images
+from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.messages import EncodeOnly, GenerateJob, Group, ToolChoice
-from pipeline.protocol.samples import DEFAULT_SAMPLING, ChatKeywords, Prompt, Sampling, Span, is_chat
+from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, ChatKeywords, Prompt, Sampling, Span, is_chat
 from pipeline.protocol.stages import STAGES, Stage, after_sampling, has_kind, is_group_stage, teacher_names
 from pipeline.streams.job_queue import EncodedJob
 from pipeline.streams.status import Fleet
@@ -35,6 +38,9 @@ class JobOptions(ChatKeywords, total=False):
     """The job's id, random by default."""
     meta: dict[str, Any] | None
     """Plain data that comes back with the result. Reward functions get it as columns."""
+    images: Sequence[Any] | None
+    """Paths, data URLs, bytes or PIL images. They go to the prompt's `<image>` placeholders or empty image
+    parts, or else before a chat's first question. Token ids must be those of the model's processor."""
     completions: Sequence[str] | None
     """The texts of rollouts made elsewhere. The job then skips generation."""
     completion_ids: Sequence[Sequence[int]] | None
@@ -95,12 +101,23 @@ def make_job(
     seed_is_random = sampling.seed is None and not samples
     if seed_is_random:
         sampling = sampling.model_copy(update={"seed": random_seed()})
-    fields["prompt" if is_chat(prompt) or isinstance(prompt, str) else "prompt_ids"] = prompt
+    fields |= _prompt_fields(prompt, fields.pop("images", None))
     if fields.get("id") is None:
         fields["id"] = secrets.token_hex(16)
     if fields.get("meta") is None:
         fields["meta"] = {}
     return GenerateJob.checked(**fields, sampling=sampling, samples=samples, seed_is_random=seed_is_random)
+
+
+def _prompt_fields(prompt: Any, images: object) -> dict[str, Any]:
+    """Return the fields of a job that hold its prompt and its images."""
+    if is_chat(prompt):
+        prompt, files = take_images(prompt, images, folder=Path())
+        hashes = chat_image_hashes(prompt) if files else []
+    else:
+        hashes, files = read_images(prompt, images, folder=Path())
+    name = "prompt" if is_chat(prompt) or isinstance(prompt, str) else "prompt_ids"
+    return {name: prompt, "image_hashes": hashes, "image_files": files}
 
 
 def random_seed() -> int:
@@ -148,9 +165,8 @@ def job_to_rescore(group: Group, stages: Sequence[str], score_top_logprobs: int)
     if has_kind(stages, "reward"):
         ungraded = dict.fromkeys(["reward", "rewards", "reward_error"])
         samples = [sample.model_copy(update=ungraded) for sample in samples]
-    kept = {
-        name: group.peek(name) for name in ("id", "prompt", "prompt_ids", "sampling", "meta", "tokenizer")
-    }
+    names = ("id", "prompt", "prompt_ids", "sampling", "meta", "tokenizer")
+    kept = {name: group.peek(name) for name in (*names, "image_hashes", "image_positions", "image_files")}
     options = vars(group.chat_options)
     return Group.checked(**kept, **options, samples=samples, score_top_logprobs=score_top_logprobs)
 
@@ -340,8 +356,11 @@ class JobEncoder:
                 encoded = encoded._replace(prompt_digest=prompt_digest(group))
             return group, encoded
 
-        num_ids = _count_given_ids(prompt, options.get("completion_ids"))
-        group, encoded = await run_by_size(build, num_items=num_ids)
+        if options.get("images") is not None or (is_chat(prompt) and has_image_parts(cast(Chat, prompt))):
+            group, encoded = await asyncio.to_thread(build)
+        else:
+            num_ids = _count_given_ids(prompt, options.get("completion_ids"))
+            group, encoded = await run_by_size(build, num_items=num_ids)
         await self._result_size.check(group, len(encoded.body))
         return encoded
 

@@ -9,6 +9,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 from urllib.parse import unquote
@@ -127,10 +128,11 @@ class ImageReader:
 
 
 def take_images(chat: Chat, images: object = (), *, folder: Path | None) -> tuple[Chat, ImageFiles]:
-    """Return a copy of a chat whose images are `image_part`s, and their files. See `ImageReader` for `folder`.
+    """Return a copy of a chat whose images are `image_part`s, and their files.
 
     A part may hold its image, in OpenAI's, Anthropic's or transformers' form. `images` go to the parts that
     hold none, or else to the `<image>` placeholders, or else before the first user's message.
+    A relative path is looked for in `folder`. Without a folder, every path is refused.
     """
     given = image_list(images)
     if not given and not has_image_parts(chat):
@@ -195,8 +197,12 @@ def source_key(image: Mapping[str, Any]) -> str | None:
 
 def find_image(name: str, folder: Path) -> Path:
     """Return the file that a path or a `file://` URL names: in `folder`, or else in the working directory."""
-    path = os.path.expanduser(unquote(name[7:]) if name.startswith("file://") else name)
-    return Path(path) if os.path.exists(path) and not os.path.exists(folder / path) else folder / path
+    path = Path(unquote(name[7:]) if name.startswith("file://") else name)
+    with suppress(OSError, RuntimeError):  # reading it will say what is wrong
+        path = path.expanduser()
+        if not (folder / path).exists() and path.exists():
+            return path
+    return folder / path
 
 
 def _parts(message: object) -> list[Any]:

@@ -21,7 +21,7 @@ from pydantic import (
 from pipeline.protocol import limits
 from pipeline.protocol.arrays import Ids, Message
 from pipeline.protocol.errors import PipelineError, error_for
-from pipeline.protocol.images import ImageFiles, ImageHash, ImagePosition, decode_image
+from pipeline.protocol.images import ImageFiles, ImageHash, ImagePosition, chat_image_hashes, decode_image
 from pipeline.protocol.samples import (
     CHAT_OPTION_NAMES,
     DEFAULT_SAMPLING,
@@ -169,6 +169,8 @@ class Group(Message):
     def _check_prompt(self) -> Self:
         if not self._has_prompt():
             raise ValueError("the prompt is empty")
+        if isinstance(self.prompt, list) and chat_image_hashes(self.prompt) != self.image_hashes:
+            raise ValueError("image_hashes does not list the images of the chat's parts")
         return self
 
     def _has_prompt(self) -> bool:

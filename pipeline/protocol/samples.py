@@ -87,9 +87,15 @@ class ChatOptions:
         return {name: value for name, value in vars(self).items() if value}
 
     def over(self, defaults: "ChatOptions") -> Self:
-        """Return these options with the template of `defaults`, and with its variables under their own."""
+        """Return these options with the template of `defaults`, and with its kwargs under their own."""
         variables = (defaults.chat_template_kwargs or {}) | (self.chat_template_kwargs or {})
-        return replace(self, chat_template=defaults.chat_template, chat_template_kwargs=variables or None)
+        settings = (defaults.processor_kwargs or {}) | (self.processor_kwargs or {})
+        return replace(
+            self,
+            chat_template=defaults.chat_template,
+            chat_template_kwargs=variables or None,
+            processor_kwargs=settings or None,
+        )
 
 
 DEFAULT_CHAT_OPTIONS = ChatOptions()
@@ -119,7 +125,7 @@ def content_text(content: object, separator: str = "") -> str:
             kind = part.get("type") if isinstance(part, dict) else None
             if kind in (None, "text"):
                 raise InvalidRequest('each part of content must be {"type": "text", "text": TEXT}')
-            raise InvalidRequest(f"only text is supported, not content of the type {kind!r:.80}")
+            raise InvalidRequest(f"content of the type {kind!r:.80} is not supported")
     return separator.join(part["text"] for part in content)
 
 
