@@ -73,6 +73,12 @@ class ModelRefused(InvalidRequest):
     code = "model_refused"
 
 
+class ImagesRefused(InvalidRequest):
+    """This worker's engine or model takes no images. Another worker's may."""
+
+    fault = "worker"
+
+
 class BadMessage(PipelineError):
     """The bytes on a stream are not a valid message."""
 

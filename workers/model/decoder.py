@@ -1,6 +1,5 @@
 """Runs a range of layers through the transformers model's own loop."""
 
-import copy
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from pipeline.protocol.errors import BadWeights, PipelineError
-from workers.model import internals, lora
+from pipeline.protocol.errors import BadWeights
+from workers.model import internals
 from workers.model.attention import (
     IMPLEMENTATION,
     Attend,
@@ -23,7 +22,7 @@ from workers.model.attention import (
 from workers.model.cache import KVCacheSpec, Mix, Mixer, MixerRecorder, State, is_mixer
 from workers.model.checkpoint import adapters, architecture, loading
 from workers.model.checkpoint.adapter_folder import AdapterFolder
-from workers.model.checkpoint.loading import EndOfRange, layer_list
+from workers.model.checkpoint.loading import EndOfRange, layer_list, plain_lora
 from workers.model.devices import spread
 from workers.model.forward_batch import to_device
 from workers.model.lora import Adapter
@@ -62,20 +61,6 @@ def check_merge(config: Any, dtype: torch.dtype | None) -> None:
         rounding.check()
     except BadWeights as error:
         raise folder.refusal(str(error)) from None
-
-
-def plain_lora(folder: AdapterFolder, config: Any) -> Adapter | None:
-    """Read a folder against a model without values, whose memory is never touched."""
-    try:
-        with torch.device("meta"):
-            skeleton = loading.model_class(config)(copy.deepcopy(config))
-        adapter = folder.unmerged(skeleton.bfloat16().to_empty(device="cpu"))
-        lora.check(skeleton, adapter or {})
-    except Exception as error:
-        if isinstance(error, PipelineError) and not isinstance(error, BadWeights):
-            raise
-        raise folder.refusal(" ".join(str(error).split())[:300]) from error
-    return adapter
 
 
 class Decoder:

@@ -78,7 +78,7 @@ def _save_model(policy: Policy, folder: Path) -> None:
         if mine:
             write(internals.to_checkpoint_format(model, mine), start + ranks.rank)
     if has_towers and ranks.first:
-        write(loading.load_towers(architecture.load_config(policy.settings.model)), count - 1)
+        write(loading.stored_towers(architecture.load_config(policy.settings.model)), count - 1)
     weight_map = {name: file for part in agree(index) for name, file in part.items()}
     if ranks.first:
         if count > 1:

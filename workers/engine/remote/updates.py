@@ -27,7 +27,7 @@ from workers.engine.remote.server import Server, Start
 from workers.model import lora
 from workers.model.checkpoint import architecture, loading, wrappers
 from workers.model.checkpoint.adapter_folder import AdapterFolder
-from workers.model.decoder import check_merge, plain_lora
+from workers.model.decoder import check_merge
 from workers.model.devices import DTYPES
 from workers.model.internals import keeps_float32
 
@@ -219,7 +219,7 @@ class Updates:
         """Return the adapter that the worker was started with, if it is a plain LoRA, without its towers."""
         assert self._saved_adapter
         layers = dict(self.skeleton.named_modules())
-        adapter = plain_lora(self._saved_adapter, self._config) or {}
+        adapter = loading.plain_lora(self._saved_adapter, self._config) or {}
         return {name: one for name, one in adapter.items() if hasattr(layers.get(name), "weight")}
 
     async def _install_saved_adapter(self, *, has_base: bool) -> None:

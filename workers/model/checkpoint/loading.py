@@ -3,15 +3,16 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from pipeline.protocol.errors import BadWeights, ModelRefused, PipelineError
-from workers.model import internals
+from pipeline.protocol.errors import BadWeights, ImagesRefused, ModelRefused, PipelineError
+from workers.model import internals, lora
 from workers.model.checkpoint import adapters, architecture, wrappers
 from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.checkpoint.architecture import one_line, refusal
@@ -19,10 +20,21 @@ from workers.model.checkpoint.architecture import one_line, refusal
 _CLASSIFIER = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$|RewardModel$")
 
 
+@dataclass(frozen=True)
+class TowerUpdate:
+    """What a policy version says about a wrapper's towers. By default they are the worker's own."""
+
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # all of them, or none
+    key: str = ""  # equal for the same `weights`, and empty for none
+    digest: str | None = None  # of the weights, if they were left out because the workers have them
+    adapter: lora.Adapter = field(default_factory=dict)
+
+
 class Weights(dict[str, Tensor]):
-    """A model's weights by name, with a digest that is the same for all workers that hold them."""
+    """A language model's weights by name, with a digest that is the same for all workers that hold them."""
 
     digest: str
+    towers = TowerUpdate()
 
 
 class EndOfRange(Exception):
@@ -99,16 +111,18 @@ def load(
     layers: range | None = None,
     attention: str | None = "eager",
     distributed: Any = None,
+    *,
+    towers: bool = False,
 ) -> Any:
     """Load only `layers`, with the embedding if they are the first, and the head if they are the last.
 
-    The default is all layers. A wrapper comes without its towers, and an adapter merged into its base.
+    The default is all layers. An adapter is merged into its base. A wrapper keeps its towers with `towers`.
     With a `DistributedConfig`, every rank calls this and reads only its shards.
     """
     name, is_wrapper = config.name_or_path, wrappers.wrapper_class(config) is not None
 
     def prepare(model: Any) -> None:
-        if is_wrapper:
+        if is_wrapper and not towers:
             wrappers.keep_language_model(model)
         if layers is not None:
             drop_other_layers(model, layers)
@@ -127,7 +141,10 @@ def load(
             stored = internals.to_checkpoint_format(merged, merged.state_dict())  # so that it keeps its names
             options |= {"config": merged.config, "state_dict": stored}
         model = read(_prepared_class(config, prepare), name, dtype, attention, **options)
+    if towers:
+        _check_towers(model, name)
     if is_wrapper:
+        model.tower_source = name
         try:
             wrappers.replace_placeholders(model)
         except Exception as error:
@@ -157,16 +174,35 @@ def _plan_fsdp(model: Any, distributed: Any) -> None:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
 
 
-def load_towers(config: Any) -> dict[str, Tensor]:
+def load_towers(config: Any, dtype: torch.dtype | str, device: torch.device | str = "cpu") -> Any:
+    """Load what `load` leaves out: a wrapper whose text decoder and head have no weights."""
+    model = _read_towers(config, dtype)
+    _check_towers(model, config.name_or_path)
+    wrappers.keep_towers(model)
+    return model.to(device).eval().requires_grad_(False)
+
+
+def stored_towers(config: Any) -> dict[str, Tensor]:
     """Return the weights that `load` leaves out of a wrapper, under their names in its files."""
+    model = _read_towers(config, "auto")
+    return internals.to_checkpoint_format(model, wrappers.tower_weights(model))
+
+
+def _read_towers(config: Any, dtype: torch.dtype | str) -> Any:
+    def prepare(model: Any) -> None:
+        drop_other_layers(model, range(0))
+        model.set_input_embeddings(nn.Identity())
+
     if AdapterFolder.find(config.name_or_path):
-        model = load_whole(config, "auto")
-    else:
-        without_layers = _prepared_class(config, lambda model: drop_other_layers(model, range(0)))
-        model = read(without_layers, config.name_or_path, "auto")
-    names = tuple(wrappers.tower_names(model))
-    towers = {name: weight for name, weight in model.state_dict().items() if name.startswith(names)}
-    return internals.to_checkpoint_format(model, towers)
+        return load_whole(config, dtype, None)
+    return read(_prepared_class(config, prepare), config.name_or_path, dtype)
+
+
+def _check_towers(model: Any, name: str) -> None:
+    if not wrappers.is_wrapper(model):
+        raise ImagesRefused(f"{name} is a text model, which takes no images")
+    if missing := model.missing_weights:
+        raise ImagesRefused(f"the checkpoint {name!r} takes no images: it lacks {missing[0]}")
 
 
 def load_whole(config: Any, dtype: torch.dtype | str, attention: str | None = "eager") -> Any:
@@ -207,6 +243,20 @@ def _merge(adapter: AdapterFolder, model: Any) -> None:
         head.weight = embedding.weight
     else:
         internals.forget_tied_weights(model)
+
+
+def plain_lora(folder: AdapterFolder, config: Any) -> lora.Adapter | None:
+    """Read a folder against a model without values, whose memory is never touched."""
+    try:
+        with torch.device("meta"):
+            skeleton = model_class(config)(copy.deepcopy(config))
+        adapter = folder.unmerged(skeleton.bfloat16().to_empty(device="cpu"))
+        lora.check(skeleton, adapter or {})
+    except Exception as error:
+        if isinstance(error, PipelineError) and not isinstance(error, BadWeights):
+            raise
+        raise folder.refusal(" ".join(str(error).split())[:300]) from error
+    return adapter
 
 
 def is_tied(model: Any) -> bool:
@@ -290,4 +340,5 @@ def read(
     towers = tuple(wrappers.tower_names(model)) if wrappers.is_wrapper(model) else ()
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(towers)):
         raise ModelRefused(f"the checkpoint {name!r} lacks {len(missing)} weights: {missing[0]}")
+    model.missing_weights = sorted(report["missing_keys"])  # of its towers, where they hold random values
     return model

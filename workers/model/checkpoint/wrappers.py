@@ -1,7 +1,7 @@
-"""Reduces a multimodal wrapper to its language model.
+"""Splits a multimodal wrapper into its language model and its towers.
 
-The wrapper keeps its class, and so its own code for the logits and its names for the weights. Its towers,
-which are all that it has besides the text decoder and the head, are dropped.
+Its towers are all that it has besides the text decoder and the head. Without either part the wrapper keeps
+its class, and so its own code and its names for the weights.
 """
 
 import re
@@ -54,6 +54,33 @@ def keep_language_model(model: Any) -> None:
             owner = model.get_submodule(path)
             delattr(owner, attribute)
             owner.register_buffer(attribute, part.detach(), persistent=False)  # loading may initialise it
+
+
+def keep_towers(model: Any) -> None:
+    """Drop the weights of a wrapper's text decoder and head."""
+    model.tower_names = tower_names(model)
+    model.set_output_embeddings(nn.Identity())
+    for name, child in model.get_decoder().named_children():
+        if child.state_dict():
+            model.get_decoder().set_submodule(name, nn.Identity())
+
+
+def attach_towers(model: Any, towers: Any) -> None:
+    """Give a wrapper that has dropped its towers those of another instance."""
+    for name in tower_names(model):
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, getattr(towers.get_submodule(path), attribute))
+
+
+def has_towers(model: nn.Module) -> bool:
+    """Whether a wrapper holds its towers."""
+    return not any(isinstance(module, MissingTower) for module in model.modules())
+
+
+def tower_weights(model: Any) -> dict[str, Tensor]:
+    """Return the part of a wrapper's state dict that belongs to its towers."""
+    prefixes = tuple(f"{name}." for name in tower_names(model))
+    return {name: weight for name, weight in model.state_dict().items() if f"{name}.".startswith(prefixes)}
 
 
 def replace_placeholders(model: Any) -> None:
