@@ -62,12 +62,10 @@ class ImageReader:
         if self._count > limits.IMAGES:
             raise TooLarge(f"the prompt has more than {limits.IMAGES:,} images")
         try:
-            file = self._read(image)
-            width, height = check_image(file)
+            hash, file, pixels = self.load(image)
         except InvalidRequest as error:
             raise type(error)(f"image {self._count}: {error}") from None
-        hash = image_hash(file)
-        self._pixels += width * height
+        self._pixels += pixels
         self._bytes += 0 if hash in self.files else len(file)
         if self._bytes > limits.PROMPT_IMAGE_BYTES or self._pixels > limits.PROMPT_PIXELS:
             raise TooLarge(
@@ -76,6 +74,12 @@ class ImageReader:
             )
         self.files[hash] = file
         return hash
+
+    def load(self, image: object) -> tuple[str, bytes, int]:
+        """Return an image's hash, its file and its number of pixels."""
+        file = self._read(image)
+        width, height = check_image(file)
+        return image_hash(file), file, width * height
 
     def _read(self, image: object) -> bytes:
         from PIL.Image import Image

@@ -134,7 +134,7 @@ class Group(Message):
     processor_kwargs: dict[str, Any] | None = None
     """How the model's processor sizes and splits the images."""
     image_hashes: list[ImageHash] = Field(default_factory=list, max_length=limits.IMAGES)
-    """The prompt's images, in order."""
+    """The prompt's images, in order. After episodes, those in the `prompt_ids` that they share."""
     image_positions: list[ImagePosition] = Field(default_factory=list, max_length=limits.IMAGES)
     """Where each lies in `prompt_ids`. Ids alone cannot say, since a model may sample a placeholder's id."""
     image_files: ImageFiles = Field(default_factory=dict, exclude=True, repr=False)
@@ -169,7 +169,8 @@ class Group(Message):
     def _check_prompt(self) -> Self:
         if not self._has_prompt():
             raise ValueError("the prompt is empty")
-        if isinstance(self.prompt, list) and chat_image_hashes(self.prompt) != self.image_hashes:
+        has_episodes = any(sample.messages is not None for sample in self.samples)
+        if not has_episodes and self.given_image_hashes != self.image_hashes:
             raise ValueError("image_hashes does not list the images of the chat's parts")
         return self
 
@@ -207,10 +208,20 @@ class Group(Message):
         return min((span.version for sequence in self.sequences for span in sequence.versions), default=None)
 
     @property
+    def given_image_hashes(self) -> list[str]:
+        """The images of the prompt as it was submitted, in order."""
+        return chat_image_hashes(self.prompt) if isinstance(self.prompt, list) else self.image_hashes
+
+    @property
     def all_image_hashes(self) -> list[str]:
         """The prompt's images in order, and then once each the others that its episodes were shown."""
-        shown = dict.fromkeys(hash for sequence in self.sequences for hash in sequence.image_hashes or ())
-        return [*self.image_hashes, *(hash for hash in shown if hash not in self.image_hashes)]
+        given = self.given_image_hashes
+        shown = list(self.image_hashes)
+        for sample in self.samples:
+            shown += (hash for sequence in sample.sequences for hash in sequence.image_hashes or ())
+            if sample.error:  # it may have kept only its messages
+                shown += chat_image_hashes(sample.messages or [])
+        return [*given, *(hash for hash in dict.fromkeys(shown) if hash not in given)]
 
     @property
     def images(self) -> "list[Image]":

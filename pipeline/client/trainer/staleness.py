@@ -168,6 +168,7 @@ def restarted(delivery: Delivery, group: Group, *, version: int) -> Delivery:
     job = group.model_copy(update={"samples": [], "min_version": version})
     if has_kind(group.stages, "episode"):
         job.prompt_ids = []  # they are the start that the old episodes shared
+        job.image_hashes, job.image_positions = group.given_image_hashes, []
     return replace(delivery, body=encode(job), route=",".join(group.stages))
 
 
