@@ -39,7 +39,7 @@ async def rank(prompts, completions):
         return [0.5] * len(texts)
     random.Random("".join(distinct)).shuffle(distinct)  # a judge favours some positions
     responses = {number: json.loads(text) for number, text in enumerate(distinct, start=1)}
-    question = json.dumps({"task": prompts[0], "responses": responses}, ensure_ascii=False)
+    question = as_content({"task": prompts[0], "responses": responses})
     reply = await client.chat.completions.create(
         model=os.environ.get("JUDGE_MODEL", "judge"),
         messages=[{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": question}],
@@ -50,6 +50,19 @@ async def rank(prompts, completions):
     order = read_ranking(reply.choices[0], len(distinct))
     rewards = {distinct[number - 1]: 1 - place / (len(order) - 1) for place, number in enumerate(order)}
     return [rewards[text] for text in texts]
+
+
+def as_content(material):
+    """Return a message's content: the material as JSON, and after it the images that this names by number."""
+    urls = {}
+
+    def name_image(part):
+        is_image = part.get("type") == "image_url"
+        return {"image": urls.setdefault(part["image_url"]["url"], len(urls) + 1)} if is_image else part
+
+    text = json.dumps(json.loads(json.dumps(material), object_hook=name_image), ensure_ascii=False)
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"type": "text", "text": text}, *images] if images else text
 
 
 def read_ranking(choice, count):

@@ -19,7 +19,7 @@ KNOWN_COLUMNS = {"id", "answer", *PROMPT_COLUMNS, *JSON_COLUMNS}
 Fields = dict[str, Any]  # a row's values by column name; users choose both
 
 _OUTPUT_PROMPT_COLUMNS = ("prompt", "prompt_ids", "image_hashes", *CHAT_OPTION_NAMES)
-_GROUP_COLUMNS = (*_OUTPUT_PROMPT_COLUMNS, "tokenizer", "samples")
+_GROUP_COLUMNS = (*_OUTPUT_PROMPT_COLUMNS, "image_positions", "tokenizer", "samples")
 _COLUMNS = {"id", "seed", "sampling", "meta", "error", *_GROUP_COLUMNS}
 _ROW_STARTS = b'{"id": "', b'{"id":"'
 

@@ -37,6 +37,7 @@ _SEQUENCE = {
     "loss_mask": _COLUMNS["loss_mask"],  # here, as in the files that users already have
     **dict.fromkeys(SAMPLE_JSON, pa.string()),
 }
+_IMAGES = {"image_hashes": pa.list_(pa.string()), "image_positions": pa.list_(pa.list_(pa.int64()))}
 _SAMPLING = {
     **dict.fromkeys(["n", "max_tokens", "top_k", "top_logprobs"], pa.int64()),
     **dict.fromkeys(["temperature", "top_p"], pa.float64()),
@@ -68,11 +69,11 @@ def schema_for(batches: Batches) -> pa.Schema:
                     has_images |= "image_hashes" in sequence
                     reward_names.update(sequence.get("rewards", {}))
                     score_names.update(sequence.get("scores", {}))
-    hashes = {"image_hashes": pa.list_(pa.string())} if has_images else {}
+    images = _IMAGES if has_images else {}
     json_columns = [name for name in ROW_JSON if has_images or name != "processor_kwargs"]
     sequence_fields = {
         **_SEQUENCE,
-        **hashes,
+        **images,
         "rewards": _by_name(reward_names, pa.float64()),
         "scores": _by_name(score_names, _SCORE),
     }
@@ -89,7 +90,7 @@ def schema_for(batches: Batches) -> pa.Schema:
             "sampling": pa.struct(_SAMPLING),
             **dict.fromkeys([*json_columns, "chat_template", "tokenizer"], pa.string()),
             **{name: pa.bool_() for name, kind in ChatKeywords.__annotations__.items() if kind is bool},
-            **hashes,
+            **images,
         }
     )
 

@@ -23,6 +23,7 @@ ImagePosition = tuple[NonNegativeInt, NonNegativeInt]  # where an image's tokens
 
 # PIL reads some other formats by running a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_WEB_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg", "WEBP": "image/webp"}
 
 
 def image_hash(file: bytes) -> str:
@@ -65,6 +66,16 @@ def decode_image(file: bytes) -> "Image":
     with decoding():
         ImageOps.exif_transpose(picture, in_place=True)
         return picture.convert("RGB")
+
+
+def web_image(file: bytes) -> tuple[str, bytes]:
+    """Return a media type and a file that browsers and chat APIs read. A rarer format becomes PNG."""
+    picture = open_image(file)
+    if media_type := _WEB_TYPES.get(picture.format or ""):
+        return media_type, file
+    converted = io.BytesIO()
+    decode_image(file).save(converted, "PNG", compress_level=1)
+    return "image/png", converted.getvalue()
 
 
 def open_image(file: bytes) -> "Image":

@@ -258,6 +258,8 @@ class Group(Message):
             "meta": self.meta,
             "samples": samples,
         }
+        if self.image_positions:
+            row["image_positions"] = self.image_positions
         if self.tokenizer:
             row["tokenizer"] = self.tokenizer
         if samples and all("error" in sample for sample in samples):

@@ -20,6 +20,7 @@ from starlette.staticfiles import StaticFiles
 from pipeline.inputs.vocabulary import Vocabulary, local_vocabulary
 from pipeline.protocol.codec import encodable, strict_json
 from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
+from pipeline.protocol.images import ImageHash, web_image
 from pipeline.runtime.http_server import create_app, error_response, require_key
 from pipeline.viewer.detail import GroupDetail, Tokens
 from pipeline.viewer.sources.protocol import Gone, Reading, Source
@@ -27,7 +28,8 @@ from pipeline.viewer.table import Outcome, TableQuery, TableRow
 
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src 'self' blob:; "  # the page fetches a group's images itself, as that needs the key
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -95,6 +97,11 @@ class _TokensQuery(_GroupQuery):
     sequence: NonNegativeInt
 
 
+class _ImageQuery(BaseModel):
+    key: str  # of its group
+    hash: ImageHash
+
+
 class TablePage(Reading):
     """A page of the table of groups."""
 
@@ -140,6 +147,12 @@ class Viewer:
                 raise Gone("The group has no such sample.") from None
             return _json(Tokens.of(chosen, await self._load_vocabulary()))
 
+    async def image(self, query: _ImageQuery) -> Response:
+        async with self._lock:
+            file = await self._source.image(query.key, query.hash)
+        media_type, file = await asyncio.to_thread(web_image, file)  # refuses SVG, which may hold scripts
+        return Response(file, media_type=media_type)
+
     async def _find(self, query: _GroupQuery) -> Outcome:
         key, id = query.key, query.id
         outcome = self._opened.get(key) or await self._source.find(key)
@@ -167,6 +180,7 @@ def create(source: Source, *, key: str | None = None, vocabulary: Vocabulary | N
             _route(viewer.groups, TableQuery),
             _route(viewer.group, _GroupQuery),
             _route(viewer.tokens, _TokensQuery),
+            _route(viewer.image, _ImageQuery),
             Mount("/", StaticFiles(directory=_PAGE, html=True)),
         ]
     )

@@ -7,9 +7,25 @@ from pydantic import BaseModel
 
 from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol.arrays import Array, as_list
+from pipeline.protocol.images import image_part
+from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import Chat, Sample, Span
 from pipeline.stats.tally import advantages, floored_rewards
 from pipeline.viewer.table import Outcome, error_of
+
+
+class ImageTokens(BaseModel):
+    """The tokens from `start` to `end`, which the page shows as their image."""
+
+    sha256: str
+    start: int
+    end: int
+
+    @classmethod
+    def all_of(cls, owner: Group | Sample) -> list[Self]:
+        """Return those of a group's prompt, or of a sequence."""
+        pairs = zip(owner.image_hashes or (), owner.image_positions or (), strict=False)
+        return [cls(sha256=hash, start=start, end=end) for hash, (start, end) in pairs]
 
 
 class SequenceDetail(BaseModel):
@@ -51,7 +67,10 @@ class GroupDetail(BaseModel):
     meta: dict[Any, Any]
     prompt: str | Chat | None = None
     prompt_tokens: int = 0
-    rendered_prompt: str | None = None  # `prompt_ids` as text, if the vocabulary is known
+    prompt_images: list[str] = []  # their hashes
+    rendered_prompt: str | list[dict[str, Any]] | None = (
+        None  # `prompt_ids` as content, if the vocabulary is known
+    )
     settings: dict[str, Any] = {}  # the sampling, and the chat's options
     samples: list[SampleDetail] = []
     references: list[str] = []  # the stages whose logprobs the samples have
@@ -69,6 +88,7 @@ class GroupDetail(BaseModel):
             return detail
         detail.prompt = group.prompt
         detail.prompt_tokens = group.num_prompt_tokens
+        detail.prompt_images = group.image_hashes
         if vocabulary is None:
             detail.vocabulary_notice = "Tokens are shown as ids. For their text, add --tokenizer MODEL."
         elif group.tokenizer not in (None, vocabulary.fingerprint):
@@ -76,7 +96,7 @@ class GroupDetail(BaseModel):
                 "These ids seem to be of another tokenizer, so their text may be wrong."
             )
         if vocabulary is not None and group.prompt_ids:
-            detail.rendered_prompt = "".join(_pieces(group.prompt_ids, vocabulary))
+            detail.rendered_prompt = _rendered(group, vocabulary)
         options = {name: value for name, value in vars(group.chat_options).items() if value}
         detail.settings = {**group.sampling.model_dump(exclude_unset=True), **options}
         detail.references = sorted({stage for one in group.sequences for stage in _references(one)})
@@ -105,6 +125,7 @@ class Tokens(BaseModel):
     references: dict[str, list[float]]
     loss_mask: list[int] | None
     versions: list[Span]
+    images: list[ImageTokens]
 
     @classmethod
     def of(cls, sequence: Sample, vocabulary: Vocabulary | None) -> Self:
@@ -115,7 +136,21 @@ class Tokens(BaseModel):
             references={stage: as_list(array) for stage, array in _references(sequence).items()},
             loss_mask=sequence.loss_mask,
             versions=sequence.versions,
+            images=ImageTokens.all_of(sequence),
         )
+
+
+def _rendered(group: Group, vocabulary: Vocabulary) -> str | list[dict[str, Any]]:
+    """Return the prompt's ids as text, or as parts in which each image stands for its tokens."""
+    pieces = _pieces(group.prompt_ids, vocabulary)
+    parts: list[dict[str, Any]] = []
+    end = 0
+    for image in ImageTokens.all_of(group):
+        parts.append({"text": "".join(pieces[end : image.start])})
+        parts.append({**image_part(image.sha256), "tokens": image.end - image.start})
+        end = image.end
+    rest = "".join(pieces[end:])
+    return [*parts, {"text": rest}] if parts else rest
 
 
 def _references(sequence: Sample) -> dict[str, Array]:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from pipeline.protocol.codec import decode, encodable
 from pipeline.protocol.errors import Dropped, PipelineError
+from pipeline.protocol.images import is_image_part
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Chat, Sample
 from pipeline.rows import job_of, outcome_of
@@ -62,13 +63,13 @@ class Outcome(NamedTuple):
 
 
 def texts_in(value: object) -> Iterator[str]:
-    """Yield the strings within plain data, but not the roles and types that structure a chat."""
+    """Yield the strings within plain data, but not a chat's roles, types and hashes of images."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
         for item in value:
             yield from texts_in(item)
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and not is_image_part(value):
         yield from texts_in([item for key, item in value.items() if key not in ("role", "type")])
 
 
@@ -85,6 +86,7 @@ class TableRow(Place):
 
     id: str
     prompt: str
+    images: int  # how many the prompt and its episodes have
     best: str  # the start of the sample with the highest reward
     rewards: list[float]
     metrics: dict[str, float]  # as `Batch.metrics`
@@ -108,6 +110,7 @@ class TableRow(Place):
             **vars(place),
             id=encodable(outcome.id),
             prompt=_preview(_question(group.prompt) if group else ""),
+            images=len(group.all_image_hashes) if group else 0,
             best=_preview(best.text or "") if best else "",
             rewards=[sample.reward for sample in samples if sample.reward is not None],
             metrics={encodable(name): mean for name, mean in tally.metrics().items()},

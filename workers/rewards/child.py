@@ -1,7 +1,7 @@
 """The program of a reward process, which records the call that it runs, so that a hang is charged to it.
 
-The process first sends the function's traits. A request is `[call, columns]`, or `[call, None]` to cancel. A
-reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
+The process first sends the function's traits. A request is `[call, arguments]`, or `[call, None]` to cancel.
+A reply is `[call, grades]`, or `[call, fields of CallError]` if it failed.
 """
 
 import asyncio
@@ -20,8 +20,9 @@ from typing import Any
 
 from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import is_outage
-from workers.rewards.function import Columns, RewardFunction
+from workers.rewards.function import RewardFunction
 from workers.rewards.grades import CallLog
+from workers.rewards.images import Arguments, HeldFiles, with_images
 from workers.usercode import Link, describe
 
 NO_CALL = 0
@@ -90,11 +91,14 @@ def _failure(error: BaseException) -> _Reply:
 def _serve_plain(function: RewardFunction, worker: Link, activity: Activity) -> None:
     """Answer one call at a time. The function has the main thread and no running loop, as in a script."""
     runner = asyncio.Runner()  # for a plain wrapper around an async function; its calls may share a client
-    for call, columns in worker:
+    held = HeldFiles()
+    for call, sent in worker:
         activity.write(call)
+        arguments = held.complete(Arguments(*sent))
         log = CallLog()
         reply: _Reply
         try:
+            columns = with_images(arguments, function.traits.image_columns)
             result = function.start(columns, log)
             if inspect.iscoroutine(result):
                 result = runner.run(result)
@@ -116,12 +120,14 @@ class _AsyncServer:
     async def serve(self, sock: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=sock)  # many calls write, so it needs a buffer
         requests = unpacker()
+        held = HeldFiles()
         self._tick()
         while data := await reader.read(1 << 20):
             requests.feed(data)
-            for call, columns in requests:
-                if columns is not None:
-                    self._calls[call] = asyncio.create_task(self._answer(call, columns, writer))
+            for call, sent in requests:
+                if sent is not None:
+                    arguments = held.complete(Arguments(*sent))
+                    self._calls[call] = asyncio.create_task(self._answer(call, arguments, writer))
                     self._calls[call].add_done_callback(lambda _, call=call: self._calls.pop(call))  # type: ignore[misc]
                 elif call in self._calls:
                     self._calls[call].cancel()
@@ -130,10 +136,10 @@ class _AsyncServer:
         """Keep the activity record fresh while every call waits."""
         self._loop.call_later(_TICK_SECONDS, self._loop.call_soon, self._tick)
 
-    async def _answer(self, call: int, columns: Columns, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, call: int, arguments: Arguments, writer: asyncio.StreamWriter) -> None:
         context = contextvars.copy_context()
         context.run(CURRENT_CALL.set, call)
-        task = asyncio.create_task(self._call(columns), context=context)
+        task = asyncio.create_task(self._call(arguments), context=context)
         self._loop.busy_seconds_by_call[call] = 0.0
         try:
             began = self._clock(call)
@@ -149,9 +155,10 @@ class _AsyncServer:
         """Return the time for a call's timeout. It stands still while other calls keep the loop busy."""
         return time.monotonic() - self._loop.busy_seconds + self._loop.busy_seconds_by_call[call]
 
-    async def _call(self, columns: Columns) -> _Reply:
+    async def _call(self, arguments: Arguments) -> _Reply:
         log = CallLog()
         try:
+            columns = with_images(arguments, self._function.traits.image_columns)
             result = await self._function.start(columns, log)
             return [asdict(grade) for grade in self._function.read(result, columns, log)]
         except BaseException as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
+from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.limits import MAX_FLOAT
 from pipeline.protocol.messages import Group
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, Sample
@@ -112,6 +113,10 @@ class _Encoder:
 
     def encode(self, job: Group, sample: Sample) -> list[int]:
         """Return a sample's ids, or raise `InvalidRequest`. Nothing is cut: the answer is at the end."""
+        if job.image_hashes or sample.image_hashes or chat_image_hashes(sample.messages or []):
+            raise InvalidRequest(
+                f"the reward model {self._name} is given only text, so it cannot grade images"
+            )
         whole = _whole(job, sample)
         if isinstance(whole, str):
             text, add_special_tokens = whole, self._reads_cls_token

@@ -16,10 +16,9 @@ from pipeline.rows import tidy
 from pipeline.runtime.extras import require
 from workers.rewards.builtin import ANSWER_COLUMNS, BUILT_IN, run_tests, text_parts
 from workers.rewards.grades import NO_TEXT, CallLog, Grade, read_grades
+from workers.rewards.images import CHAT_COLUMNS, PICTURE_COLUMNS, Columns
 from workers.sandbox import Sandbox
 from workers.usercode import import_with_digest
-
-Columns = dict[str, list[Any]]  # TRL's keyword arguments, each with an item for each sample
 
 
 def columns(job: Group, samples: list[Sample]) -> dict[str, list[Any]]:
@@ -136,6 +135,7 @@ class Traits:
     per_sample: bool  # a call takes one sample, as verl's `compute_score` does
     pointwise: bool  # a sample's reward is known not to depend on the other samples
     digest: str  # of its code
+    image_columns: list[str]  # those in which it takes images
 
 
 class RewardFunction:
@@ -156,17 +156,34 @@ class RewardFunction:
             per_sample=self._is_verl_single or self._function is run_tests,
             pointwise=self._is_verl_single or self._function in BUILT_IN.values(),
             digest=digest,
+            image_columns=self._image_columns(),
         )
+
+    def _image_columns(self) -> list[str]:
+        if self._function in BUILT_IN.values():
+            return []
+        if self._is_verl_single or self._is_verl_batch:  # verl passes none, so only a parameter asks for them
+            return [name for name in PICTURE_COLUMNS if name in self._names]
+        return [
+            name
+            for name in (*PICTURE_COLUMNS, *CHAT_COLUMNS)
+            if self._takes_any_keyword or name in self._names
+        ]
 
     def start(self, columns: Columns, log: CallLog) -> Any:
         """Call the function with the keywords that it accepts. The result may have to be awaited."""
+        pictures = {  # also for a row without any, as a dataset may mix both kinds
+            name: columns.get(name) or [[] if name == "images" else None for _ in columns["completions"]]
+            for name in self._names.intersection(PICTURE_COLUMNS)
+        }
         if self._is_verl_single:
             keywords = sample_arguments(columns, 0, self._names)
+            keywords.update({name: only for name, [only] in pictures.items()})
         elif self._is_verl_batch:
-            keywords = batch_arguments(columns, self._names)
+            keywords = batch_arguments(columns, self._names) | pictures
         else:
             state = SimpleNamespace(**columns["trainer_state"][0])
-            keywords = {**columns, "trainer_state": state}
+            keywords = {**columns, **pictures, "trainer_state": state}
             keywords.update(log_metric=log.log_metric, log_extra=log.log_extra)
         if self._function is run_tests:
             keywords["reward_timeout"] = self._timeout

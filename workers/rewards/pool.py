@@ -19,7 +19,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import psutil
@@ -32,8 +31,9 @@ from pipeline.protocol.samples import Sample
 from pipeline.runtime.child import Child, cores, python
 from pipeline.runtime.tasks import all_of, first_of
 from workers.rewards.child import Activity, timeout_message
-from workers.rewards.function import Columns, Traits, columns
+from workers.rewards.function import Traits, columns
 from workers.rewards.grades import Grade
+from workers.rewards.images import Arguments, HeldFiles
 from workers.usercode import POLL_SECONDS, Link, exit_message, without_secrets
 
 _STUCK_MARGIN = 0.2  # seconds beyond the timeout, for the gaps between an idle loop's records
@@ -87,6 +87,7 @@ class RewardProcess:
         self._traits: Traits | None = None
         self._requests: asyncio.Queue[bytes] = asyncio.Queue()
         self._calls: dict[int, asyncio.Future[Outcome]] = {}
+        self._held = HeldFiles()
         self._last_call = 0
         self._busy_since = 0.0
         self._is_busy = asyncio.Event()
@@ -102,14 +103,14 @@ class RewardProcess:
         self._traits = Traits(**self._link.wait_until_loaded(self._what, lambda: self._child.status))
         return self._traits
 
-    def call(self, columns: Columns) -> asyncio.Future[Outcome]:
+    def call(self, arguments: Arguments) -> asyncio.Future[Outcome]:
         """Start a call, and return its future outcome."""
         self._task = self._task or asyncio.create_task(self._serve())
         if not self._calls:
             self._busy_since = time.monotonic()
             self._is_busy.set()
         call = self._last_call = self._last_call + 1
-        self._requests.put_nowait(pack([call, columns]))
+        self._requests.put_nowait(pack([call, self._held.leave_out(arguments)]))
         outcome = self._calls[call] = asyncio.get_running_loop().create_future()
         return outcome
 
@@ -225,19 +226,19 @@ class RewardPool:
         self._shared = [first] if self.traits.is_async else []
         self._isolated = [] if self.traits.is_async else [first]
 
-    async def call(self, columns: Callable[[], Columns], *, isolate: bool) -> list[Grade] | CallError:
+    async def call(self, arguments: Callable[[], Arguments], *, isolate: bool) -> list[Grade] | CallError:
         """Call the function. With `isolate`, an async one has a process to itself too.
 
-        `columns` is called only when a process is ready, as its lists are far larger than the packed job.
+        `arguments` is called only when a process is ready, as its lists are far larger than the packed job.
         """
         unexplained = 0
         while self.traits.is_async and not isolate and unexplained < _MAX_UNEXPLAINED:
-            outcome = await self._call(self._shared, self._max_shared, columns)
+            outcome = await self._call(self._shared, self._max_shared, arguments)
             if not isinstance(outcome, Interrupted):
                 return outcome
             unexplained += not outcome.cause_is_known
         async with self._isolated_slots:
-            outcome = await self._call(self._isolated, self.max_isolated, columns)
+            outcome = await self._call(self._isolated, self.max_isolated, arguments)
         return CallError(outcome.message, ended_process=True) if isinstance(outcome, Interrupted) else outcome
 
     def close(self) -> None:
@@ -245,7 +246,7 @@ class RewardPool:
             process.close()
 
     async def _call(
-        self, processes: list[RewardProcess], size: int, columns: Callable[[], Columns]
+        self, processes: list[RewardProcess], size: int, arguments: Callable[[], Arguments]
     ) -> Outcome:
         """Run a call in an idle process, or else in a new one, or else in the one with the fewest calls."""
         usable = [process for process in processes if process.takes_calls]
@@ -253,7 +254,7 @@ class RewardPool:
         if process is None or (process.num_calls and len(usable) < size):
             process = RewardProcess(self._name, self._timeout, self.traits.digest)
             processes.append(process)
-        outcome = process.call(columns())
+        outcome = process.call(arguments())
         try:
             return await outcome
         except asyncio.CancelledError:
@@ -332,7 +333,10 @@ class FunctionSource:
         return results
 
     async def _call(self, job: Group, samples: list[Sample], *, isolate: bool = False) -> _Result:
-        result = await self._pool.call(partial(columns, job, samples), isolate=isolate)
+        def arguments() -> Arguments:
+            return Arguments.of(job, samples, columns(job, samples), self._pool.traits.image_columns)
+
+        result = await self._pool.call(arguments, isolate=isolate)
         if not isinstance(result, CallError):
             self._control = job, samples
         return result

@@ -19,6 +19,10 @@ export function hasKey() {
 }
 
 export async function get(route, params = {}) {
+  return (await request(route, params)).json();
+}
+
+export async function request(route, params) {
   const bytes = new TextEncoder().encode(sessionStorage.getItem("key") ?? "");
   const headers = hasKey() ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
   let response;
@@ -27,7 +31,7 @@ export async function get(route, params = {}) {
   } catch (error) {
     throw new ApiError(0, error.message);
   }
-  if (response.ok) return response.json();
+  if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
   throw new ApiError(response.status, body.error?.message ?? response.statusText);
 }

@@ -1,7 +1,8 @@
-// Shows chat messages with their thinking and tool calls. Any field may have a shape that we do not expect.
+// Shows chat messages with their images, thinking and tool calls. Any field may have an unexpected shape.
 
 import { h, marked } from "./dom.js";
 import * as format from "./format.js";
+import { image, isImage } from "./images.js";
 
 const THINKING_FIELDS = ["reasoning_content", "reasoning", "thinking"];
 const MAX_UNFOLDED = 4000; // characters
@@ -13,16 +14,22 @@ export function conversation(messages, search) {
   return messages.map((message) => {
     const thinking = THINKING_FIELDS.map((field) => message[field]).find(Boolean);
     const calls = [message.tool_calls ?? []].flat();
-    const content = asText(message.content);
     return h(
       `div.message.${ROLES.includes(message.role) ? message.role : "other"}`,
       {},
       h("h4", {}, asText(message.role), message.name && ` · ${asText(message.name)}`),
       thinking && thought(asText(thinking), search),
-      content && text(content, search),
+      messageContent(message.content, search),
       calls.map((call) => toolCall(call?.function ?? call, search)),
     );
   });
+}
+
+/** Return a message's content: a text, or texts and images in their order. */
+export function messageContent(value, search) {
+  const parts = Array.isArray(value) && value.some(isImage) ? value : null;
+  const words = (given) => asText(given) && text(asText(given), search);
+  return parts ? parts.map((part) => (isImage(part) ? image(part) : words([part]))) : words(value);
 }
 
 /** Return a text. The middle of a long one is folded, because its answer is at the end. */

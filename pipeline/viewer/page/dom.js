@@ -42,6 +42,15 @@ export function refresh(region, ...children) {
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
+export function onceInView(element, action) {
+  const observer = new IntersectionObserver((entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    observer.disconnect();
+    action();
+  });
+  observer.observe(element);
+}
+
 /** Return a sentence of ours, with its `commands` set as code. */
 export function sentence(text) {
   return text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));

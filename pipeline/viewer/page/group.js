@@ -1,9 +1,10 @@
 // One group: its prompt, and its samples side by side, as text or as tokens.
 
 import { get, link } from "./api.js";
-import { asText, conversation, sharedLength, text } from "./conversation.js";
-import { badge, h, menu, notices, refresh } from "./dom.js";
+import { asText, conversation, messageContent, sharedLength, text } from "./conversation.js";
+import { badge, h, menu, notices, onceInView, refresh } from "./dom.js";
 import * as format from "./format.js";
+import { image, openImages } from "./images.js";
 import { colourings, tokenLegend, tokenList } from "./tokens.js";
 
 export function groupView(about) {
@@ -28,6 +29,7 @@ export function groupView(about) {
         params = given;
         view.title = `Group ${group.id}`;
         if (isNew) {
+          openImages(given.key);
           top.replaceChildren(header(about, group, params));
           controls.replaceChildren(group.samples.length ? choices(group, choose) : "");
         }
@@ -53,12 +55,6 @@ function header(about, group, { at, text: search }) {
         h("dd", {}, text(asText(value), search)),
       ]),
     );
-  const prompt = group.prompt ?? group.rendered_prompt;
-  const shown = Array.isArray(prompt)
-    ? conversation(prompt, search)
-    : prompt
-      ? text(prompt, search)
-      : h("p.muted", {}, "The prompt's text is not in this row.");
   return h(
     "div",
     {},
@@ -67,7 +63,7 @@ function header(about, group, { at, text: search }) {
     h(
       "div.card.prompt",
       {},
-      h("section", {}, h("h2", {}, "Prompt"), h("div.long", {}, shown)),
+      h("section", {}, h("h2", {}, "Prompt"), h("div.long", {}, prompt(group, search))),
       h(
         "section",
         {},
@@ -75,12 +71,21 @@ function header(about, group, { at, text: search }) {
         group.rendered_prompt &&
           folded(
             `As the model saw it: ${format.count(group.prompt_tokens, "token")}`,
-            text(group.rendered_prompt, search),
+            messageContent(group.rendered_prompt, search),
           ),
         Object.keys(group.settings).length > 0 && folded("Sampling and options", fields(group.settings)),
       ),
     ),
   );
+}
+
+function prompt(group, search) {
+  if (Array.isArray(group.prompt)) return conversation(group.prompt, search);
+  const shown = group.prompt ?? group.rendered_prompt;
+  return [
+    !Array.isArray(shown) && group.prompt_images.map((sha256) => image({ sha256 })),
+    shown ? messageContent(shown, search) : h("p.muted", {}, "The prompt's text is not in this row."),
+  ];
 }
 
 function choices(group, onchange) {
@@ -190,13 +195,4 @@ function lazyTokens({ key, id, colour }, sample, sequence) {
     }
   });
   return element;
-}
-
-function onceInView(element, action) {
-  const observer = new IntersectionObserver((entries) => {
-    if (!entries.some((entry) => entry.isIntersecting)) return;
-    observer.disconnect();
-    action();
-  });
-  observer.observe(element);
 }

@@ -159,6 +159,7 @@ function promptCell(row, search) {
   const text = row.prompt ? marked(row.prompt, search) : "The prompt's text is not in this row.";
   return [
     h("a.open", { id: `group-${row.key}`, href: groupLink(row, search) }, row.id),
+    row.images > 0 && [" ", badge(format.count(row.images, "image"))],
     h(row.prompt ? "p" : "p.muted", {}, text),
   ];
 }

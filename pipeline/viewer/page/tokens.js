@@ -1,7 +1,9 @@
 // Shows one sequence token by token, coloured by logprob or by the gap to a reference.
+// An image takes one place, however many tokens it has.
 
 import { h, refresh } from "./dom.js";
 import * as format from "./format.js";
+import { image } from "./images.js";
 
 const PAGE_TOKENS = 2000; // drawn at once; sixteen whole samples would be half a million elements
 const FULL_LOGPROB = 5; // the sizes at which a colour is strongest
@@ -37,22 +39,28 @@ export function tokenLegend(colour) {
 }
 
 export function tokenList(tokens, colour) {
-  const count = tokens.ids.length;
+  const images = new Map(tokens.images.map((one) => [one.start, one]));
+  const places = []; // the index of the token at each
+  for (let index = 0; index < tokens.ids.length; index = Math.max(images.get(index)?.end ?? 0, index + 1))
+    places.push(index);
+  const count = places.length;
   const starts = versionChanges(tokens.versions);
   const readout = h("p.readout", { "aria-live": "polite" });
   const onchange = () => turnTo(Number(pages.value));
-  const pages = h("select", { "aria-label": "Page of tokens", onchange }, pageOptions(count, starts));
+  const pages = h("select", { "aria-label": "Page of tokens", onchange }, pageOptions(tokens, places, starts));
   const next = h("button", { onclick: onNext }, "Next tokens");
-  let first = 0; // the index of the page's first token
+  let first = 0; // the page's first place
   let spans = [];
   let current = -1;
 
-  function turnTo(index) {
-    first = index - (index % PAGE_TOKENS);
+  function turnTo(place) {
+    first = place - (place % PAGE_TOKENS);
     const length = Math.min(PAGE_TOKENS, count - first);
-    spans = Array.from({ length }, (_, offset) => tokenSpan(tokens, first + offset, colour));
+    spans = places
+      .slice(first, first + length)
+      .map((index) => (images.has(index) ? imageSpan(images.get(index)) : tokenSpan(tokens, index, colour)));
     const mark = (at) => (starts.has(at) ? [h("span.version", {}, `v${starts.get(at)}`)] : []);
-    box.replaceChildren(...spans.flatMap((span, offset) => [...mark(first + offset), span]));
+    box.replaceChildren(...spans.flatMap((span, offset) => [...mark(places[first + offset]), span]));
     pages.value = first;
     next.hidden = first + length === count;
     current = first - 1;
@@ -61,13 +69,13 @@ export function tokenList(tokens, colour) {
     scroller?.scrollBy(0, element.getBoundingClientRect().top - scroller.getBoundingClientRect().top);
   }
 
-  function select(index) {
-    if (index < 0 || index >= count) return;
-    if (!spans[index - first]) turnTo(index);
+  function select(place) {
+    if (place < 0 || place >= count) return;
+    if (!spans[place - first]) turnTo(place);
     spans[current - first]?.classList.remove("current");
-    current = index;
-    spans[index - first].classList.add("current");
-    refresh(readout, describe(tokens, index));
+    current = place;
+    spans[place - first].classList.add("current");
+    refresh(readout, describe(tokens, places[place]));
   }
 
   function onNext() {
@@ -103,11 +111,12 @@ export function tokenList(tokens, colour) {
 }
 
 /** Return an option for each page of tokens, which names the versions that begin in it. */
-function pageOptions(count, starts) {
-  return Array.from({ length: Math.ceil(count / PAGE_TOKENS) }, (_, page) => {
-    const [from, to] = [page * PAGE_TOKENS, Math.min((page + 1) * PAGE_TOKENS, count) - 1];
+function pageOptions(tokens, places, starts) {
+  return Array.from({ length: Math.ceil(places.length / PAGE_TOKENS) }, (_, page) => {
+    const value = page * PAGE_TOKENS;
+    const [from, to] = [places[value], (places[value + PAGE_TOKENS] ?? tokens.ids.length) - 1];
     const begun = [...starts].filter(([at]) => from <= at && at <= to).map(([, version]) => ` · v${version}`);
-    return h("option", { value: from }, `Tokens ${format.number(from)}–${format.number(to)}`, begun);
+    return h("option", { value }, `Tokens ${format.number(from)}–${format.number(to)}`, begun);
   });
 }
 
@@ -123,6 +132,10 @@ function values({ logprobs, references }, colour) {
   return (
     logprobs && references[colour] && ((index) => (logprobs[index] - references[colour][index]) / FULL_GAP)
   );
+}
+
+function imageSpan({ sha256, start, end }) {
+  return image({ sha256, tokens: end - start });
 }
 
 function tokenSpan(tokens, index, colour) {

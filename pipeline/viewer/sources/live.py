@@ -22,6 +22,7 @@ from pipeline.viewer.sources.protocol import (
     READ_SECONDS,
     About,
     DeadLetterRow,
+    Gone,
     Overview,
     Point,
     Problem,
@@ -90,6 +91,11 @@ class LiveSource:
                 break
         copy = self.index.copy(key)
         return Outcome.of_job(KeptJob(*msgpack.unpackb(copy))) if copy else None
+
+    async def image(self, key: str, hash: str) -> bytes:
+        if not (file := await history.read_image(self._connection, hash)):
+            raise Gone("A live run keeps only the images of its latest groups.")
+        return file
 
     async def models(self) -> list[str]:
         with suppress(RedisUnavailable):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.image_folder import ImageFolder
 from pipeline.inputs.source import Source
 from pipeline.outputs.jsonl import models_of, rows_path
 from pipeline.protocol.errors import InvalidRequest
@@ -235,6 +236,9 @@ class OutputSource:
 
     async def find(self, key: str) -> Outcome | None:
         return self._file.find(key.rpartition(":")[2])
+
+    async def image(self, key: str, hash: str) -> bytes:
+        return ImageFolder.of(self._file.path).read([hash])[hash]
 
     async def models(self) -> list[str]:
         return models_of(self._path)

@@ -114,7 +114,7 @@ class Reading(BaseModel):
 
 
 class Gone(PipelineError):
-    """The group that a link names is not there any more."""
+    """The group or the image that a link names is not there any more."""
 
     code = "gone"
 
@@ -132,6 +132,9 @@ class Source(Protocol):
 
     async def find(self, key: str) -> Outcome | None:
         """Return the group at a `Place.key`, whether it has been indexed or not."""
+
+    async def image(self, key: str, hash: str) -> bytes:
+        """Return the file of an image of the group at `key`, or raise `Gone` or `InvalidRequest`."""
 
     async def models(self) -> list[str]:
         """Return the names or folders of the models that may have sampled the ids."""

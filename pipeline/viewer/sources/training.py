@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from pipeline.image_folder import ImageFolder
 from pipeline.outputs import steps
 from pipeline.outputs.jsonl import models_of
 from pipeline.outputs.steps import StepMetrics
@@ -13,7 +14,15 @@ from pipeline.protocol.errors import InvalidRequest
 from pipeline.stats.tally import Tally
 from pipeline.viewer.index import GroupIndex
 from pipeline.viewer.sources.output import IndexedFile, stamp
-from pipeline.viewer.sources.protocol import READ_SECONDS, About, Overview, Point, Reading, outcome_problems
+from pipeline.viewer.sources.protocol import (
+    READ_SECONDS,
+    About,
+    Gone,
+    Overview,
+    Point,
+    Reading,
+    outcome_problems,
+)
 from pipeline.viewer.table import Outcome, TableQuery
 
 _FOLDERS = {"training": steps.ROLLOUTS, "held-out": steps.EVALUATIONS}  # by series
@@ -70,6 +79,12 @@ class TrainingSource:
         self._list_files()
         name, _, address = key.rpartition(":")
         return self._files[name].find(address) if name in self._files else None
+
+    async def image(self, key: str, hash: str) -> bytes:
+        self._list_files()
+        if not (file := self._files.get(key.rpartition(":")[0])):
+            raise Gone("Its step was deleted.")
+        return ImageFolder.of(file.path).read([hash])[hash]
 
     async def models(self) -> list[str]:
         return [str(self._folder / "checkpoint"), *models_of(self._folder / steps.ROLLOUTS)]
