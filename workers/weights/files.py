@@ -128,6 +128,12 @@ class Manifest(BaseModel):
     scales: dict[str, float] = Field(
         default={}, exclude_if=lambda scales: not scales
     )  # of an adapter's layers
+    # The digest of a wrapper's towers, if the version leaves them out because the workers have them
+    towers: str | None = Field(
+        default=None,
+        pattern="^(bfloat16|float16|float32):[0-9a-f]{64}$",
+        exclude_if=lambda towers: not towers,
+    )
 
 
 class StoreFiles:

@@ -51,6 +51,7 @@ class _Index(BaseModel):
     depth: int
     folder_name: str | None
     adapter: dict[str, tuple[_File, _File, float]]
+    towers: str | None
 
 
 class HostCopy:
@@ -174,6 +175,7 @@ def _fetch(folder: Path, old: _Index | None, announcement: Announcement, watchdo
             adapter={
                 name: (file_of(a), file_of(b), scale) for name, (a, b, scale) in version.adapter.items()
             },
+            towers=version.towers,
         )
         return index
     except (OSError, BadWeights):
@@ -216,7 +218,9 @@ def _map_version(folder: Path, index: _Index, *, writable: bool) -> Version:
         name: Lora(_map(folder, a, writable=False), _map(folder, b, writable=False), scale)
         for name, (a, b, scale) in index.adapter.items()
     }
-    return Version(index.announcement, tensors, index.checksums, index.depth, index.folder_name, adapter)
+    return Version(
+        index.announcement, tensors, index.checksums, index.depth, index.folder_name, adapter, index.towers
+    )
 
 
 def _map(folder: Path, file: _File, *, writable: bool) -> Tensor:

@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,7 @@ from workers.weights.layout import Layout
 from workers.weights.snapshot import Snapshot, snapshot
 from workers.weights.spool import Spooled, chunks
 from workers.weights.store import Version, WeightStore, read
+from workers.weights.towers import TowerChooser, tower_source
 
 _SLOW_WRITE_SECONDS = 5.0  # from then on a write is shown in `status`
 _CLAIM_POLL_SECONDS = 0.1
@@ -46,6 +47,14 @@ log = logging.getLogger(__name__)
 
 # What a wrong path causes. In a store that has not been written to yet, these are not waited out.
 _WRONG_PATH_ERRORS = (FileExistsError, NotADirectoryError, PermissionError)
+
+
+class _Draft(NamedTuple):
+    """A version that is still to be written."""
+
+    policy: Snapshot
+    layout: Layout | None  # which its names fit, if a worker was up
+    tower_source: str | None  # the checkpoint whose towers the trainer's model has dropped
 
 
 class PublisherReport:
@@ -153,7 +162,8 @@ class Publisher:
         except Exception as error:
             raise InvalidRequest(f"cannot use the weight store: {one_line(error)}") from error
         self._last_written = Version()
-        self._pending: tuple[int, Snapshot] | None = None  # the version to write next
+        self._pending: tuple[int, _Draft] | None = None  # the version to write next
+        self._towers = TowerChooser()
         self._last_lora: Snapshot | None = None  # kept so that its base is not copied again
         self._writer: asyncio.Task[None] | None = None
         self._thread = LoopThread()
@@ -239,8 +249,9 @@ class Publisher:
         if only_helps:
             return 0
         if layout:
-            policy = policy._replace(tensors=layout.fit(policy.tensors))
-        return self._thread.block_on(self._enqueue(policy))
+            policy = policy._replace(tensors=layout.fit(policy.tensors) | layout.fit_towers(policy.tensors))
+        source = tower_source(weights if isinstance(weights, nn.Module) else model)
+        return self._thread.block_on(self._enqueue(_Draft(policy, layout, source)))
 
     async def _start(self) -> None:
         await self._connection.__aenter__()
@@ -263,7 +274,7 @@ class Publisher:
                     await self._report.send()
             writer.result()
 
-    async def _enqueue(self, policy: Snapshot) -> int:
+    async def _enqueue(self, draft: _Draft) -> int:
         """Give the weights the next version number, promise it to the run, and see that it gets written."""
         if self._writer and self._writer.done():
             await self._join_writer()
@@ -271,7 +282,7 @@ class Publisher:
         self._last_number = max(self._last_number, await self._versions.current()) + 1
         if self._report.failure:  # the writer failed during that await
             await self._join_writer()
-        self._pending = self._last_number, policy
+        self._pending = self._last_number, draft
         self._report.promised = self._last_number
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_pending())
@@ -281,10 +292,10 @@ class Publisher:
     async def _write_pending(self) -> None:
         """Write versions until none is pending. A failure withdraws the promise, which workers wait on."""
         while self._pending:
-            number, policy = self._pending
+            number, draft = self._pending
             self._pending = None
             try:
-                await self._write_and_announce(number, policy)
+                await self._write_and_announce(number, draft)
             except Exception as error:
                 problem = f"version {number} was not published: {one_line(error)}"
                 log.error("%s", problem)
@@ -294,14 +305,18 @@ class Publisher:
                 raise PipelineError(f"version {number} was not written: {one_line(error)}") from error
         self._report.promised = 0
 
-    async def _write_and_announce(self, number: int, policy: Snapshot) -> None:
+    async def _write_and_announce(self, number: int, draft: _Draft) -> None:
         """Write one version, announce it, and delete the versions that no worker can still need."""
         previous = await self._versions.announce(self._last_written.announcement)
         # A worker that refused a version can only recover from a full one.
-        needs_full = any(worker.refused for worker in await self._generate_workers())
-        parent = None if needs_full else previous
+        workers = await self._generate_workers()
+        parent = None if any(worker.refused for worker in workers) else previous
+        tensors, towers = await asyncio.to_thread(
+            self._towers.choose, draft.policy.tensors, draft.tower_source, draft.layout, workers
+        )
+        policy = draft.policy._replace(tensors=tensors)
         self._store.adopt(previous, await self._versions.experiment() or _location(self._connection.url))
-        version = await self._with_retries(partial(self._write, number, policy, parent))
+        version = await self._with_retries(partial(self._write, number, policy, parent, towers))
         if policy.adapter:
             version = await self._with_retries(
                 partial(self._store.write_adapter, number, policy.adapter, version)
@@ -347,18 +362,20 @@ class Publisher:
     async def _generate_workers(self) -> list[WorkerInfo]:
         return [worker.info for worker in (await read_snapshot(self._connection)).stages["generate"].live]
 
-    def _write(self, number: int, policy: Snapshot, previous: Announcement | None) -> Version:
+    def _write(
+        self, number: int, policy: Snapshot, previous: Announcement | None, towers: str | None
+    ) -> Version:
         """Check a version and write its weights, unless they are an adapter's base that is stored already."""
         tensors, adapter, _ = policy
         for name, lora in adapter.items():
             _check_finite(f"the adapter of {name}", lora.a, lora.b, torch.tensor(lora.scale))
         parent = self._load_parent(previous, tensors) if previous else None
         if adapter and parent and _are_equal(parent.tensors, tensors):
-            return replace(parent, tensors=tensors)
+            return replace(parent, tensors=tensors, towers=towers)
 
         if parent and parent.depth + 1 >= self._full_every:
             parent = None
-        version = self._store.write(number, tensors, parent)
+        version = self._store.write(number, tensors, parent, towers)
         for name, tensor in tensors.items():
             if version.checksums[name] != self._last_written.checksums.get(name):
                 _check_finite(name, tensor)

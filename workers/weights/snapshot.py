@@ -178,10 +178,7 @@ def read_checkpoint(name: str, layout: Layout | None = None) -> nn.Module | dict
             return _read_adapter(adapter)
         if path.is_dir() and not (path / "config.json").exists():
             return _converted(_read_tensors(sorted(path.glob("*.safetensors"))), layout)
-        model = _read_model(name)
-        if wrappers.is_wrapper(model):  # workers hold no towers, and it may have been saved without them
-            wrappers.keep_language_model(model)
-        return model
+        return _read_model(name)
     except ModelRefused as error:
         raise BadWeights(str(error)) from error
     except PipelineError:
@@ -198,7 +195,19 @@ def _converted(stored: dict[str, Tensor], layout: Layout | None) -> nn.Module | 
         return stored
     model_class = loading.model_class(architecture.load_config(layout.model))
     base = architecture.base_name(layout.model)
-    return loading.read(model_class, base, _stored_dtype(tensors), strict=True, state_dict=tensors)
+    return _read_strictly(model_class, base, _stored_dtype(tensors), tensors)
+
+
+def _read_strictly(
+    model_class: Any, name: str, dtype: torch.dtype | str, state_dict: dict[str, Tensor] | None
+) -> Any:
+    """Load a model that has a place for every tensor. A wrapper may have been saved without its towers."""
+    model = loading.read(model_class, name, dtype, strict=True, state_dict=state_dict)
+    if missing := model.missing_weights:
+        if len(missing) < len(wrappers.tower_shapes(model)):
+            raise BadWeights(f"the checkpoint has only a part of the towers: it lacks {missing[0]}")
+        wrappers.keep_language_model(model)
+    return model
 
 
 def _read_tensors(files: list[Path]) -> dict[str, Tensor]:
@@ -217,7 +226,7 @@ def _read_model(name: str, dtype: torch.dtype | None = None) -> Any:
     stored = _read_tensors(sorted(Path(name).glob("model*.safetensors")))
     renamed = plain_names(stored.items())  # transformers would not know the names that DDP or compiling gave
     state_dict = None if renamed.keys() == stored.keys() else renamed
-    return loading.read(model_class, name, dtype or _stored_dtype(stored), strict=True, state_dict=state_dict)
+    return _read_strictly(model_class, name, dtype or _stored_dtype(stored), state_dict)
 
 
 def _stored_dtype(tensors: dict[str, Tensor]) -> torch.dtype | str:

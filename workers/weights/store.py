@@ -45,6 +45,7 @@ class Version:
     depth: int = 0
     folder_name: str | None = None  # where `tensors` were written; an adapter has a folder of its own
     adapter: Adapter = field(default_factory=dict)
+    towers: str | None = None  # the digest of the towers that it leaves out
 
 
 def checksum(tensor: Tensor) -> str:
@@ -71,7 +72,9 @@ class WeightStore:
         """Return the highest number of any version, finished or not, or 0."""
         return max((folder.number for folder in self._files.folders()), default=0)
 
-    def write(self, number: int, tensors: dict[str, Tensor], parent: Version | None) -> Version:
+    def write(
+        self, number: int, tensors: dict[str, Tensor], parent: Version | None, towers: str | None = None
+    ) -> Version:
         """Write a version: as a delta on `parent` if that saves a tenth or more, and otherwise in full."""
         changes = _changes_since(parent, tensors) if parent else None
         if parent and parent.announcement and changes is not None:
@@ -86,11 +89,18 @@ class WeightStore:
         checksums = _checksums_after(changes, parent.checksums)
         parts = list(files.split(delta.to_entries(changes)))
         manifest = Manifest(
-            format=2, parent=parent.folder_name, depth=depth, shards=len(parts), checksums=checksums
+            format=2,
+            parent=parent.folder_name,
+            depth=depth,
+            shards=len(parts),
+            checksums=checksums,
+            towers=towers,
         )
         url, digest = self._files.write(number, self._mark, parts, manifest)
         announcement = Announcement(version=number, base=base, url=url, digest=digest)
-        return Version(announcement, tensors, checksums, depth, folder_name=url.rpartition("/")[2])
+        return Version(
+            announcement, tensors, checksums, depth, folder_name=url.rpartition("/")[2], towers=towers
+        )
 
     def write_adapter(self, number: int, adapter: Adapter, parent: Version) -> Version:
         """Write a version that is the weights of `parent` with this adapter, in place of any that it has."""
@@ -106,6 +116,7 @@ class WeightStore:
             shards=len(parts),
             checksums=_checksums_after(entries, {}),
             scales={name: lora.scale for name, lora in adapter.items()},
+            towers=parent.towers,
         )
         url, digest = self._files.write(number, self._mark, parts, manifest)
         announcement = Announcement(version=number, base=parent.announcement.base, url=url, digest=digest)
@@ -182,9 +193,8 @@ def read(
                 raise BadWeights(f"it lacks {name}")
         delta.on_all_cores(apply_patches, {n: tensors[n].nbytes for n in patches if not is_held(n)})
     delta.on_all_cores(apply_patches, {name: tensors[name].nbytes for name in patches})
-    return Version(
-        announcement, tensors, checksums, last.depth, last.parent if adapter else last_folder, adapter
-    )
+    folder = last.parent if adapter else last_folder
+    return Version(announcement, tensors, checksums, last.depth, folder, adapter, last.towers)
 
 
 def _lora_keys(name: str) -> tuple[str, str]:

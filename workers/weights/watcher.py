@@ -59,7 +59,7 @@ class Fetcher:
         The engine must hold them if the block ends without an error.
         Raises `OSError` if the store is away or silent, and `BadWeights` if the version is at fault.
         """
-        from workers.model.checkpoint.loading import Weights
+        from workers.model.checkpoint.loading import TowerUpdate, Weights
 
         self._watchdog = Watchdog()
         progress = asyncio.create_task(self._show_progress())
@@ -70,8 +70,13 @@ class Fetcher:
             progress.cancel()
         with loan:
             weights = Weights(await asyncio.to_thread(self._layout.fit, version.tensors))
-            weights.digest = hashlib.sha256(repr(sorted(version.checksums.items())).encode()).hexdigest()
+            weights.digest = _digest(version.checksums)
             own_name, loaded = self._layout.own_name, self._loaded_checksums
+            towers = await asyncio.to_thread(self._layout.fit_towers, version.tensors)
+            key = _digest({name: one for name, one in version.checksums.items() if not own_name(name)})
+            weights.towers = TowerUpdate(
+                towers, key if towers else "", version.towers, self._layout.fit_tower_adapter(version.adapter)
+            )
             changed = {own_name(name) for name, one in version.checksums.items() if loaded.get(name) != one}
             adapter = {own: lora for name, lora in version.adapter.items() if (own := own_name(name))}
             yield weights, weights.keys() & changed, adapter
@@ -85,6 +90,10 @@ class Fetcher:
         while True:
             await asyncio.sleep(0.5)
             self._host_copy.show_progress(self._watchdog.silence)
+
+
+def _digest(checksums: dict[str, str]) -> str:
+    return hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()
 
 
 class _Wait(NamedTuple):

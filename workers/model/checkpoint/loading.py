@@ -144,7 +144,7 @@ def load(
     if towers:
         _check_towers(model, name)
     if is_wrapper:
-        model.tower_source = name
+        model.tower_source = name  # for a publisher, if they were dropped
         try:
             wrappers.replace_placeholders(model)
         except Exception as error:
@@ -184,7 +184,7 @@ def load_towers(config: Any, dtype: torch.dtype | str, device: torch.device | st
 
 def stored_towers(config: Any) -> dict[str, Tensor]:
     """Return the weights that `load` leaves out of a wrapper, under their names in its files."""
-    model = _read_towers(config, "auto")
+    model = _read_towers(config, "auto").requires_grad_(False)
     return internals.to_checkpoint_format(model, wrappers.tower_weights(model))
 
 

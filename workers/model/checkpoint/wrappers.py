@@ -5,7 +5,8 @@ its class, and so its own code and its names for the weights.
 """
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ def is_wrapper(model: Any) -> bool:
 def keep_language_model(model: Any) -> None:
     """Drop a wrapper's towers and its loose parameters, such as a separator, before or after it is read."""
     model.tower_names = tower_names(model)
+    model.tower_shapes = tower_shapes(model)
     for name, part in list(_tower_parts(model)):
         if isinstance(part, nn.Module):
             model.set_submodule(name, MissingTower(name))
@@ -77,10 +79,26 @@ def has_towers(model: nn.Module) -> bool:
     return not any(isinstance(module, MissingTower) for module in model.modules())
 
 
+def tower_shapes(model: Any) -> list[tuple[list[str], list[int]]]:
+    """Return the `shapes` of a wrapper's towers, also once they are dropped. Another model has none."""
+    if not is_wrapper(model):
+        return []
+    return getattr(model, "tower_shapes", None) or shapes(tower_weights(model))
+
+
+def shapes(state: Mapping[str, Tensor]) -> list[tuple[list[str], list[int]]]:
+    """Return each weight's names and shape. A tied weight has several names."""
+    names_by_tensor = defaultdict(list)
+    for name, tensor in state.items():
+        names_by_tensor[id(tensor)].append(name)
+    return [(names, list(state[names[0]].shape)) for names in names_by_tensor.values()]
+
+
 def tower_weights(model: Any) -> dict[str, Tensor]:
     """Return the part of a wrapper's state dict that belongs to its towers."""
     prefixes = tuple(f"{name}." for name in tower_names(model))
-    return {name: weight for name, weight in model.state_dict().items() if f"{name}.".startswith(prefixes)}
+    state = model.state_dict(keep_vars=True)
+    return {name: weight for name, weight in state.items() if f"{name}.".startswith(prefixes)}
 
 
 def replace_placeholders(model: Any) -> None:
