@@ -1,8 +1,8 @@
 """Runs a range of layers through the transformers model's own loop."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.checkpoint.loading import EndOfRange, layer_list, plain_lora
 from workers.model.devices import spread
 from workers.model.forward_batch import to_device
+from workers.model.images import StepImages
 from workers.model.lora import Adapter
 
 Inputs = Sequence[int] | Tensor  # token ids or, past the first layer, hidden states `[tokens, hidden_size]`
@@ -143,8 +144,35 @@ class Decoder:
     ) -> Tensor:
         """Run the layers on packed tokens, with `attend` as their attention and `mix` around their mixers."""
         self.attention.begin_pass(attend, validate=validate)
-        self._mix = mix
-        return self.run(inputs, position_ids=to_device(positions, self.device)[None])
+        self._mix: Mix = mix
+        return self.run(inputs, position_ids=to_device(positions, self.device).unsqueeze(-2))
+
+    @contextmanager
+    def showing(self, images: StepImages) -> Iterator[None]:
+        """Put a step's images in the passes of the `with` block."""
+        with ExitStack() as hooks:
+            hooks.enter_context(
+                self.module.get_input_embeddings().register_forward_hook(
+                    lambda _, __, output: images.replace_embeddings(output)
+                )
+            )
+            for index in range(images.deepstack_layers):
+                hooks.enter_context(
+                    self.layer_list[index].register_forward_hook(
+                        lambda _, __, output, i=index: images.add_deepstack(i, output)
+                    )
+                )
+            yield
+
+    @contextmanager
+    def without_our_caches(self) -> Iterator[None]:
+        """Give the model its eager attention and its mixers back, for passes over a whole sequence."""
+        self._mix = lambda mixer, hidden, keywords: mixer(hidden, None, keywords)[0]
+        internals.set_attention_implementation(self.module, "eager")
+        try:
+            yield
+        finally:
+            internals.set_attention_implementation(self.module, IMPLEMENTATION)
 
     def run(self, inputs: Inputs, **keywords: Any) -> Tensor:
         """Call the base model with these keywords, and return the hidden states at the end of the range."""

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
+from workers.model.images import ChunkImages, StepImages
 from workers.model.step import Chunk
 
 T = TypeVar("T")
@@ -71,12 +72,22 @@ class ForwardBatch:
     Each array is computed on the host when it is first read, so a backend pays only for those that it uses.
     """
 
-    def __init__(self, chunks: Sequence[Chunk], block_size: int, tables: BlockTables | None = None) -> None:
-        """`tables` has the block tables of the step before, so that only new blocks are copied."""
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        block_size: int,
+        tables: BlockTables | None = None,
+        images: Sequence[ChunkImages] = (),
+    ) -> None:
+        """`tables` has the block tables of the step before, so that only new blocks are copied.
+
+        `images` has an element for each chunk, or is empty.
+        """
         self.chunks = chunks
         self.block_size = block_size
         self._tables = tables
         self._backend_metadata: dict[Hashable, Any] = {}
+        self.images = StepImages(chunks, images, self.positions) if images else None
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -108,11 +119,16 @@ class ForwardBatch:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """The position of each token in its sequence."""
+        """The index of each token in its sequence."""
         starts = np.array(self._starts, np.int64)
         if self._one_token_each:
             return starts
         return np.arange(len(self.seq_indices)) + (starts - self.cu_seqlens_q[:-1]).take(self.seq_indices)
+
+    @property
+    def rotary_positions(self) -> np.ndarray:
+        """Each token's position for the rotary embedding. Only tokens of an image have several axes."""
+        return self.images.positions if self.images else self.positions
 
     @cached_property
     def block_table(self) -> np.ndarray:

@@ -112,7 +112,7 @@ class StepImages:
     def _place(
         self, seq_index: int, chunk: Chunk, first_row: int, image: EncodedImage, start: int, position: int
     ) -> None:
-        """Add the part of an image that lies in a chunk. It begins at the index `start`, and at `position`."""
+        """Add a chunk's part of an image whose first token has the index `start`, and `position`."""
         first, end = max(0, chunk.start - start), min(len(image), chunk.end - start)  # within the image
         row = first_row + start - chunk.start  # that its first token has, or would have
         rows = image.is_image[first:end].nonzero()[:, 0] + row + first

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Set
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -83,6 +84,21 @@ class PagedAttention:
             key = _gather(cache.keys, tile.key_slots)
             value = _gather(cache.values, tile.key_slots)
             out[tile.rows] = _attend(layer, query[tile.rows], key, value, mask)
+        return self.read_two_way(batch, cache, layer, query, out)
+
+    def read_two_way(
+        self, batch: ForwardBatch, cache: LayerCache, layer: AttentionLayer, query: Tensor, out: Tensor
+    ) -> Tensor:
+        """Compute again the rows of a causal output that also see later tokens of their image."""
+        for seq_index, start, end in batch.images.two_way if batch.images else ():
+            row_offset = batch.cu_seqlens_q[seq_index] - batch.chunks[seq_index].start
+            rows = slice(row_offset + start, row_offset + end)
+            window = layer.window or end
+            key_positions = np.arange(max(0, start + 1 - window), end)
+            slots = to_device(batch.slots_at(np.array([seq_index]), key_positions)[None], query.device)
+            mask = to_device(np.arange(start, end)[:, None] - key_positions >= window, query.device, bool)
+            key, value = _gather(cache.keys, slots), _gather(cache.values, slots)
+            out[rows] = _attend(layer, query[None, rows], key, value, mask[None])[0]
         return out
 
 
@@ -177,7 +193,9 @@ class PlainBackend:
 
     def forward(self, batch: ForwardBatch, inputs: Inputs, kv_cache: KVCache) -> Tensor:
         attend = partial(self._attention, batch, kv_cache)
-        return self._decoder.forward(inputs, batch.positions, attend, partial(self._mix, batch, kv_cache))
+        mix = partial(self._mix, batch, kv_cache)
+        with self._decoder.showing(batch.images) if batch.images else nullcontext():
+            return self._decoder.forward(inputs, batch.rotary_positions, attend, mix)
 
     def _mix(
         self, batch: ForwardBatch, kv_cache: KVCache, mixer: Mixer, hidden: Tensor, keywords: dict[str, Any]

@@ -22,11 +22,13 @@ _MIXER_LAYER_TYPES = {"linear_attention", "conv"}
 _MLP_LAYER_TYPES = {"mlp", "moe"}
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # By name, since layers with the same parts can differ in ways that a short check would miss.
-_LIKE_LLAMA = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_LIKE_LLAMA = {
+    f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen2_5_VL", "Qwen3VLText")
+}
 _KNOWN_LAYERS = _LIKE_LLAMA | {
     f"{family}DecoderLayer"
     for family in (
-        *("Mixtral", "Qwen2Moe", "Qwen3Moe", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
+        *("Mixtral", "Qwen2Moe", "Qwen3Moe", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe", "Qwen3VLMoeText"),
         *("Gemma", "Gemma2", "Gemma3", "Olmo2", "Olmo3", "Olmoe"),
     )
 }

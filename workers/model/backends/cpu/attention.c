@@ -81,8 +81,9 @@ static void plan_visits(Work *work, const BatchMetadata *batch, i64 head, i64 fi
   const PagedLayer *layer = work->layer;
   i64 from = batch->max_seq_len, to = 0;
   for (i64 row = 0; row < (end - first) * layer->queries_per_kv; row++) {
-    i64 length = batch->positions[first + row / layer->queries_per_kv] + 1;
-    i64 start = layer->window ? MAX(0, length - layer->window) : 0;
+    i64 token = first + row / layer->queries_per_kv;
+    i64 length = batch->last_keys[token] + 1;
+    i64 start = layer->window ? MAX(0, batch->positions[token] + 1 - layer->window) : 0;
     work->rows[row] = (Row){.maxima = -FLT_MAX + (floats){0}, .from = start, .to = length};
     from = MIN(from, start), to = MAX(to, length);
   }

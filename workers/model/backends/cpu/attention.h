@@ -11,6 +11,7 @@ typedef struct {
 typedef struct {
   const i64 *positions, *table_offsets, *block_tables;
   const BlockCopy *copies;
+  const i64 *last_keys, *rotary_rows;
   i64 num_tokens, num_copies, max_seq_len, num_threads;
 } BatchMetadata;
 

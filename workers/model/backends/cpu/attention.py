@@ -4,6 +4,7 @@ import math
 from array import array
 from ctypes import Structure, addressof, c_double, c_int64, c_void_p
 
+import numpy as np
 from torch import Tensor
 
 from workers.model.attention import AttentionLayer
@@ -47,11 +48,12 @@ class BatchMetadata(Structure):
 
     `block_tables` holds all chunks' tables end to end, and `table_offsets` says where each token's begins.
     A copy is a source block, a target block, and how many of their first slots to copy.
-    It is built from the chunks without numpy, whose calls would slow the step of a lone token.
+    `last_keys` has the last position that each token sees, and `rotary_rows` its row of the rotary tables.
+    Without images both are `positions`, and it is built without numpy, which would slow a lone token's step.
     """
 
     _fields_ = (
-        *fields(c_void_p, "positions table_offsets block_tables copies"),
+        *fields(c_void_p, "positions table_offsets block_tables copies last_keys rotary_rows"),
         *fields(c_int64, "num_tokens num_copies max_seq_len num_threads"),
     )
 
@@ -73,6 +75,15 @@ class BatchMetadata(Structure):
         self.num_copies = len(copies) // 3
         self.max_seq_len = max_blocks * block_size
         self.num_threads = threads
+        self.last_keys = self.rotary_rows = self.positions
+        if images := batch.images:
+            self._last_keys = batch.positions.copy()
+            for seq_index, start, end in images.two_way:
+                row_offset = batch.cu_seqlens_q[seq_index] - batch.chunks[seq_index].start
+                self._last_keys[row_offset + start : row_offset + end] = end - 1
+            # For several axes, the step has tables of its own.
+            self._rotary_rows = images.positions if images.positions.ndim == 1 else np.arange(self.num_tokens)
+            self.last_keys, self.rotary_rows = self._last_keys.ctypes.data, self._rotary_rows.ctypes.data
 
 
 class CpuAttention(PagedAttention):

@@ -6,8 +6,9 @@ A layer is described by its parts. Each raises `Unsupported` for a module that t
 
 import inspect
 from collections import defaultdict
-from collections.abc import Set
-from ctypes import Structure, addressof, byref, c_int64, c_void_p
+from collections.abc import Callable, Sequence, Set
+from contextlib import ExitStack
+from ctypes import Structure, addressof, byref, c_int64, c_void_p, sizeof
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from workers.model.cache import KVCache
 from workers.model.checkpoint.architecture import activation, is_sum_of_parts
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch, to_device
+from workers.model.images import StepImages
 
 
 class Composite(Structure):
@@ -53,13 +55,18 @@ class RotaryTable(Structure):
 
     _fields_ = (*fields(c_void_p, "cos sin"), ("size", c_int64))
 
-    def fill(self, rotary: Any, layer_type: str | None, length: int) -> None:
-        """Compute the first positions in float32. `layer_type` is for an embedding that has several."""
-        positions = torch.arange(length, device="cpu")[None]
+    angles: Sequence[Tensor] = ()
+
+    def fill(self, rotary: Any, layer_type: str | None, positions: Tensor) -> None:
+        """Compute its rows in float32. `layer_type` is for an embedding that has several."""
+        positions = positions.unsqueeze(-2)
         angles = rotary.forward(positions.float(), positions, *([layer_type] if layer_type else []))
-        self._angles = [one.contiguous() for one in angles]
-        self.cos, self.sin = map(Tensor.data_ptr, self._angles)
-        self.size = self._angles[0].shape[-1]
+        self.point_at([one.contiguous() for one in angles])
+
+    def point_at(self, angles: Sequence[Tensor]) -> None:
+        self.angles = angles
+        self.cos, self.sin = map(Tensor.data_ptr, angles)
+        self.size = angles[0].shape[-1]
 
 
 class Attention(Composite):
@@ -171,12 +178,37 @@ class FusedDecoder:
             self._extend_rotary(seq_len)
         metadata = BatchMetadata(batch, self._threads) if self._paged else None
         states = StateBatch(batch, kv_cache.states, self._threads) if decoder.mixer_states else None
-        pointers = self._array, metadata and byref(metadata), states and byref(states), hidden.data_ptr()
-        sizes = len(self._layers), num_tokens, decoder.hidden_size, self._max_rank
-        if self._kernels.run_layers(*pointers, *sizes, self._format, self._threads):
-            raise MemoryError
+        pointers = metadata and byref(metadata), states and byref(states), hidden.data_ptr()
+        sizes = num_tokens, decoder.hidden_size, self._max_rank, self._format, self._threads
+
+        def run_layers(first: int, end: int) -> None:
+            if self._kernels.run_layers(
+                byref(self._array, first * sizeof(FusedLayer)), *pointers, end - first, *sizes
+            ):
+                raise MemoryError
+
+        if batch.images:
+            self._run_with_images(run_layers, batch.images, hidden)
+        else:
+            run_layers(0, len(self._layers))
         hidden = hidden.to(decoder.dtype)
         return decoder.base_model.norm(hidden) if decoder.has_head else hidden
+
+    def _run_with_images(
+        self, run_layers: Callable[[int, int], None], images: StepImages, hidden: Tensor
+    ) -> None:
+        """Run the layers, with a pause after each whose output the towers add to."""
+        images.replace_embeddings(hidden)
+        with ExitStack() as restore:
+            if images.positions.ndim > 1:
+                for table in self._rotary_tables.values():
+                    restore.callback(table.point_at, table.angles)
+                self._fill_rotary(torch.from_numpy(images.positions))
+            num_paused = min(images.deepstack_layers, len(self._layers))
+            for index in range(num_paused):
+                run_layers(index, index + 1)
+                images.add_deepstack(index, hidden)
+            run_layers(num_paused, len(self._layers))
 
     def _bind(self, kv_cache: KVCache) -> None:
         """Point the layers at their caches and rotary tables, and build the kernel's array of them."""
@@ -203,6 +235,9 @@ class FusedDecoder:
         """Fill the rotary tables for twice `seq_len` positions."""
         # Some rotary embeddings change their frequencies once they see a position past `max_model_len`.
         length = max(seq_len, min(2 * seq_len, self._decoder.max_model_len))
-        for layer_type, table in self._rotary_tables.items():
-            table.fill(self._decoder.base_model.rotary_emb, layer_type, length)
+        self._fill_rotary(torch.arange(length, device="cpu"))
         self._rotary_len = length
+
+    def _fill_rotary(self, positions: Tensor) -> None:
+        for layer_type, table in self._rotary_tables.items():
+            table.fill(self._decoder.base_model.rotary_emb, layer_type, positions)

@@ -78,9 +78,9 @@ void rms_norm(const Norm *norm, const void *x, void *y, i64 num_rows, i64 bf16) 
 
 /* Applies any norm, of each head or of all together, and then the rotary embedding to one token's heads.
  * That turns the first `rotary->size` values of a head, and pairs their halves. */
-static void rotate(const Norm *norm, const RotaryTable *rotary, i64 position, float *x, i64 size, i64 head_size) {
-  const float *cos = rotary->cos + position * rotary->size;
-  const float *sin = rotary->sin + position * rotary->size;
+static void rotate(const Norm *norm, const RotaryTable *rotary, i64 row, float *x, i64 size, i64 head_size) {
+  const float *cos = rotary->cos + row * rotary->size;
+  const float *sin = rotary->sin + row * rotary->size;
   for (i64 at = 0; norm && at < size; at += norm->size) norm_row(norm, x, 0, x, 0, 0, at);
   for (float *head = x; head < x + size; head += head_size) {
     i64 i = 0, j = rotary->size / 2;
@@ -120,8 +120,8 @@ static int run_attention(const Attention *a, const Step *step, const float *x, f
     for (i64 t = 0; t < num_tokens; t++) {
       for (i64 at = t * q_size; gated && at < (t + 1) * q_size; at += head_size)
         memcpy(query + at, projected + 2 * at, 4 * head_size);
-      rotate(a->q_norm, a->rotary, step->batch->positions[t], query + t * q_size, q_size, head_size);
-      rotate(a->k_norm, a->rotary, step->batch->positions[t], key + t * kv_size, kv_size, head_size);
+      rotate(a->q_norm, a->rotary, step->batch->rotary_rows[t], query + t * q_size, q_size, head_size);
+      rotate(a->k_norm, a->rotary, step->batch->rotary_rows[t], key + t * kv_size, kv_size, head_size);
     }
   }
   int failed = attend(step->batch, a->paged, query, key, value, attended);

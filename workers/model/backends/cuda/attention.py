@@ -174,7 +174,7 @@ class TritonAttention(PagedAttention):
         if not kernel_covers(cache.keys.shape[-1], cache.values.shape[-1]):
             return super().read(batch, cache, layer, query)
         plan = batch.cached(("attention_plan", query.device), lambda: _plan_batch(batch, query.device))
-        return paged_attention(plan, cache, layer, query)
+        return self.read_two_way(batch, cache, layer, query, paged_attention(plan, cache, layer, query))
 
 
 def _plan_batch(batch: ForwardBatch, device: torch.device) -> AttentionPlan:

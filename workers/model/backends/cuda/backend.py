@@ -108,13 +108,15 @@ class CudaBackend(PlainBackend):
         assert self._fused
         device = self._decoder.device
         inputs = inputs.to(device).contiguous() if isinstance(inputs, Tensor) else to_device(inputs, device)
-        positions, slot_mapping = to_device([batch.positions, batch.slot_mapping], device, np.int32)
+        columns = np.vstack([batch.rotary_positions, batch.slot_mapping])
+        *axes, slot_mapping = to_device(columns, device, np.int32)
+        positions = torch.stack(axes) if len(axes) > 1 else axes[0]
 
         def read(cache: LayerCache, layer: AttentionLayer, query: Tensor) -> Tensor:
             self._attention.fill_forks(batch, cache)
             return self._attention.read(batch, cache, layer, query)
 
-        return self._fused.forward(inputs, positions, slot_mapping, kv_cache, read)
+        return self._fused.forward(inputs, positions, slot_mapping, kv_cache, read, batch.images)
 
     def _replay(self, batch: ForwardBatch, inputs: Inputs, kv_cache: KVCache) -> Tensor:
         """Run a decode step as a graph."""

@@ -19,6 +19,7 @@ from workers.model.backends.protocol import Unsupported
 from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.checkpoint.architecture import is_like_llama
 from workers.model.decoder import Decoder
+from workers.model.images import StepImages
 from workers.model.lora import Linear, Lora, adapted_linear, lora_of
 
 AddRmsNorm = Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]]
@@ -152,7 +153,8 @@ class FusedDecoder:
         if len(set(decoder.devices)) > 1:
             raise Unsupported("its layers are spread over several devices")
         self._decoder = decoder
-        cos_sin = _rotary_table(decoder)
+        # It has every position, so that it never moves.
+        cos_sin = _rotary_table(decoder, torch.arange(decoder.max_model_len, device=decoder.device))
         self._layers = {index: JoinedLayer(module, cos_sin) for index, module in modules.items()}
         first = decoder.layers.start
         self.kernels = choose_kernels(
@@ -165,33 +167,48 @@ class FusedDecoder:
         return any(moved)
 
     def forward(
-        self, inputs: Tensor, positions: Tensor, slot_mapping: Tensor, kv_cache: KVCache, read: Read
+        self,
+        inputs: Tensor,
+        positions: Tensor,
+        slot_mapping: Tensor,
+        kv_cache: KVCache,
+        read: Read,
+        images: StepImages | None = None,
     ) -> Tensor:
         """Run the layers on ids or hidden states and, if they are the model's last, its final norm.
 
-        It uploads nothing and reads nothing back, so a CUDA graph can capture it if it can capture `read`.
+        Without `images` it uploads nothing and reads nothing back, so a CUDA graph can capture it if it can
+        capture `read`.
         """
         decoder = self._decoder
         add_rms_norm, rotate_and_write, gated_silu, linear = self.kernels
         x = decoder.base_model.embed_tokens(inputs) if decoder.layers.start == 0 else inputs
+        if images:
+            images.replace_embeddings(x)
+        cos_sin = None
+        if positions.ndim > 1:  # the step gets a table of its own, with a row for each token
+            cos_sin = _rotary_table(decoder, positions)
+            positions = torch.arange(len(x), dtype=positions.dtype, device=positions.device)
         residual = None
         for index, layer in self._layers.items():
             cache = kv_cache.layers[index]
             x, residual = add_rms_norm(x, residual, layer.input_norm)
-            query = rotate_and_write(layer.qkv_proj(linear, x), positions, slot_mapping, layer.rotary, cache)
+            rotary = layer.rotary if cos_sin is None else layer.rotary._replace(cos_sin=cos_sin)
+            query = rotate_and_write(layer.qkv_proj(linear, x), positions, slot_mapping, rotary, cache)
             attended = read(cache, decoder.attention_layers[index], query)
             x, residual = add_rms_norm(layer.o_proj(linear, attended.flatten(1)), residual, layer.mlp_norm)
             x = layer.down_proj(linear, gated_silu(layer.gate_up_proj(linear, x)))
+            if images:
+                images.add_deepstack(index, x)
         assert residual is not None
         if not decoder.has_head:
             return x + residual
         return add_rms_norm(x, residual, norm_of(decoder.base_model.norm))[0]
 
 
-def _rotary_table(decoder: Decoder) -> Tensor:
-    """Compute `Rotary.cos_sin` with the model's own code, for every position, so that it never moves."""
-    positions = torch.arange(decoder.max_model_len, device=decoder.device)
+def _rotary_table(decoder: Decoder, positions: Tensor) -> Tensor:
+    """Compute `Rotary.cos_sin` with the model's own code, for positions that may have several axes."""
     like = torch.empty(0, dtype=decoder.dtype, device=decoder.device)
-    cos, sin = decoder.base_model.rotary_emb(like, positions[None])
+    cos, sin = decoder.base_model.rotary_emb(like, positions.unsqueeze(-2))
     half = cos.shape[-1] // 2
     return torch.cat([cos[0, :, :half], sin[0, :, :half]], -1)

@@ -66,7 +66,9 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def can_replay(batch: ForwardBatch) -> bool:
-    """Whether a step has one token for each sequence, starts no fork, and is small enough."""
+    """Whether a step has one token for each sequence, none in an image, starts no fork, and is small."""
+    if batch.images and batch.images.has_image_tokens:
+        return False
     num_seqs = len(batch.seq_lens)
     return batch.cu_seqlens_q[-1] == num_seqs <= MAX_BATCH_SIZE and not len(batch.slot_copies)
 
@@ -110,7 +112,7 @@ class DecodeGraphs:
         num_seqs = len(inputs)
         columns = np.zeros(self._columns.shape, np.int32)
         columns[_SLOTS] = -1
-        columns[_POSITIONS:, :num_seqs] = batch.positions, batch.slot_mapping, batch.seq_lens
+        columns[_POSITIONS:, :num_seqs] = batch.rotary_positions, batch.slot_mapping, batch.seq_lens
         if not isinstance(inputs, Tensor):
             columns[_TOKEN_IDS, :num_seqs] = inputs
         self._columns.copy_(to_device(columns, self._device, np.int32))
