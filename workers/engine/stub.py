@@ -1,7 +1,7 @@
 """An engine with no model and no torch, for testing a trainer or the queue.
 
 Ids are bytes. Like a GPU, it takes the same time for a step however many samples are in it.
-A token and its logprob are functions of the seed, the prompt, the sample and the position.
+A token and its logprob are functions of the seed, the prompt and its images, the sample and the position.
 """
 
 import asyncio
@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.images import ImageFiles, chat_image_hashes, is_image_part
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions, Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
 from workers.engine.samples import SampledToken, SampleWriter, new_sample, refuse_processors, rng_keys
 from workers.engine.stop import StopChecker
 from workers.text.chat import normalize
+from workers.text.images import Images, Layout, ProcessorKwargs, image_mark, read_picture
 from workers.text.protocol import TokenizerLike, TokenTexts
 from workers.text.response_templates import ResponseTemplate
 
@@ -33,6 +35,19 @@ class _Request(NamedTuple):
     unfinished: Sized
 
 
+class _ByteImages(Images):
+    """Gives each picture the same four placeholders, so that only its span tells it from another."""
+
+    placeholder_ids = frozenset([0])
+
+    def _new_layout(self, key: bytes, file: bytes, kwargs: ProcessorKwargs) -> Layout:
+        read_picture(file)
+        return Layout("\0" * 4, [0] * 4)
+
+    def _tokenize(self, text: str, whole: bool = False) -> list[int]:
+        return list(text.encode())
+
+
 class ByteTokenizer:
     """A `TokenizerLike` whose ids are the bytes of UTF-8."""
 
@@ -43,21 +58,28 @@ class ByteTokenizer:
         self.fingerprint: str | None = None
         self.template_fingerprint: str | None = None
         self.token_texts = TokenTexts(lambda token: self.decode([token], after=[]))
+        self.images: Images = _ByteImages(lambda: None, "the stub engine", self.max_model_len)
         self._response_template: ResponseTemplate | None = None
 
-    def encode_prompt(self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS) -> list[int]:
-        return self.encode(prompt if isinstance(prompt, str) else self.render_chat(prompt, options))
+    def encode_prompt(
+        self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS, files: ImageFiles | None = None
+    ) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self.render_chat(prompt, options)
+        return self.images.expand(text, files, options.processor_kwargs)[0] if files else self.encode(text)
 
     def render_chat(self, messages: Chat, options: ChatOptions, add_generation_prompt: bool = True) -> str:
         """Write a line for each turn, and one before them for each option that a template would read."""
-        normalize(messages)  # refuses images, as a model's tokenizer does
+        normalize(messages)  # refuses video and audio, as a model's tokenizer does
         shown = {"tools": options.tools, **(options.chat_template_kwargs or {})}
         lines = [f"{name}: {json.dumps(value)}\n" for name, value in shown.items() if value is not None]
         for turn in messages:
             calls = json.dumps(turn["tool_calls"]) if turn.get("tool_calls") else ""
             # No generation prompt opens a reply, so it has no label, and an episode's history only grows.
             label = "" if turn["role"] == "assistant" else f"{turn['role']}: "
-            lines.append(f"{label}{turn.get('content') or ''}{calls}\n")
+            content = turn.get("content") or ""
+            if chat_image_hashes([turn]):
+                content = "".join(image_mark(p["sha256"]) if is_image_part(p) else p["text"] for p in content)
+            lines.append(f"{label}{content}{calls}\n")
         text = "".join(lines)
         return text.removesuffix("\n") if add_generation_prompt and options.continue_final_message else text
 
@@ -111,7 +133,8 @@ class StubEngine:
         refuse_processors(sampling, "the stub engine")
         stop = StopChecker(self.tokenizer, prompt_ids, sampling)
         unfinished = {index: list(completion) for index, completion in request.completions.items()}
-        keys = dict(zip(unfinished, rng_keys(sampling.seed, prompt_ids, unfinished), strict=True))
+        seen = [*prompt_ids, *b"".join(image.key for image in request.prompt.images)]
+        keys = dict(zip(unfinished, rng_keys(sampling.seed, seen, unfinished), strict=True))
         stream = TokenStream(len(unfinished))
 
         def step() -> bool:

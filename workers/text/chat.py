@@ -2,20 +2,25 @@
 
 A template leaves out what it does not know, in silence. So each chat is also rendered with a marker in place
 of each text and each function's name. A marker that is missing from the result names what was lost.
+A chat with images is rendered by the processor's template, which must write a placeholder for each.
 """
 
 import inspect
 import itertools
 import json
 import re
+import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
 
 from pipeline.protocol.errors import InvalidRequest, PipelineError
+from pipeline.protocol.images import chat_image_hashes, image_part, is_image_part
 from pipeline.protocol.samples import Chat, ChatOptions, content_text
+from workers.text.images import Images, image_mark, marked_hashes
 from workers.text.template_process import TemplateFailed, TemplateOverLimit, run_template
 
 _MEDIA = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")
@@ -23,6 +28,8 @@ _MEDIA_FIELDS = frozenset([*_MEDIA, "images", "audios", "videos"])
 
 _MARKER = "rollstream{}marker"
 _ANY_MARKER = re.compile(_MARKER.format(r"\d+"))
+_PRINTED_PART = re.compile(f"'text': '({_ANY_MARKER.pattern})'}}")  # by a template that expects a string
+_SPELLED = uuid.uuid4().hex  # stands for text that spells a placeholder, while the template runs
 _STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_TEMPLATES = 32  # whose conventions are remembered
 
@@ -60,7 +67,8 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     if "function_call" in message:
         raise InvalidRequest("function_call is not supported; send tool_calls")
     _refuse_media(message)
-    message["content"] = text_of(message)
+    text = text_of(message)
+    message["content"] = _parts(message["content"]) if chat_image_hashes([message]) else text
     # Templates test whether the key is there, so an empty list must go.
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
@@ -69,14 +77,24 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
+def _parts(content: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        image_part(part["sha256"]) if is_image_part(part) else _text_part(part["text"]) for part in content
+    ]
+
+
+def _text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
 def _refuse_media(item: dict[str, Any]) -> None:
     """Refuse media in a field of a message or of a text part, where a template would pass over it."""
     if not _MEDIA_FIELDS.isdisjoint(item) and (given := [name for name in _MEDIA_FIELDS if item.get(name)]):
-        raise InvalidRequest(f"the field {min(given)!r} is not supported, only text")
+        raise InvalidRequest(f"the field {min(given)!r} is not supported, only text and image parts")
 
 
 def text_of(message: dict[str, Any]) -> str:
-    """Return a message's content as the text that a chat template is given."""
+    """Return a message's content, but for its images, as one text."""
     content = message.get("content")
     if isinstance(content, dict) and content.get("type") in _MEDIA:  # a part without its list
         content = [content]
@@ -84,6 +102,8 @@ def text_of(message: dict[str, Any]) -> str:
         return json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, str | list | None):
         raise InvalidRequest(f"content: expected text, not {type(content).__name__}")
+    if isinstance(content, list):
+        content = [part for part in content if not is_image_part(part)]
     text = content_text(content, "\n")
     if isinstance(content, list):
         for part in content:
@@ -123,8 +143,10 @@ class _Conventions:
         has_preamble = message["content"] and "tool_calls" in message  # it takes the reasoning's place
         if self.reasoning_as_thinking and message.get("reasoning_content") and not has_preamble:
             message.setdefault("thinking", message["reasoning_content"])
-        if self.content_as_parts:
-            message["content"] = [{"type": "text", "text": message["content"]}]
+        if isinstance(content := message["content"], list):
+            message["content"] = [{"type": "image"} if is_image_part(part) else part for part in content]
+        elif self.content_as_parts:
+            message["content"] = [_text_part(content)]
         if self.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [
                 with_function(call, arguments=json.dumps(call["function"]["arguments"], ensure_ascii=False))
@@ -136,22 +158,27 @@ class _Conventions:
 class ChatRenderer:
     """Applies the chat template of a transformers tokenizer. `name` is the model's, for errors."""
 
-    def __init__(self, tokenizer: Any, name: str) -> None:
+    def __init__(self, tokenizer: Any, name: str, images: Images | None = None) -> None:
         self._tokenizer = tokenizer
+        self._images = images
         self._name = name
         self._conventions = lru_cache(_MAX_TEMPLATES)(self._find_conventions)
 
     def render(self, messages: Chat, options: ChatOptions, add_generation_prompt: bool = True) -> str:
         """Return the text of a chat. See `TokenizerLike.render_chat`."""
-        messages = normalize(messages)
+        given, messages = messages, normalize(messages)
         if not messages:
             raise InvalidRequest("the prompt is empty")
+        if processor := self._processor(messages):
+            for message, content in zip(messages, (one.get("content") for one in given), strict=True):
+                if isinstance(content, list) and len(content) > 1:  # a processor's template joins them itself
+                    message["content"] = _parts(content)
         if not add_generation_prompt:
             options = replace(options, continue_final_message=False)
         if options.continue_final_message and "tool_calls" in messages[-1]:
             raise InvalidRequest("continue_final_message cannot continue a message that has tool_calls")
         subject = "the given chat template" if options.chat_template else f"the chat template of {self._name}"
-        options = replace(options, chat_template=self._template(options))
+        options = replace(options, chat_template=self._template(options, processor))
         marked = _MarkedChat(messages, options)
         try:
             conventions = self._conventions(options.chat_template)
@@ -159,7 +186,13 @@ class ChatRenderer:
             marked_text = self._apply(marked.messages, marked.options, conventions, add_generation_prompt)
             if lost := marked.first_lost(marked_text):
                 raise InvalidRequest(f"{subject} would leave out {lost}")
-            text = self._apply(messages, options, conventions, add_generation_prompt)
+            apply = partial(self._apply, conventions=conventions, add_generation_prompt=add_generation_prompt)
+            if processor:
+                text = _with_marks(apply, messages, options, processor.image_token, subject)
+            else:
+                text = apply(messages, options)
+            if marked_hashes(text) != chat_image_hashes(messages):
+                raise InvalidRequest("the chat's text has U+FDD0 and a hash, which stand for an image")
             text.encode()  # JSON text can spell half of a surrogate pair, which no tokenizer takes
             return text
         except TemplateOverLimit as error:
@@ -170,8 +203,21 @@ class ChatRenderer:
             reason = _ANY_MARKER.sub("...", str(error).partition("\n")[0])[:300]
             raise InvalidRequest(f"{subject} failed: {reason}") from None
 
-    def _template(self, options: ChatOptions) -> str:
-        """Return the template's text. A checkpoint may have a second one for chats with tools."""
+    def _processor(self, messages: Chat) -> Any:
+        """Return the model's processor if a chat has images."""
+        if not chat_image_hashes(messages):
+            return None
+        if not self._images:
+            raise InvalidRequest(f"{self._name} takes no images")
+        if not getattr(self._images.processor, "image_token", None):
+            raise InvalidRequest(f"{self._name} takes no images, as its processor has no placeholder for one")
+        return self._images.processor
+
+    def _template(self, options: ChatOptions, processor: Any) -> str:
+        """Return the template's text. A checkpoint may have others for chats with images or with tools."""
+        if processor and not options.chat_template:
+            own = processor.chat_template
+            options = replace(options, chat_template=own.get("default") if isinstance(own, dict) else own)
         try:
             return str(self._tokenizer.get_chat_template(options.chat_template, options.tools or None))
         except ValueError:
@@ -228,6 +274,35 @@ class ChatRenderer:
         return found
 
 
+def _with_marks(
+    apply: Callable[[Chat, ChatOptions], str], messages: Chat, options: ChatOptions, token: str, subject: str
+) -> str:
+    """Render a chat with a mark for each image, where the template writes the placeholder `token`."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {escape(key): escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(escape, value))
+        return value.replace(token, _SPELLED) if isinstance(value, str) else value
+
+    messages, hashes = escape(messages), chat_image_hashes(messages)
+    options = replace(
+        options, tools=escape(options.tools), chat_template_kwargs=escape(options.chat_template_kwargs)
+    )
+    first, *rest = apply(messages, options).split(token)
+    if len(rest) == len(hashes):
+        marked = (image_mark(hash) + after for hash, after in zip(hashes, rest, strict=True))
+        return "".join([first, *marked]).replace(_SPELLED, token)
+    for index, message in enumerate(messages):
+        if chat_image_hashes([message]):
+            without = [*messages[:index], {**message, "content": [_text_part("?")]}, *messages[index + 1 :]]
+            if len(rest) - apply(without, options).count(token) < len(chat_image_hashes([message])):
+                where = f"messages[{index}], whose role is {message['role']!r:.80}"
+                raise InvalidRequest(f"{subject} would leave out an image of {where}")
+    raise InvalidRequest(f"{subject} writes {token} {len(rest)} times for {len(hashes)} images")
+
+
 class _MarkedChat:
     """A normalized chat and its options, with a marker in place of each thing that the prompt must show.
 
@@ -242,7 +317,7 @@ class _MarkedChat:
 
     def first_lost(self, text: str) -> str | None:
         """Describe the first thing that the marked chat's text lacks, if there is one."""
-        shown = set(_ANY_MARKER.findall(text))
+        shown = set(_ANY_MARKER.findall(text)) - set(_PRINTED_PART.findall(text))
         for marker, description in self._descriptions.items():
             if marker not in shown:
                 return description
@@ -259,9 +334,11 @@ class _MarkedChat:
                 **message,
                 "tool_calls": [self._mark_function(call, "tool call", where) for call in calls],
             }
-        if not message["content"]:
-            return message
-        return {**message, "content": self._mark(f"messages[{index}], whose role is {message['role']!r:.80}")}
+        content, where = message["content"], f"messages[{index}], whose role is {message['role']!r:.80}"
+        if isinstance(content, list):
+            parts = [_text_part(self._mark(where)) if part.get("text") else part for part in content]
+            return {**message, "content": parts}
+        return {**message, "content": self._mark(where)} if content else message
 
     def _mark_function(self, item: dict[str, Any], kind: str, where: str) -> dict[str, Any]:
         return with_function(item, name=self._mark(f"{where} {function_of(item, kind)['name']!r:.80}"))

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pipeline.protocol.errors import PromptTooLong
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions
 from workers.text.response_templates import ResponseTemplate
+
+if TYPE_CHECKING:
+    from workers.text.images import Images
 
 UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
@@ -30,7 +34,7 @@ class TokenTexts(dict[int, str]):
 
 @dataclass(frozen=True, slots=True)
 class ImageSpan:
-    """An image in a sequence. Its tokens, with the markers around and between them, are `start` to `end`."""
+    """An image in a sequence. `start` to `end` are its placeholders, and any markers between them."""
 
     key: bytes  # equal for spans with the same pixels: a hash of the file and of `processor_kwargs`
     start: int
@@ -48,8 +52,11 @@ class TokenizerLike(Protocol):
     fingerprint: str | None  # equal for tokenizers with the same vocabulary
     template_fingerprint: str | None  # equal for those that also give each prompt the same ids
     token_texts: TokenTexts
+    images: "Images"
 
-    def encode_prompt(self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS) -> list[int]:
+    def encode_prompt(
+        self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS, files: ImageFiles | None = None
+    ) -> list[int]:
         """Encode a whole prompt, with the special tokens or the chat template that the model expects."""
 
     def render_chat(self, messages: Chat, options: ChatOptions, add_generation_prompt: bool = True) -> str:
@@ -57,6 +64,7 @@ class TokenizerLike(Protocol):
 
         The text ends where the model goes on: in a new turn, or with `continue_final_message` in the last
         one. Without `add_generation_prompt`, it ends after the last turn, which is closed.
+        Each image is an `image_mark`, and text that has one is for `images.expand`.
         """
 
     def encode(self, text: str) -> list[int]:

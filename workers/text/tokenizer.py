@@ -2,18 +2,19 @@
 
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
-from transformers.utils import cached_file
 
 from pipeline.inputs.vocabulary import fingerprint
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Chat, ChatOptions
 from workers.model.checkpoint import architecture
 from workers.model.checkpoint.architecture import one_line
 from workers.text.chat import ChatRenderer
+from workers.text.images import Images, marked_hashes
+from workers.text.processor import find_file, has_towers, load_processor, processor_settings
 from workers.text.protocol import UNKNOWN, TokenTexts
 from workers.text.response_templates import ResponseTemplate, infer_response_template, markup_tokens
 
@@ -25,22 +26,24 @@ class Tokenizer:
     """A checkpoint's tokenizer, as a `TokenizerLike`. Without tokenizer files, it still serves ids."""
 
     def __init__(self, name: str, *, config: Any = None, loaded: Any = None) -> None:
-        """A trainer passes the `config` and the `loaded` transformers tokenizer that it already has."""
+        """A trainer passes the `config` and the `loaded` tokenizer or processor that it already has."""
         self._name = name
         self._problem = "its folder has no tokenizer files"
         self._loaded: Any = None
         config = config or architecture.load_config(name)
+        processor = loaded if hasattr(loaded, "image_processor") else None
         try:
-            loaded = loaded or load_tokenizer(config)
+            loaded = processor.tokenizer if processor else loaded or load_tokenizer(config)
         except Exception as error:
             self._problem = one_line(error)
         else:
             if loaded and has_vocabulary(loaded):
                 self._loaded = loaded
 
-        self._chat = ChatRenderer(self._loaded, name)
         self.vocab_size: int = config.get_text_config().vocab_size
         self.max_model_len = architecture.max_model_len(config)
+        self.images = Images(lambda: processor or load_processor(config), name, self.max_model_len)
+        self._chat = ChatRenderer(self._loaded, name, self.images)
         self.stop_ids = architecture.stop_ids(config)
         if self._loaded and self._loaded.eos_token_id is not None:
             self.stop_ids.add(self._loaded.eos_token_id)
@@ -51,7 +54,7 @@ class Tokenizer:
         self._own_template_problem: str | None = None
         if self._loaded:
             self.fingerprint = fingerprint(self._loaded.get_vocab(), self._loaded.added_tokens_decoder)
-            self.template_fingerprint = _template_fingerprint(self._loaded)
+            self.template_fingerprint = _template_fingerprint(self._loaded, config)
             try:
                 self._own_template = _own_response_template(self._loaded)
             except ValueError as error:
@@ -59,14 +62,18 @@ class Tokenizer:
         self._skipped_ids = self._find_skipped_ids() if self._loaded else None
         self.token_texts = TokenTexts(self._decode_token if self._texts_add_up() else lambda _: UNKNOWN)
 
-    def encode_prompt(self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS) -> list[int]:
+    def encode_prompt(
+        self, prompt: str | Chat, options: ChatOptions = DEFAULT_CHAT_OPTIONS, files: ImageFiles | None = None
+    ) -> list[int]:
         """Encode text or a chat. Text that opens with a special token gets no second BOS."""
         tokenizer = self._require_loaded()
         if isinstance(prompt, str):
             bare = self.encode(prompt)
             first = tokenizer.added_tokens_decoder.get(bare[0]) if bare else None
             return bare if first and first.special else list(tokenizer.encode(prompt))
-        return self.encode(self.render_chat(prompt, options))
+        if marked_hashes(text := self.render_chat(prompt, options)):
+            return self.images.expand(text, files or {}, options.processor_kwargs)[0]
+        return self.encode(text)
 
     def render_chat(self, messages: Chat, options: ChatOptions, add_generation_prompt: bool = True) -> str:
         """Return a chat as text for `encode`. See `TokenizerLike`."""
@@ -141,11 +148,11 @@ def load_tokenizer(config: Any) -> Any:
     """Load a checkpoint's transformers tokenizer. An adapter that has none uses its base model's."""
     name = config.name_or_path
     base = architecture.base_name(name)
-    if name != base and not (_find_file(name, "tokenizer_config.json") or _find_file(name, "tokenizer.json")):
+    if name != base and not (find_file(name, "tokenizer_config.json") or find_file(name, "tokenizer.json")):
         name = base
     tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
     # A multimodal checkpoint may keep its template in the processor's file alone.
-    if not tokenizer.chat_template and (file := _find_file(base, "chat_template.json")):
+    if not tokenizer.chat_template and (file := find_file(base, "chat_template.json")):
         tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     return tokenizer
 
@@ -155,10 +162,12 @@ def has_vocabulary(tokenizer: Any) -> bool:
     return len(tokenizer) > len(tokenizer.all_special_tokens) + 2
 
 
-def _template_fingerprint(tokenizer: Any) -> str:
-    """Hash what decides a prompt's ids beside the vocabulary: the chat template, and special tokens."""
+def _template_fingerprint(tokenizer: Any, config: Any) -> str:
+    """Hash what decides a prompt beside the vocabulary: the template, special tokens and the processor."""
     added = tokenizer.get_added_vocab()
     parts = [tokenizer.chat_template, added, tokenizer.special_tokens_map, tokenizer.encode(_PROBE)]
+    if has_towers(config):
+        parts += processor_settings(config)[1]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 
@@ -185,11 +194,3 @@ def _own_response_template(tokenizer: Any) -> ResponseTemplate | None:
 def _inferred_response_template(tokenizer: Any, chat_template: str) -> ResponseTemplate | None:
     has_think_token = tokenizer.convert_tokens_to_ids("</think>") not in (None, tokenizer.unk_token_id)
     return infer_response_template(chat_template, has_think_token=has_think_token)
-
-
-def _find_file(name: str, filename: str) -> Path | None:
-    try:
-        file = cached_file(name, filename)
-    except OSError:
-        return None
-    return Path(file) if file else None
