@@ -5,6 +5,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 _LOGITS_CHUNK_VALUES = 1 << 26  # what the trainer's head computes at once
 _RUNTIME_BYTES = 150e6  # the code and the scratch space of kernels
 _CACHE_PART = 0.8  # of the memory beside its weights, what a worker gives to its cache
+_TOWER = re.compile("vision|visual|audio|projector|connector")  # in the name of a weight
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ModelSize:
     context: int
     is_tied: bool = True  # whether the head is the embedding
     cached_layers: int | None = None  # those with full attention, if not all have it
+    towers: int = 0  # of the parameters. They always count, since any job may bring an image.
 
 
 def worker_bytes(size: ModelSize, *, width: int, sample_tokens: int, step_tokens: int) -> float:
@@ -50,6 +53,7 @@ def trainer_bytes(
     micro_batch_tokens: int,
     sample_tokens: int,
     published_width: int,
+    train_towers: bool = False,
 ) -> float:
     """Estimate the peak of one of `ranks` trainer ranks.
 
@@ -69,6 +73,8 @@ def trainer_bytes(
     else:
         state = 16 * size.parameters / ranks
         gradients = 4 * (2 * embedding + (2 * layer if ranks > 1 else 0))  # before they are added or reduced
+    if train_towers:  # they are not sharded
+        state += 16 * size.towers * (1 - 1 / ranks)
     gathered = width * (root + 2 * layer) if ranks > 1 else 0
 
     # What a layer keeps of one token for the backward pass. A frozen matrix needs no input.
@@ -118,6 +124,7 @@ def _size(config: dict[str, Any], shapes: dict[str, list[int]]) -> ModelSize | N
         context=int(config["max_position_embeddings"]),
         is_tied=is_tied,
         cached_layers=kinds.count("full_attention") if kinds else None,
+        towers=sum(math.prod(shape) for name, shape in shapes.items() if _TOWER.search(name)),
     )
     return size if min(size.parameters, size.layers, size.context) > 0 else None
 

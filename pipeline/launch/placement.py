@@ -74,6 +74,7 @@ class Training:
     dtype: str | None = None  # the workers'
     overlaps: bool = False  # whether workers generate while it trains
     shares_gpus: bool = False  # whether workers run beside its ranks even if other GPUs are free
+    train_towers: bool = False
 
 
 @dataclass(frozen=True)
@@ -514,6 +515,7 @@ def _rank(number: int, places: Sequence[_Place], training: Training, job: Job, s
             micro_batch_tokens=(training.micro_batch_tokens or 0) if device.is_gpu else 0,
             sample_tokens=job.sample_tokens if device.is_gpu else 0,
             published_width=0 if device.is_gpu else _width(training.dtype, [device]),
+            train_towers=training.train_towers,
         )
     given = {name: str(value) for name, value in variables.items() if value is not None}
     return Process(host.name, [device], needs=needs, variables=given)

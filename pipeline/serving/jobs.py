@@ -14,6 +14,7 @@ from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import M, decode_async, encode_async
 from pipeline.protocol.errors import (
     EngineDied,
+    ImagesRefused,
     InvalidRequest,
     PipelineError,
     RedisUnavailable,
@@ -210,7 +211,10 @@ class RunningJobs(Generic[M]):
         proven = health.proven
         # Where bad samples are common, no worker would stay proven, and each sample would visit them all.
         is_bad_sample = in_user_code and (progressed or running.delivery.pinned)
-        health.record_failure(_message(error, 300), stays_proven=is_bad_sample)
+        if isinstance(error, ImagesRefused):  # the worker is not sick, and others of its kind prove nothing
+            proven = False
+        else:
+            health.record_failure(_message(error, 300), stays_proven=is_bad_sample)
         patience = None
         if isinstance(error, Unavailable):
             health.outage.record_error(_message(error, 300), held=len(self), progressed=progressed)

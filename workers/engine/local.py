@@ -23,6 +23,7 @@ from workers.engine.samples import SampledToken, SampleWriter, new_sample, rng_k
 from workers.engine.sequences import EngineSequence, GeneratingSequence, ScoringSequence
 from workers.engine.stop import StopChecker
 from workers.engine.swap_clock import SwapClock
+from workers.model.checkpoint.loading import TowerUpdate, Weights
 from workers.model.lora import Adapter
 from workers.model.model import Model
 from workers.model.step import pack_draw_parameters
@@ -125,12 +126,18 @@ class LocalEngine(ABC, Generic[ScheduledT]):
 
         Running sequences recompute their caches, so that each logprob is exactly that of its version.
         """
+        towers = self.model.towers
+        tower_update = weights.towers if isinstance(weights, Weights) else TowerUpdate()
+        if towers:
+            tower_update = await asyncio.to_thread(towers.prepare, tower_update)
         self._swap_is_waiting = True
         async with self._step_lock:
             self._swap_is_waiting = False
             paused_at = time.monotonic()
             update = {name: weights[name] for name in changed}
             differs = await self._thread.call(self.model.update_weights, update, adapter)
+            if towers:
+                differs |= await self._thread.call(towers.update, tower_update)
             recomputing = self._expire_cache() if differs else []
             self.version = version
             return self._swap_clock.swapped(paused_at, recomputing)

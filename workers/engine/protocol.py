@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from pipeline.protocol.errors import ImagesRefused
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.samples import SampledToken
@@ -33,6 +34,12 @@ class ModelInput:
         """Return all that the model reads at these positions. The prefix cache tells inputs apart by it."""
         ids = array("i", self.token_ids[start:end]).tobytes()
         return ids + b"".join(image.key for image in self.images if image.start < end and start < image.end)
+
+
+def refuse_images(engine: str, *images: object) -> None:
+    """Raise `ImagesRefused` if there are any, for an engine that would read only their placeholders."""
+    if any(images):
+        raise ImagesRefused(f"{engine} takes no images; use the native engine")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ After running out of memory it runs fewer at once, so its step size counts seque
 
 import logging
 from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,7 @@ from pipeline.protocol.status import WorkerInfo
 from workers.engine import model_runner
 from workers.engine.local import LocalEngine
 from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
+from workers.engine.protocol import refuse_images
 from workers.engine.samples import SampledToken
 from workers.engine.sequences import EngineSequence, processors_of
 from workers.model.backends.hardware import hardware_of
@@ -60,6 +63,10 @@ class TransformersEngine(LocalEngine[EngineSequence]):
     def free_slots(self, *, cached: bool = False) -> int:
         """Return 1 if another request would start in the next step, and else 0."""
         return int(len(self._running) + len(self._waiting) + self._num_preparing < self._step_size.limit)
+
+    def _queued(self, sequences: Sequence[EngineSequence]) -> AbstractContextManager[None]:
+        refuse_images("the transformers engine", *(sequence.model_input.images for sequence in sequences))
+        return super()._queued(sequences)
 
     def _schedule(self) -> EngineSequence | None:
         while self._waiting and len(self._running) < self._step_size.limit:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from workers.model import lora
 from workers.model.backends.protocol import Backend
 from workers.model.cache import KVCache, StateCache
+from workers.model.checkpoint.towers import Towers
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
 
@@ -126,6 +127,7 @@ class Model:
         self.vocab_size = decoder.vocab_size
         self.max_model_len = decoder.max_model_len
         self.backend = backend
+        self.towers = Towers(decoder.config, decoder.dtype, decoder.device)
         states = StateCache(decoder.mixer_states, num_state_slots)
         self.kv_cache = KVCache(decoder.cache_specs, num_blocks, backend.allocate, states)
         self._head = head

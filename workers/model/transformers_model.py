@@ -29,6 +29,8 @@ _DECODE_STEPS = 4
 class TransformersModel:
     """Calls the model's own `forward`. `transformers_check` finds out how far its cache can be trusted."""
 
+    towers = None  # it takes no images
+
     def __init__(self, name: str, device: str | None = None, dtype: str | None = None) -> None:
         self.config = architecture.load_config(name)
         self.name = name

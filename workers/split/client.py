@@ -14,6 +14,7 @@ from pipeline.protocol.samples import Prompt, Sample, Sampling
 from pipeline.runtime.tasks import all_of, first_of
 from pipeline.streams.transport.connection import DEFAULT_URL, Connection
 from workers.engine.model_runner import ModelRunner
+from workers.engine.protocol import refuse_images
 from workers.engine.samples import SampleWriter, refuse_processors, rng_keys
 from workers.engine.stop import StopChecker, TextStream
 from workers.model.checkpoint import architecture
@@ -141,6 +142,7 @@ class SplitClient:
     async def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncGenerator[Token, None]:
         """Generate one sample, and yield each token as it arrives."""
         job = make_job(prompt, sampling)
+        refuse_images("split decode", job.image_hashes)
         if job.sampling.n > 1:
             raise InvalidRequest("a stream is one sample; use `generate` for more")
         await prepare(self._tokenizer, job)
@@ -153,6 +155,7 @@ class SplitClient:
     async def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Group:
         """Generate a group, as `Pipeline.generate` does. Concurrent calls are batched together."""
         job = make_job(prompt, sampling)
+        refuse_images("split decode", job.image_hashes)
         await prepare(self._tokenizer, job)
 
         async def decode_to_end(index: int) -> None:

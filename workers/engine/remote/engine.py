@@ -28,7 +28,7 @@ from pipeline.protocol.errors import (
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.tasks import all_of, cancel, first_of
-from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream
+from workers.engine.protocol import EngineRequest, ModelInput, TokenOutput, TokenStream, refuse_images
 from workers.engine.remote.dialects import RouteRefused
 from workers.engine.remote.server import Server
 from workers.engine.remote.updates import UNKNOWN_VERSION, Updates
@@ -37,7 +37,7 @@ from workers.engine.stop import StopChecker
 from workers.engine.swap_clock import SwapClock
 from workers.model import lora
 from workers.model.checkpoint import architecture
-from workers.text.protocol import TokenizerLike
+from workers.text.protocol import ImageSpan, TokenizerLike
 from workers.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -108,6 +108,7 @@ class RemoteEngine:
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield new tokens until every sample has finished."""
+        refuse_images(self._server.name, request.prompt.images)
         stream = TokenStream(len(request.completions))
         completions = {index: list(ids) for index, ids in request.completions.items()}
         max_tokens = request.sampling.max_tokens
@@ -121,9 +122,14 @@ class RemoteEngine:
                 await cancel(task)
 
     async def score(
-        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
+        self,
+        prompt: ModelInput,
+        completions: list[list[int]],
+        sampling: Sampling,
+        images: list[tuple[ImageSpan, ...]] | None = None,
     ) -> list[Sample]:
         """Return each completion with its logprobs. The servers give those only without a temperature."""
+        refuse_images(self._server.name, prompt.images, *images or ())
         if sampling.temperature not in (0, 1):
             raise InvalidRequest(
                 f"temperature: {self._server.name} scores only at 1, not at {sampling.temperature:g}; "
@@ -148,6 +154,7 @@ class RemoteEngine:
 
     async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
+        refuse_images(self._server.name, prompt.images)
         first, *rest = prompt.token_ids
         [scores] = await self.score(ModelInput([first]), [rest], Sampling(top_logprobs=top_logprobs))
         return scores
