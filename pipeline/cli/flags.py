@@ -6,7 +6,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from inspect import Parameter
 from pathlib import Path
@@ -239,11 +239,14 @@ class PromptFlags(BaseModel, title="Prompts", use_attribute_docstrings=True):
     """A Jinja template, in place of the model's."""
     chat_template_kwargs: Annotated[str | None, Flag(metavar="JSON")] = None
     """Variables for the chat template."""
+    processor_kwargs: Annotated[str | None, Flag(metavar="JSON")] = None
+    """How the model's processor sizes and splits images."""
 
     @cached_property
     def chat_options(self) -> ChatOptions:
-        """The template and its variables. They are read once, as the template may be a pipe."""
-        return chat_options(self.chat_template, self.chat_template_kwargs)
+        """The template and both kwargs. They are read once, as the template may be a pipe."""
+        settings = json_cell(self.processor_kwargs, "--processor-kwargs", dict) or None
+        return replace(chat_options(self.chat_template, self.chat_template_kwargs), processor_kwargs=settings)
 
     def rows(self, file: str, sampling: Sampling) -> Rows:
         """Open a file of prompts."""

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +15,9 @@ from rich.console import Console
 from pipeline.cli import flags, terminal
 from pipeline.cli.flags import PromptFlags
 from pipeline.cli.report import short_form
-from pipeline.client.jobs import check_score_top_logprobs
+from pipeline.client.jobs import check_score_top_logprobs, make_job
 from pipeline.config import WorkerConfig, parse_teachers, reward_identity
+from pipeline.inputs.images import image_sources
 from pipeline.inputs.prompts import Rows
 from pipeline.launch.launcher import plan_here
 from pipeline.launch.placement import PROMPT_TOKENS, Job, stage_workers
@@ -42,7 +43,14 @@ from pipeline.stats.summary import Summary
 _SHOWN_FAILURES = 5
 _LINE_SECONDS = 30
 
-_PROMPT_FLAGS = ("chat", "system", "system_column", "chat_template", "chat_template_kwargs")
+_PROMPT_FLAGS = (
+    "chat",
+    "system",
+    "system_column",
+    "chat_template",
+    "chat_template_kwargs",
+    "processor_kwargs",
+)
 
 
 class RunProgress:
@@ -189,6 +197,7 @@ def run(
         "system_column": prompts.system_column if rollouts else rows.system_column,
         "chat_template": prompts.chat_options.chat_template,
         "chat_template_kwargs": prompts.chat_options.chat_template_kwargs,
+        "processor_kwargs": prompts.chat_options.processor_kwargs,
         "engine": config.engine,
         "dtype": config.dtype,
         "engine_args": config.engine_args,
@@ -197,6 +206,8 @@ def run(
     }
 
     with open_output(output, settings, retry_failed=retry_failed) as out:
+        if not rows.is_output:
+            _refuse_changed_images(rows, out)
         progress = RunProgress(out, total_rows=rows.count)
 
         def record(row: InputRow, outcome: Group | Failure) -> None:
@@ -232,6 +243,23 @@ def run(
 def _refuse_own_input(file: str, output: Path) -> None:
     if output.is_file() and Path(file).is_file() and output.samefile(file):
         raise InvalidRequest(f"{output} is also the input; choose another output")
+
+
+def _refuse_changed_images(rows: Rows, out: Output) -> None:
+    """Refuse to go on if a finished row's image was replaced. The input's fingerprint has only its path."""
+    earlier = {str(row["id"]): row["image_hashes"] for row in out.earlier_rows() if row.get("image_hashes")}
+    for row in rows if earlier else ():
+        if isinstance(row, Failure) or row.id not in earlier:
+            continue
+        if any(isinstance(source, Path) for source in image_sources(row.job)):
+            with suppress(InvalidRequest):  # a picture that cannot be read is in no later result
+                if make_job(**row.job).image_hashes != earlier[row.id]:
+                    break
+    else:
+        return
+    raise InvalidRequest(
+        f"{out.path} was begun with another image in {row.where}; delete it or choose another output"
+    )
 
 
 def _refuse_left_out(

@@ -42,7 +42,9 @@ def listen(host: str, port: int, *, refusal: str | None) -> socket.socket:
 
 @flags.from_models
 def serve(
-    prompts: Annotated[PromptFlags, flags.Fields(["chat_template", "chat_template_kwargs"])],
+    prompts: Annotated[
+        PromptFlags, flags.Fields(["chat_template", "chat_template_kwargs", "processor_kwargs"])
+    ],
     host: Annotated[
         str, typer.Option(help="Beyond loopback, it needs --api-key or --no-auth.")
     ] = "127.0.0.1",

@@ -45,6 +45,7 @@ _OFF_IF_FALSE = """
     reasoning_effort require_reasoning session_params kv_transfer_params ec_transfer_params
     bidir_prefix_len decision_layout positional_embed_overrides input_embeds prompt_embeds
     multi_modal_data features content_parts image_data audio_data video_data image images audio
+    media_io_kwargs images_config min_dynamic_patch max_dynamic_patch
     lora_path lora_id lora_request
 """
 _OFF_IF_NULL = "prompt_logprobs thinking enable_thinking web_search_options moderation"

@@ -21,8 +21,9 @@ from pipeline.gateway.translation import (
     unsupported,
 )
 from pipeline.protocol.errors import InvalidRequest, PipelineError, PromptTooLong
+from pipeline.protocol.image_sources import is_image
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Chat, Sampling, content_text
+from pipeline.protocol.samples import Chat, content_text
 from pipeline.runtime.http_server import error_response, error_status, while_connected
 
 _Blocks = list[dict[str, Any]]
@@ -175,8 +176,12 @@ def _chat(request: _Body) -> Chat:
 
 
 def _tool_result(block: dict[str, Any]) -> dict[str, Any]:
-    text = content_text(block.get("content"), "\n")
-    content = f"Error: {text}" if block.get("is_error") else text  # chat templates have no such flag
+    content = block.get("content")
+    prefix = "Error: " if block.get("is_error") else ""  # chat templates have no such flag
+    if not isinstance(content, list) or not any(map(is_image, content)):
+        content = prefix + content_text(content, "\n")
+    elif prefix:
+        content = [{"type": "text", "text": prefix.strip()}, *content]
     return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
 
 
@@ -244,6 +249,5 @@ async def count_tokens(gateway: Gateway, http: Request) -> Response:
     """Count the tokens of a request's prompt. A generate worker encodes it."""
     chat = AnthropicMessages(await gateway.read_json(http)).chat
     await gateway.client.workers("generate")
-    options = gateway.client.with_chat_defaults(vars(chat.chat_options))
-    job = gateway.client.pipe.generate(chat.messages, Sampling(max_tokens=1), encode_only="prompt", **options)
+    job = gateway.client.encode(chat.messages, "prompt", chat.chat_options)
     return JSONResponse({"input_tokens": (await while_connected(http, job)).num_prompt_tokens})

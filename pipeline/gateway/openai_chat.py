@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, SkipValidation, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SkipValidation, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -13,17 +13,19 @@ from pipeline.gateway.openai import Formatter, Json, OpenAIRequest, Sent, find_t
 from pipeline.gateway.replies import chat_logprobs
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.image_sources import is_image
 from pipeline.protocol.messages import Group, ToolChoice
 from pipeline.protocol.samples import Chat, ChatOptions, Sample, Sampling, Tools, content_text
 
 
 def _check_messages(messages: object) -> Chat:
-    """Validate chat messages, join content that comes as text parts, and read vLLM's `reasoning`."""
+    """Validate chat messages, join content that is only text parts, and read vLLM's `reasoning`."""
     if not isinstance(messages, list) or not messages or not all(isinstance(turn, dict) for turn in messages):
         raise ValueError("expected a list of objects")
     for turn in messages:
         if isinstance(parts := turn.get("content"), list):
-            turn["content"] = content_text(parts, "\n")
+            text = content_text([part for part in parts if not is_image(part)], "\n")
+            turn["content"] = parts if any(map(is_image, parts)) else text
         if turn.get("reasoning_content") is not None:  # one of our replies, which have both names
             turn.pop("reasoning", None)
         elif isinstance(turn.get("reasoning"), str):
@@ -60,6 +62,9 @@ class ChatFields(JsonRequest):
     tools: Annotated[Tools | None, AfterValidator(_check_tools)] = None
     tool_choice: Annotated[str | dict[str, Any] | None, BeforeValidator(_check_tool_choice)] = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("mm_processor_kwargs", "processor_kwargs")
+    )
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
     continue_final_message: Flag = False
@@ -82,6 +87,7 @@ class ChatFields(JsonRequest):
             tools=None if self.tool_choice == "none" else self.tools or None,
             chat_template_kwargs=variables | (self.chat_template_kwargs or {}) or None,
             continue_final_message=self.continue_final_message,
+            processor_kwargs=self.mm_processor_kwargs or None,
         )
 
 

@@ -18,7 +18,9 @@ from pipeline.protocol.errors import (
     TooLarge,
     VersionUnavailable,
 )
-from pipeline.protocol.messages import GenerateJob, Group
+from pipeline.protocol.image_sources import has_image_parts, take_images
+from pipeline.protocol.images import chat_image_hashes
+from pipeline.protocol.messages import EncodeOnly, GenerateJob, Group
 from pipeline.protocol.progress import Progress, read_records
 from pipeline.protocol.samples import (
     CHAT_OPTION_NAMES,
@@ -179,8 +181,8 @@ class RunClient:
         live = snapshot.workers(*stages)
         return [info for info in live if info.model_fields_set and not (info.refusing or info.starting)]
 
-    def with_chat_defaults(self, job: dict[str, Any]) -> dict[str, Any]:
-        """Return the keywords of a chat's job, with the operator's template and variables."""
+    def _with_chat_defaults(self, job: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords of a chat's job, with the operator's template and kwargs."""
         options = ChatOptions(**{name: job[name] for name in CHAT_OPTION_NAMES if name in job})
         return job | vars(options.over(self._chat_options))
 
@@ -189,7 +191,7 @@ class RunClient:
         if len(prompts) > self._max_jobs:
             raise TooLarge(f"{len(prompts)} prompts; the queue holds {self._max_jobs}")
         if any(map(is_chat, prompts)):
-            job = self.with_chat_defaults(job)
+            job = self._with_chat_defaults(job)
             job["allow_final_assistant"] = True  # as in OpenAI's API
         # Clients often set `max_tokens` very high. No sample outgrows the context.
         max_model_len = max(info.context or limits.TOKENS for info in await self.workers("generate"))
@@ -203,8 +205,20 @@ class RunClient:
         # A run that was deleted and begun again counts its versions from 0.
         job["min_version"] = min(self._min_version, self._fleet.latest.version if self._fleet.latest else 0)
         with self.gate.running():
-            jobs = (self.pipe.generate(prompt, sampling, **job) for prompt, sampling in pairs)
+            jobs = (self._run(prompt, sampling, **job) for prompt, sampling in pairs)
             return await all_of(*jobs)
+
+    async def encode(self, prompt: Prompt, mode: EncodeOnly, options: ChatOptions) -> Group:
+        """Return a group that has only the prompt's ids, as a generate worker encodes it."""
+        options = options.over(self._chat_options) if is_chat(prompt) else options
+        return await self._run(prompt, Sampling(max_tokens=1), encode_only=mode, **vars(options))
+
+    async def _run(self, prompt: Any, sampling: Sampling, **job: Any) -> Group:
+        """Run a request's job. Its images are read here, since `Pipeline` would open a path that it names."""
+        if is_chat(prompt) and has_image_parts(prompt):
+            prompt, files = await asyncio.to_thread(take_images, prompt, folder=None)
+            job["images"] = [files[hash] for hash in chat_image_hashes(prompt)]
+        return await self.pipe.generate(prompt, sampling, **job)
 
     async def stream(self, prompt: Prompt, sampling: Sampling, **options: Any) -> AsyncGenerator[Group, None]:
         """Yield one group as it grows in place, and last the finished group.

@@ -1,6 +1,6 @@
 """vLLM's routes that work on token ids: `/inference/v1/generate`, which verifiers calls, and `/tokenize`."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, StrictInt, model_validator
 from starlette.requests import Request
@@ -22,7 +22,7 @@ from pipeline.gateway.openai_chat import ChatFields
 from pipeline.gateway.replies import LazyArray, TokenNamer, prompt_logprobs, token_logprobs
 from pipeline.protocol import limits
 from pipeline.protocol.messages import Group, prompt_scores
-from pipeline.protocol.samples import Sample, Sampling, iter_field
+from pipeline.protocol.samples import Sample, iter_field
 from pipeline.runtime.http_server import while_connected
 
 
@@ -118,13 +118,7 @@ async def tokenize(gateway: Gateway, http: Request) -> Response:
     ids: list[int] = []
     if request.prompt or not request.bare or request.messages is not None:  # no job has an empty prompt
         prompt = request.prompt or request.messages or ""
-        options = vars(request.chat_options)
-        if request.messages:
-            options = gateway.client.with_chat_defaults(options)
-        encode_only: Literal["bare", "prompt"] = "bare" if request.bare else "prompt"
-        encoding = gateway.client.pipe.generate(
-            prompt, Sampling(max_tokens=1), encode_only=encode_only, **options
-        )
+        encoding = gateway.client.encode(prompt, "bare" if request.bare else "prompt", request.chat_options)
         ids = (await while_connected(http, encoding)).prompt_ids
     reply: Json = {"count": len(ids), "max_model_len": worker.context, "tokens": LazyArray(ids)}
     if request.return_token_strs:

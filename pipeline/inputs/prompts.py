@@ -1,10 +1,14 @@
 """Turns an input's records into the arguments of `Pipeline.submit`, as text, ids or chats."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from types import UnionType
 from typing import Any, TypeGuard, TypeVar
 
+from pipeline.inputs.images import IMAGE_COLUMNS, image_sources, pop_images, with_images
 from pipeline.inputs.source import Source
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.limits import NESTING
@@ -22,6 +26,7 @@ from pipeline.rows import (
     KNOWN_COLUMNS,
     PROMPT_COLUMNS,
     ROLLOUT_COLUMNS,
+    ROW_JSON,
     SAMPLING_JSON,
     Fields,
     Record,
@@ -35,7 +40,7 @@ from pipeline.rows import (
 )
 
 _SYSTEM_COLUMNS = ("system", "system_prompt")
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 # The usual order of the keys of messages and of tool schemas. Other keys follow these, by name.
 _KEY_ORDER = (
     *("role", "content", "id", "type", "function", "name", "items", "enum", "description"),
@@ -48,7 +53,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class ChatFormat:
-    """What a command's flags say about chats. Setting any other field implies `chat`."""
+    """What a command's flags say about chats. Any of it but `processor_kwargs` implies `chat`."""
 
     chat: bool = False
     system: str | None = None
@@ -58,7 +63,7 @@ class ChatFormat:
     @property
     def wraps_text(self) -> bool:
         """Whether a prompt that is text becomes a user's message."""
-        return bool(self.chat or self.system or self.system_column) or self.options != DEFAULT_CHAT_OPTIONS
+        return bool(self.chat or self.system or self.system_column or _needing_chat(self.options))
 
 
 class ChatColumns:
@@ -74,16 +79,17 @@ class ChatColumns:
         for name in _MEDIA_COLUMNS:
             if filled.get(name, "[]") != "[]":
                 raise InvalidRequest(
-                    f"{name}: only text is supported; if the model need not see this column, rename it"
+                    f"{name}: not supported; if the model need not see this column, rename it"
                 )
         system_columns = self.system_columns(fields)
         if not (self._format.wraps_text if isinstance(prompt, str) else is_chat(prompt)):
-            if unused := [*system_columns, *self._options(filled).given()]:
+            if unused := [*system_columns, *_needing_chat(self._options(filled))]:
                 needed = "--chat" if isinstance(prompt, str) else "a chat, not token ids"
                 raise InvalidRequest(
                     f"{unused[0]}: it needs {needed}; if the model need not see this column, rename it"
                 )
-            return {"prompt": prompt}
+            settings = self._options(filled).over(self._format.options).processor_kwargs
+            return {"prompt": prompt, **ChatOptions(processor_kwargs=settings).given()}
         if system_columns and self._format.system and not self._format.system_column:
             raise InvalidRequest(
                 f"{system_columns[0]}: --system is given too; name this column with --system-column, "
@@ -113,17 +119,18 @@ class ChatColumns:
 
     def _options(self, filled: Fields) -> ChatOptions:
         """Return the options that the row's own columns give."""
-        variables = json_cell(
-            self.as_written(filled.get("chat_template_kwargs")), "chat_template_kwargs", dict
-        )
+        cells = {
+            name: json_cell(self.as_written(filled.get(name)), name, kind) for name, kind in ROW_JSON.items()
+        }
         continues = str(filled.get("continue_final_message", False)).strip().lower()
         if continues not in ("true", "false", "1", "0"):
             raise InvalidRequest("continue_final_message: expected true or false")
-        return ChatOptions(
-            tools=json_cell(self.as_written(filled.get("tools")), "tools", list),
-            chat_template_kwargs=variables,
-            continue_final_message=continues in ("true", "1"),
-        )
+        return ChatOptions(**cells, continue_final_message=continues in ("true", "1"))
+
+
+def _needing_chat(options: ChatOptions) -> list[str]:
+    """Return the names of the options that are set, and that mean nothing for a text or for token ids."""
+    return [name for name in options.given() if name != "processor_kwargs"]
 
 
 def in_chat(prompt: str | Chat, system: str | None) -> Chat:
@@ -164,6 +171,14 @@ class Row:
     id: str
     where: str  # such as "line 3"
     job: dict[str, Any]  # the keywords of `Pipeline.submit`
+
+    @cached_property
+    def image_bytes(self) -> int:
+        """About how much memory its images take once they are read."""
+        with suppress(OSError):  # the row will fail
+            sources = image_sources(self.job)
+            return sum(one.stat().st_size if isinstance(one, Path) else len(one) for one in sources)
+        return 0
 
 
 class Rows:
@@ -228,12 +243,12 @@ class Rows:
 
     def _scan(self) -> None:
         """Count the rows and collect their ids. If none is usable, raise the first row's error."""
-        any_usable = self.is_output
+        if not self.is_output:
+            self._require_usable_row()
         missing_column = self.system_column
-        problem = "it has no rows"
-        for record in self.source:
+        for record in self.source.skim(without=IMAGE_COLUMNS):
             self.count += 1
-            try:
+            with suppress(InvalidRequest):
                 fields = self._fields(record)
                 if (id := _pop_id(fields)) is not None:
                     self._given_ids.add(id)
@@ -245,14 +260,20 @@ class Rows:
                 self.system_column = self.system_column or next(
                     iter(self._chats.system_columns(fields)), None
                 )
-                any_usable = any_usable or bool(self._job(fields))
-            except InvalidRequest as error:
-                if self.count == 1:
-                    problem = f"{record.where}: {error}"
-        if not any_usable:
-            raise InvalidRequest(f"{self.source.name}: {problem}")
         if missing_column:
             raise InvalidRequest(f"{self.source.name}: --system-column: no column is {missing_column!r}")
+
+    def _require_usable_row(self) -> None:
+        problem = None
+        for record in self.source:
+            try:
+                fields = self._fields(record)
+                _pop_id(fields)
+                self._job(fields)
+                return
+            except InvalidRequest as error:
+                problem = problem or f"{record.where}: {error}"
+        raise InvalidRequest(f"{self.source.name}: {problem or 'it has no rows'}")
 
     def _fields(self, record: Record) -> Fields:
         """Return a record's values, with the names of known columns normalized."""
@@ -291,7 +312,9 @@ class Rows:
 
     def _job(self, fields: Fields) -> dict[str, Any]:
         """Take the known columns out of `fields`. What remains becomes the job's `meta`."""
-        prompt = self._chats.job(self._pop_prompt(fields), fields)
+        given = self._pop_prompt(fields)
+        images = pop_images(fields, self.source.folder)
+        prompt = with_images(self._chats.job(given, fields), images, self.source.folder)
         sampling = self._pop_sampling(fields)
         rollouts = {name: json_cell(fields.pop(name, None), name, list) for name in ROLLOUT_COLUMNS}
         return {**prompt, "sampling": sampling, **rollouts, "meta": fields}

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,10 +15,12 @@ from typing import IO, Any
 from pipeline.image_folder import ImageFolder
 from pipeline.inputs.text import SUFFIXES, TextFile, choose_reader
 from pipeline.protocol.errors import InvalidRequest
-from pipeline.rows import Fields, Record
+from pipeline.protocol.images import is_image_file
+from pipeline.rows import Fields, Record, tidy
 from pipeline.runtime.extras import require
 
 _BATCH_ROWS = 256
+_BATCH_BYTES = 16 << 20
 _SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of these
 
 # A name with one of these suffixes is a file even if it is missing, and never the name of a dataset.
@@ -26,18 +28,32 @@ _FILE_SUFFIXES = {*SUFFIXES, ".parquet", ".gz", ".xlsx"}
 _PARQUET_MAGIC = b"PAR1\x15"
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
-    """Yield the rows of a Parquet file, holding one batch in memory."""
-    return _records(read_row_groups(path))
+def read_parquet(path: Path, without: Container[str] = ()) -> Iterator[Record]:
+    """Yield the rows of a Parquet file, holding one batch in memory. Columns `without` are not read."""
+    return _records(read_row_groups(path, without))
 
 
-def read_row_groups(path: Path) -> Iterator[list[Fields]]:
+def read_row_groups(path: Path, without: Container[str] = ()) -> Iterator[list[Fields]]:
     """Yield a Parquet file's rows in batches. None spans two row groups, which are small if rows are long."""
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        columns = _columns_without(file.schema_arrow.names, without)
         for index in range(file.num_row_groups):
-            yield from map(_rows, file.iter_batches(_BATCH_ROWS, row_groups=[index]))
+            group = file.metadata.row_group(index)
+            rows = _batch_rows(group.num_rows, group.total_byte_size)
+            yield from map(_rows, file.iter_batches(rows, row_groups=[index], columns=columns))
+
+
+def _columns_without(names: list[str], without: Container[str]) -> list[str] | None:
+    """Return the columns to read, or None for all."""
+    wanted = [name for name in names if tidy(name) not in without]
+    return wanted if 0 < len(wanted) < len(names) else None
+
+
+def _batch_rows(num_rows: int, num_bytes: int) -> int:
+    """Return how many rows to read at a time from a table of this size: few, if they hold images."""
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * num_rows // max(1, num_bytes)))
 
 
 class Dataset:
@@ -47,8 +63,11 @@ class Dataset:
         self._dataset = _load_dataset(name).with_format("arrow")
         self.fingerprint: str = self._dataset._fingerprint
 
-    def records(self) -> Iterator[Record]:
-        return _records(map(_rows, self._dataset.iter(_BATCH_ROWS)))
+    def records(self, without: Container[str]) -> Iterator[Record]:
+        table = self._dataset.data
+        columns = _columns_without(table.column_names, without) or table.column_names
+        batches = self._dataset.iter(_batch_rows(table.num_rows, table.nbytes))
+        return _records(_rows(batch.select(columns)) for batch in batches)
 
 
 def _load_dataset(name: str) -> Any:
@@ -101,6 +120,8 @@ def _plain(value: Any) -> Any:
     match value:
         case None | str() | int() | float() | list([int() | float(), *_]):
             return value
+        case bytes() if is_image_file(value):  # a BMP or a TIFF can be valid UTF-8
+            return value
         case bytes():
             try:
                 return value.decode()
@@ -118,10 +139,11 @@ class Source:
 
     `name` is a file, `-` for standard input, or a Hugging Face dataset as FOLDER or NAME[:CONFIG][:SPLIT].
     Without `tables`, CSV and TSV are read as plain lines. A Parquet file or a dataset `has_structs`.
+    The paths in its rows start from `folder`.
     """
 
     _content: Dataset | Path
-    _read: Callable[[], Iterator[Record]]
+    _read: Callable[[Container[str]], Iterator[Record]]
 
     def __init__(
         self, name: str, prompt_column: str | None = None, encoding: str | None = None, *, tables: bool = True
@@ -129,10 +151,13 @@ class Source:
         self.name = "standard input" if name == "-" else name
         self.images = ImageFolder.of(Path("/dev/stdin" if name == "-" else name))  # if it is an output
         self.has_structs = True
+        self.folder = Path(name).parent
         with self._naming_errors():
             if _is_dataset(name):
                 dataset = Dataset(name)
                 self._content = dataset
+                location = Path(name if Path(name).exists() else name.partition(":")[0])
+                self.folder = location if location.is_dir() else Path()
                 self._read = dataset.records
                 return
             path = self._regular_file(name)
@@ -144,7 +169,8 @@ class Source:
             else:
                 self.has_structs = False
                 text = TextFile(path, self.name, encoding)
-                self._read = choose_reader(text, name, prompt_column, tables_allowed=tables)
+                read = choose_reader(text, name, prompt_column, tables_allowed=tables)
+                self._read = lambda _: read()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -155,8 +181,12 @@ class Source:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def __iter__(self) -> Iterator[Record]:
+        return self.skim(without=())
+
+    def skim(self, without: Container[str]) -> Iterator[Record]:
+        """Yield the records. They lack the columns `without`, if that saves reading those."""
         with self._naming_errors():
-            yield from self._read()
+            yield from self._read(without)
 
     def _regular_file(self, name: str) -> Path:
         """Return a path that can be read more than once. A pipe is copied to a temporary file."""
@@ -170,6 +200,7 @@ class Source:
         with stream:
             shutil.copyfileobj(stream, self._spooled)
         self._spooled.flush()
+        self.folder = Path()
         return Path(self._spooled.name)
 
     @contextmanager

@@ -8,10 +8,11 @@ import base64
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, SupportsBytes, TypeGuard
 from urllib.parse import unquote
 
 from pipeline.protocol import limits
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 PLACEHOLDER = "<image>"
+TEXT_KEYS = ("bytes", "base64", "data")  # under these, a text is base64 and never a path
 
 _PART_TYPES = ("image", "image_url", "input_image", "image_pil")
 # The keys under which a part or a dict may hold its image. The first that is filled is read.
@@ -40,7 +42,7 @@ _LABEL_KEYS = ("type", "media_type", "mime_type", "cache_control", "uuid", "inde
 _FULL_DETAIL = ("auto", "high")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BARE_BASE64 = re.compile(r"iVBORw0KGg|/9j/|R0lGOD|UklGR.{6}XRUJQ")  # how PNG, JPEG, GIF and WebP start
-_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
+_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,20}://|data:", re.IGNORECASE)
 
 
 class ImageReader:
@@ -65,6 +67,8 @@ class ImageReader:
             hash, file, pixels = self.load(image)
         except InvalidRequest as error:
             raise type(error)(f"image {self._count}: {error}") from None
+        except RecursionError:
+            raise InvalidRequest(f"image {self._count}: it is nested too deeply") from None
         self._pixels += pixels
         self._bytes += 0 if hash in self.files else len(file)
         if self._bytes > limits.PROMPT_IMAGE_BYTES or self._pixels > limits.PROMPT_PIXELS:
@@ -85,16 +89,14 @@ class ImageReader:
         from PIL.Image import Image
 
         match image:
-            case bytes() | bytearray() | memoryview():
-                return bytes(image)
-            case str() if inline := _DATA_URL.match(image):
-                return _from_base64(image[inline.end() :])
-            case str() if _BARE_BASE64.match(image):
+            case str() if is_inline(image):
                 return _from_base64(image)
-            case str() if _URL.match(image) or image.startswith("data:"):
-                raise InvalidRequest("a URL is never fetched; give the image itself, as a base64 data URL")
             case str() | os.PathLike():
                 return self._read_path(os.fspath(image))
+            case SupportsBytes() | bytearray() | memoryview():
+                return bytes(image)
+            case io.BytesIO():
+                return image.getvalue()
             case Image():
                 check_image_size(*image.size)
                 return _encode(image)
@@ -108,27 +110,18 @@ class ImageReader:
         if key is None:
             raise InvalidRequest(f"it is empty; expected one of the keys {', '.join(_SOURCE_KEYS)}")
         source = image[key]
-        if key in ("bytes", "base64", "data") and isinstance(source, str) and not _DATA_URL.match(source):
-            source = _from_base64(source)
-        file = self._read(source)
+        file = _from_base64(source) if key in TEXT_KEYS and isinstance(source, str) else self._read(source)
         return _as_datasets_reads(file) if key in ("bytes", "path") and "type" not in image else file
 
     def _read_path(self, name: str) -> bytes:
         if self._folder is None:
-            raise InvalidRequest("a path is not opened here; give the image itself, as a base64 data URL")
+            raise InvalidRequest("no URL is fetched and no path is opened here; send a base64 data URL")
         path = find_image(name, self._folder)
-        try:
-            if path.exists() and not path.is_file():
-                raise InvalidRequest("it is not a file")
-            check_image_bytes(path.stat().st_size)
+        file_size(path)
+        with _naming(path):
             file = path.read_bytes()
             check_image(file)
-            return file
-        except InvalidRequest as error:
-            raise type(error)(f"{str(path)!r:.300}: {error}") from None
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise InvalidRequest(f"cannot read {str(path)!r:.300}: {reason}") from None
+        return file
 
 
 def take_images(chat: Chat, images: object = (), *, folder: Path | None) -> tuple[Chat, ImageFiles]:
@@ -149,9 +142,7 @@ def take_images(chat: Chat, images: object = (), *, folder: Path | None) -> tupl
     reader = ImageReader(folder)
     remaining = enumerate(given)
 
-    def take(part: Any) -> Any:
-        if not _is_image(part):
-            return part
+    def take(part: dict[str, Any]) -> dict[str, Any]:
         if not _is_empty(part):
             return image_part(reader.add(part))
         index, image = next(remaining)
@@ -160,11 +151,7 @@ def take_images(chat: Chat, images: object = (), *, folder: Path | None) -> tupl
             raise InvalidRequest("index: list the images in the order of their parts")
         return image_part(reader.add(image))
 
-    taken = [
-        {**message, "content": [*map(take, _parts(message))]} if has_image_parts([message]) else message
-        for message in chat
-    ]
-    return taken, reader.files
+    return map_image_parts(chat, take), reader.files
 
 
 def read_images(prompt: Any, images: object, *, folder: Path | None) -> tuple[list[str], ImageFiles]:
@@ -186,12 +173,27 @@ def image_list(images: object) -> list[Any]:
 
 def image_parts(chat: Chat) -> Iterator[dict[str, Any]]:
     """Yield a chat's image parts, in any form. The chat need not be valid."""
-    return (part for message in chat for part in _parts(message) if _is_image(part))
+    return (part for message in chat for part in _parts(message) if is_image(part))
 
 
 def has_image_parts(chat: Chat) -> bool:
     """True if a chat has an image part, in any form."""
     return any(image_parts(chat))
+
+
+def map_image_parts(chat: Chat, change: Callable[[dict[str, Any]], object]) -> Chat:
+    """Return a copy of a chat with what `change` makes of each image part."""
+    return [
+        {**message, "content": [change(part) if is_image(part) else part for part in _parts(message)]}
+        if has_image_parts([message])
+        else message
+        for message in chat
+    ]
+
+
+def is_inline(text: str) -> bool:
+    """True if a text holds an image, as a data URL or as bare base64, and does not name one."""
+    return bool(_DATA_URL.match(text) or _BARE_BASE64.match(text))
 
 
 def source_key(image: Mapping[str, Any]) -> str | None:
@@ -201,6 +203,8 @@ def source_key(image: Mapping[str, Any]) -> str | None:
 
 def find_image(name: str, folder: Path) -> Path:
     """Return the file that a path or a `file://` URL names: in `folder`, or else in the working directory."""
+    if _URL.match(name):
+        raise InvalidRequest("a URL is never fetched; give a path, or the image itself as a base64 data URL")
     path = Path(unquote(name[7:]) if name.startswith("file://") else name)
     with suppress(OSError, RuntimeError):  # reading it will say what is wrong
         path = path.expanduser()
@@ -209,12 +213,32 @@ def find_image(name: str, folder: Path) -> Path:
     return folder / path
 
 
+def file_size(path: Path) -> int:
+    """Return the size of an image's file. Raises `InvalidRequest` if it is missing, special or too large."""
+    with _naming(path):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InvalidRequest("it is not a file")
+        check_image_bytes(status.st_size)
+    return status.st_size
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequest, OSError, ValueError) as error:
+        kind = type(error) if isinstance(error, InvalidRequest) else InvalidRequest
+        raise kind(f"cannot read {str(path)!r:.300}: {getattr(error, 'strerror', error)}") from None
+
+
 def _parts(message: object) -> list[Any]:
     content = message.get("content") if isinstance(message, dict) else None
-    return content if isinstance(content, list) else [content] if _is_image(content) else []
+    return content if isinstance(content, list) else [content] if is_image(content) else []
 
 
-def _is_image(part: object) -> TypeGuard[dict[str, Any]]:
+def is_image(part: object) -> TypeGuard[dict[str, Any]]:
+    """True for an image part of a message's content, in any form."""
     return isinstance(part, dict) and part.get("type") in _PART_TYPES
 
 
@@ -271,6 +295,7 @@ def _split(content: object) -> list[Any]:
 
 
 def _from_base64(text: str) -> bytes:
+    text = text[prefix.end() :] if (prefix := _DATA_URL.match(text)) else text
     check_image_bytes(len(text) * 3 // 4)
     try:
         return base64.b64decode(unquote(text) + "==", altchars=b"-_")

@@ -94,6 +94,14 @@ def open_image(file: bytes) -> "Image":
     raise InvalidRequest(f"it is not an image in one of the formats {', '.join(_FORMATS)}")
 
 
+def is_image_file(data: bytes) -> bool:
+    """True if `check_image` takes these bytes."""
+    try:
+        return b"\0" in data and bool(check_image(data))  # every format has a zero, and text has none
+    except InvalidRequest:
+        return False
+
+
 def check_image_bytes(count: int) -> None:
     """Raise `TooLarge` if a file of this length is over the limit."""
     if count > limits.IMAGE_BYTES:
