@@ -239,7 +239,12 @@ def wrap(job: Group, route: Sequence[str]) -> EncodedJob:
     """Record the route in the job, and encode it for the queue."""
     job.stages = list(route)
     body = encode(job)
-    return EncodedJob(id=job.id, route=",".join(route), cost=len(body), body=body)
+    try:
+        files = {hash: job.image_files[hash] for hash in job.all_image_hashes}
+    except KeyError as error:
+        raise InvalidRequest(f"the job lacks the file of its image {error}") from None
+    cost = len(body) + sum(map(len, files.values()))
+    return EncodedJob(id=job.id, route=",".join(route), cost=cost, body=body, image_files=files)
 
 
 class ResultSizeCheck:

@@ -22,7 +22,8 @@ from pipeline.client.no_workers import NoWorkersTimer
 from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, QueueFull, RedisUnavailable
 from pipeline.protocol.stages import Stage
 from pipeline.runtime.tasks import first_of
-from pipeline.streams.job_queue import EncodedJob, JobQueue, Reply, Submitted
+from pipeline.streams.images import lost_images, store_images
+from pipeline.streams.job_queue import EncodedJob, JobQueue, Reply, Submitted, image_files_of
 from pipeline.streams.status import read_snapshot
 from pipeline.streams.transport.connection import RESULTS, Connection, bounded
 
@@ -144,6 +145,7 @@ class Producer:
         self._wake = asyncio.Event()  # set when there is something to send
         self._full_since: float | None = None
         self._warned_of_duplicate = False
+        self._has_had_images = False
         self._task: asyncio.Task[None] | None = None
 
     async def submit(self, job: EncodedJob) -> None:
@@ -184,6 +186,7 @@ class Producer:
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._run())
         pending = PendingJob(job)
+        self._has_had_images |= bool(job.image_files)
         self._unsent[job.id] = pending
         self._wake.set()
         return pending
@@ -248,8 +251,8 @@ class Producer:
             await self._back_off(rejected)
 
     def _next_batch(self) -> list[PendingJob]:
-        jobs = (pending.job for pending in itertools.islice(self._unsent.values(), _BATCH_JOBS))
-        return [self._unsent[job.id] for job in next(bounded(jobs), [])]
+        jobs = ((id, one.job.body) for id, one in itertools.islice(self._unsent.items(), _BATCH_JOBS))
+        return [self._unsent[id] for id, _ in next(bounded(jobs), [])]
 
     def _mark_sent(self, pending: PendingJob, outcome: Submitted) -> None:
         id = pending.job.id
@@ -283,12 +286,16 @@ class Producer:
         for reply in replies:
             pending = self._sent.pop(reply.id, None) or self._unsent.pop(reply.id, None)
             if pending and not pending.future.done():
+                if pending.job.image_files:
+                    reply = reply._replace(image_files={**pending.job.image_files, **reply.image_files})
                 pending.future.set_result(reply)
         await self._queue.forget([reply.id for reply in replies])
 
     async def _monitor(self) -> None:
         """Check on the pending jobs, about once a second. The check is also this client's heartbeat."""
         await asyncio.sleep(min(1.0, self._limits.reply_ttl / 4))
+        if self._has_had_images and self._sent and (lost := await lost_images(self._connection)):
+            await store_images(self._connection, image_files_of(one.job for one in self._sent.values()), lost)
         needed = set(_with_called((await self._sent_jobs.check()).values()))
         for pending in itertools.islice(self._unsent.values(), JOBS_PER_CHECK):
             needed.update(_stages(pending))

@@ -47,7 +47,9 @@ class Sessions:
 
     async def ask(self, job: Group, affinity: str) -> Group:
         """Run one generate job, or raise its `PipelineError`."""
-        encoded = wrap(job, ["generate"])._replace(id=str(next(self._request_ids)), affinity=affinity)
+        encoded = wrap(job, ["generate"])
+        # A turn's images already count for its episode's job.
+        encoded = encoded._replace(id=str(next(self._request_ids)), cost=len(encoded.body), affinity=affinity)
         outcome = decode_outcome(*await self._producer.ask(encoded))
         if isinstance(outcome, Failure):
             raise outcome.error

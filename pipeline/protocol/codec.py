@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import msgpack
@@ -141,15 +141,22 @@ def decode_async(body: bytes, kind: type[M]) -> Awaitable[M]:
     return run_by_size(decode, body, kind, num_bytes=len(body))
 
 
-def decode_outcome(id: str, body: bytes, code: str, message: str) -> Group | Failure:
+def decode_outcome(
+    id: str, body: bytes, code: str, message: str, image_files: Mapping[str, bytes] | None = None
+) -> Group | Failure:
     """Decode an entry of a reply stream.
 
-    A `code` that is not empty marks a failure. `body` is then the job as it was last seen.
+    A `code` that is not empty marks a failure. `body` is then the job as it was last seen. A group gets
+    those of `image_files` that it names.
     """
     try:
         group = decode(body, Group)
     except PipelineError as error:
         return Failure(id, code or error.code, message or str(error), {})
+    if image_files:
+        group.image_files = {
+            hash: image_files[hash] for hash in group.all_image_hashes if hash in image_files
+        }
     return Failure(id, code, message, group.meta) if code else group
 
 

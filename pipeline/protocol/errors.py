@@ -146,6 +146,13 @@ class SessionLost(PipelineError):
     fault = "run"
 
 
+class ImageLost(PipelineError):
+    """One of the job's images is missing from Redis or damaged there, and no producer sent it again."""
+
+    code = "image_lost"
+    fault = "run"
+
+
 class Dropped(PipelineError):
     """The group was left out on purpose. This is not a fault."""
 

@@ -28,6 +28,9 @@ class HistoryWriter:
         self._max_bytes = max_bytes
         self._figures = Figures()
         self._jobs: list[KeptJob] = []
+        self._images: list[list[str]] = []  # of each of those jobs
+        self._has_new_images = False
+        self._sending = asyncio.Lock()
         self._tokens = 0
         self._allowance = float(_BURST_BYTES)
         self._refilled_at = time.monotonic()
@@ -47,6 +50,14 @@ class HistoryWriter:
         if self._allowance > 0:
             self._allowance -= max(len(outcome.body), _MIN_COST)
             self._jobs.append(KeptJob(owner, job.id, outcome.body, outcome.code, outcome.message))
+            self._images.append(list(dict.fromkeys(job.all_image_hashes)))
+            self._has_new_images |= bool(self._images[-1])
+
+    async def keep_images(self) -> None:
+        """Send now if a noted job has images. Once the job is finished, they may be deleted at any time."""
+        if self._has_new_images:
+            self._has_new_images = False
+            await self.send()
 
     def count_tokens(self, total: int) -> None:
         """Note how many tokens the worker has drawn since it started."""
@@ -66,7 +77,8 @@ class HistoryWriter:
         now = time.monotonic()
         self._allowance = min(self._allowance + (now - self._refilled_at) * _BYTES_PER_SECOND, _BURST_BYTES)
         self._refilled_at = now
-        figures, jobs = self._figures, self._jobs
-        self._figures, self._jobs = Figures(), []
-        if self._max_bytes and (figures.tokens or figures.tallies):
-            await history.keep(self._connection, figures, jobs, max_bytes=self._max_bytes)
+        async with self._sending:
+            figures, jobs, images = self._figures, self._jobs, self._images
+            self._figures, self._jobs, self._images = Figures(), [], []
+            if self._max_bytes and (figures.tokens or figures.tallies):
+                await history.keep(self._connection, figures, jobs, images, max_bytes=self._max_bytes)

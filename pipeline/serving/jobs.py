@@ -23,16 +23,19 @@ from pipeline.protocol.errors import (
     Unavailable,
     WorkerError,
 )
+from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import is_group_stage
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.health import Health
 from pipeline.serving.history import HistoryWriter
 from pipeline.serving.role import JobContext, Role
+from pipeline.streams.images import ImageReader
 from pipeline.streams.queue_consumer import Checkpoint, Delivery, QueueConsumer
 
 log = logging.getLogger(__name__)
 
 _USER_CODE_TRIES = 3  # proven workers that may fail a sample; one try can last an hour
+_MAX_FETCH_SECONDS = 1.0  # for which a job's images may keep the worker from taking other jobs
 _REFUSED = -2  # from save.lua, if Redis takes no value of that size
 
 
@@ -63,13 +66,16 @@ class _Rejected(Exception):
 class RunningJobs(Generic[M]):
     """Runs deliveries through a role, and sends their outcomes to Redis while `send_outcomes` runs."""
 
-    def __init__(self, queue: QueueConsumer, role: Role[M], health: Health, history: HistoryWriter) -> None:
+    def __init__(
+        self, queue: QueueConsumer, role: Role[M], health: Health, history: HistoryWriter, images: ImageReader
+    ) -> None:
         self.finished = 0
         self.job_ended = asyncio.Event()
         self._queue = queue
         self._role = role
         self._health = health
         self._history = history
+        self._images = images
         self._running: dict[str, RunningJob] = {}  # by entry, the oldest first
         self._outcomes: asyncio.Queue[Delivery] = asyncio.Queue()
 
@@ -85,6 +91,7 @@ class RunningJobs(Generic[M]):
         running = RunningJob(delivery, context)
         context.save = partial(self._save_now, running)
         context.reject = partial(self._try_elsewhere, running)
+        context.hold_images = partial(self._queue.add_images, delivery)
         context.is_held = partial(self._queue.surely_holds, delivery)
         running.task = asyncio.create_task(self._run(running))
         running.task.add_done_callback(lambda _: running.decoded.set())
@@ -130,6 +137,7 @@ class RunningJobs(Generic[M]):
             outcomes = [await self._outcomes.get()]
             while not self._outcomes.empty():
                 outcomes.append(self._outcomes.get_nowait())
+            await self._history.keep_images()
             await self._queue.finish(outcomes)
             self.finished += len(outcomes)
 
@@ -137,7 +145,11 @@ class RunningJobs(Generic[M]):
         """Run one job. Queue its outcome, or give it up if the role asks for that or is at fault."""
         delivery = running.delivery
         try:
-            result = await self._role.handle(await self._decode(running), running.context)
+            job = await self._decode(running)
+            given_images = await self._fetch_images(running)
+            running.decoded.set()
+            result = await self._role.handle(job, running.context)
+            await self._add_images(running, result, given_images)
             outcome = replace(delivery, body=await encode_async(result), message=running.context.undone)
             if not running.context.undone:
                 self._health.record_success()
@@ -165,8 +177,27 @@ class RunningJobs(Generic[M]):
             job = running.job = await decode_async(running.delivery.body, self._role.job_type)
         except InvalidRequest as error:
             raise (_Unreadable(error) if type(error) is InvalidRequest else error) from None
-        running.decoded.set()
         return job
+
+    async def _fetch_images(self, running: RunningJob) -> set[str]:
+        """Give a job and its context their images. Returns the hashes that the job's message names."""
+        job = running.job
+        if not isinstance(job, Group):
+            return set()
+        named, added = job.all_image_hashes, running.delivery.added_images
+        if named or added:
+            asyncio.get_running_loop().call_later(_MAX_FETCH_SECONDS, running.decoded.set)
+            files = running.context.image_files = await self._images.fetch([*named, *added])
+            job.image_files = {hash: files[hash] for hash in named}
+        return set(named)
+
+    async def _add_images(self, running: RunningJob, result: Message, given: set[str]) -> None:
+        """Make a job hold the new images of its result. A failover may have undone `keep_images`."""
+        if isinstance(result, Group) and (
+            new := [one for one in result.all_image_hashes if one not in given]
+        ):
+            files = running.context.image_files | result.image_files
+            await self._queue.add_images(running.delivery, {hash: files[hash] for hash in new})
 
     async def _save_now(self, running: RunningJob) -> None:
         """Save a job whose role waits for that. If it is too large, fail it, whatever the role would do."""

@@ -40,7 +40,7 @@ class JobContext:
     _holding: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def keep_images(self, files: ImageFiles) -> None:
-        """Add images to the job, and return once Redis has them. Records and other jobs may then name them."""
+        """Add images to the job, and return once Redis has them. Only then may a record name them."""
         if files.keys() <= self.image_files.keys():
             return
         async with self._holding:  # the episodes of a group may bring the same image at once

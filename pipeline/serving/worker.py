@@ -21,6 +21,7 @@ from pipeline.serving.history import HistoryWriter
 from pipeline.serving.jobs import RunningJobs
 from pipeline.serving.role import Role
 from pipeline.serving.stragglers import StragglerWatch
+from pipeline.streams.images import ImageReader
 from pipeline.streams.queue_consumer import Delivery, QueueConsumer, take_paced
 from pipeline.streams.transport.connection import Connection
 
@@ -31,6 +32,7 @@ _MIN_POLL_SECONDS = 0.01
 _MAX_POLL_SECONDS = 0.25
 _MAX_ATTEMPTS = 5  # workers that may die on a job, or proven ones that may fail it
 _MAX_TAKE = 512  # jobs in one call
+_IMAGE_CACHE_BYTES = 256 << 20  # so that an episode's turns do not fetch its earlier images again
 _SHUTDOWN_TIMEOUT = 3.0
 _RATE_HEARTBEATS = 30  # over which the reported rates are averaged
 # The fields of `WorkerInfo` on which all workers of a stage must agree, and what an error calls each.
@@ -60,7 +62,8 @@ class Worker(Generic[M]):
         self._queue = QueueConsumer(connection, f"stage:{self._stage}", lease, _MAX_ATTEMPTS)
         self._health = Health(config.outage_timeout)
         self._history = HistoryWriter(connection, int(config.history_mib * 2**20))
-        self._jobs = RunningJobs(self._queue, role, self._health, self._history)
+        images = ImageReader(connection, _IMAGE_CACHE_BYTES)
+        self._jobs = RunningJobs(self._queue, role, self._health, self._history, images)
         self._stragglers = StragglerWatch(self._queue, role, self._jobs, self._takes_jobs)
         self._draining = asyncio.Event()
         self._stopped = asyncio.Event()

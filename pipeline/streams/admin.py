@@ -3,7 +3,9 @@
 from functools import partial
 from typing import NamedTuple
 
-from pipeline.streams.transport.connection import Connection, bounded, text
+from pipeline.streams.transport.connection import Connection, bounded, load_script, text
+
+_REMOVE = load_script("remove_dead_letter")
 
 
 class DeadLetter(NamedTuple):
@@ -46,7 +48,7 @@ def _parse_dead_letter(entry: bytes, fields: dict[bytes, bytes]) -> DeadLetter:
 
 
 async def remove_dead_letter(connection: Connection, dead_letter: DeadLetter) -> None:
-    await connection.retry(partial(connection.redis.xdel, f"{connection.prefix}dead", dead_letter.entry))
+    await connection.call(_REMOVE, dead_letter.entry)
 
 
 async def delete_run(connection: Connection) -> int:

@@ -6,6 +6,7 @@ It is apart from the queue. No job depends on it, and reading it changes nothing
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -13,13 +14,13 @@ from redis.exceptions import OutOfMemoryError
 
 from pipeline.protocol.errors import RedisUnavailable
 from pipeline.stats.tally import Tally
+from pipeline.streams.images import read_image as read_image
 from pipeline.streams.transport.connection import Connection, load_script, text
 
 _KEEP = load_script("keep_history")
 
 INTERVAL_SECONDS = 10
 _FIGURES_SHARE = 1 / 32  # of the budget
-_TTL_SECONDS = 24 * 3600  # since the last write
 
 Owner = Literal["trainer", "clients"]  # of jobs from `submit`, and of those that a caller awaits
 
@@ -48,12 +49,23 @@ class KeptJob(NamedTuple):
     message: str
 
 
-async def keep(connection: Connection, figures: Figures, jobs: Sequence[KeptJob], *, max_bytes: int) -> None:
-    """Add to the history. If Redis is away or full, that is lost: a retry could count the figures twice."""
+async def keep(
+    connection: Connection,
+    figures: Figures,
+    jobs: Sequence[KeptJob],
+    images: Sequence[Sequence[str]] = (),
+    *,
+    max_bytes: int,
+) -> None:
+    """Add to the history. If Redis is away or full, that is lost: a retry could count the figures twice.
+
+    `images` has each job's hashes. Their files are not copied, but outlast the job for `read_image`.
+    """
     figures_bytes = int(max_bytes * _FIGURES_SHARE)
     jobs_bytes = max_bytes - figures_bytes
-    fields = (field for job in jobs if len(job.body) < jobs_bytes for field in job)
-    settings = jobs_bytes, figures_bytes, INTERVAL_SECONDS, _TTL_SECONDS
+    rows = zip_longest(jobs, map(",".join, images))
+    fields = (field for job, hashes in rows if len(job.body) < jobs_bytes for field in (*job, hashes or ""))
+    settings = jobs_bytes, figures_bytes, INTERVAL_SECONDS
     with suppress(RedisUnavailable, OutOfMemoryError):
         await connection.call(_KEEP, *settings, figures.model_dump_json(), *fields, outage_timeout=0)
 

@@ -8,15 +8,17 @@ import asyncio
 import hashlib
 import itertools
 import uuid
-from collections.abc import Iterator, Sequence, Set
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import nullcontext, suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from redis.exceptions import OutOfMemoryError
 
-from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.errors import ImageLost, InvalidRequest
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.limits import REMEMBERED_IDS
+from pipeline.streams.images import ImageReader, split_hashes, store_images
 from pipeline.streams.transport.connection import (
     MAX_COMMAND_BYTES,
     RESULTS,
@@ -66,6 +68,12 @@ class EncodedJob(NamedTuple):
     body: bytes
     affinity: str = ""  # from `affinity_of`
     prompt_digest: str = ""  # tells a job that is sent again from another one with its id
+    image_files: Mapping[str, bytes] = {}  # by hash; each is sent only if Redis lacks it
+
+    def arguments(self) -> tuple[str, str, str, bytes]:
+        """Return the job as `submit.lua` takes it."""
+        cost = f"{self.cost} {self.prompt_digest} {','.join(self.image_files)}"
+        return self.id, f"{self.route} {self.affinity}".rstrip(), cost.rstrip(), self.body
 
 
 class Submitted(IntEnum):
@@ -83,6 +91,7 @@ class Reply(NamedTuple):
     body: bytes
     code: str
     message: str
+    image_files: Mapping[str, bytes] = {}  # by hash
 
 
 class JobQueue:
@@ -95,6 +104,7 @@ class JobQueue:
         self.reply = reply
         self.losses = 0  # how often Redis was found to have lost this producer's writes
         self._connection = connection
+        self._images = ImageReader(connection)
         self._ttl_ms = round(lifetime * 1000)
         self._producer = uuid.uuid4().hex
         self._producer_seq = itertools.count(1)
@@ -108,15 +118,16 @@ class JobQueue:
     async def submit(self, jobs: Sequence[EncodedJob], max_jobs: int, max_bytes: int) -> list[Submitted]:
         """Add jobs in order, as far as the budget and Redis's memory allow. Returns what became of those."""
         submitted: list[Submitted] = []
-        for batch in bounded(jobs):
-            fields = [field for job in batch for field in _submit_arguments(job)]
-            try:
-                accepted = await self._call_in_sequence(_SUBMIT, max_jobs, max_bytes, *fields)
-            except OutOfMemoryError:
-                break
-            submitted += map(Submitted, accepted)
-            if len(accepted) < len(batch):
-                break
+        with suppress(OutOfMemoryError):
+            while batch := next(bounded(job.arguments() for job in jobs[len(submitted) :]), None):
+                fields = [field for job in batch for field in job]
+                answer = await self._call_in_sequence(_SUBMIT, max_jobs, max_bytes, *fields)
+                submitted += (Submitted(one) for one in answer if isinstance(one, int))
+                if missing := [one for one in answer if isinstance(one, bytes)]:
+                    files = image_files_of(jobs[len(submitted) :])
+                    await store_images(self._connection, files, missing, urgent=self.reply != RESULTS)
+                elif len(answer) < len(batch):
+                    break
         return submitted
 
     async def locate(self, ids: Sequence[str]) -> dict[str, str]:
@@ -135,15 +146,26 @@ class JobQueue:
         return list(map(text, ids))
 
     async def read(self) -> list[Reply]:
-        """Wait up to a second for outcomes. Each is returned again until `forget` is called for it."""
+        """Wait up to a second for outcomes. Each is returned again until `forget` is called for it.
+
+        A result comes with the images that workers added to its job.
+        """
         streams = {f"{self._connection.prefix}reply:{self.reply}": 0}
         redis = self._connection.redis
         found = await self._connection.retry(lambda: redis.xread(streams, self._read_count, block=1000))
-        replies = [
-            Reply(text(fields[b"id"]), fields[b"body"], text(fields[b"code"]), text(fields[b"message"]))
-            for _, entries in found or []
-            for _, fields in entries
-        ]
+        replies = []
+        for _, fields in found[0][1] if found else []:
+            reply = Reply(
+                text(fields[b"id"]), fields[b"body"], text(fields[b"code"]), text(fields[b"message"])
+            )
+            try:
+                if not reply.code and (added := fields.get(b"added_images")):
+                    reply = reply._replace(
+                        image_files=await self._images.fetch(split_hashes(added), wait=False)
+                    )
+                replies.append(reply)
+            except ImageLost:  # its producer then finds the job lost, and has it run again
+                await self.forget([reply.id])
         # XREAD has no limit in bytes, so the count grows only while replies are many and small.
         largest = max((len(reply.body) for reply in replies), default=0)
         self._read_count = max(1, min(_MAX_READ, 8 * len(replies), MAX_COMMAND_BYTES // (1 + largest)))
@@ -189,8 +211,9 @@ class JobQueue:
                 self._last_seq = 0
 
 
-def _submit_arguments(job: EncodedJob) -> tuple[str, str, str, bytes]:
-    return job.id, f"{job.route} {job.affinity}".rstrip(), f"{job.cost} {job.prompt_digest}", job.body
+def image_files_of(jobs: Iterable[EncodedJob]) -> ImageFiles:
+    """Return the images of all these jobs."""
+    return {hash: file for job in jobs for hash, file in job.image_files.items()}
 
 
 def _chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:

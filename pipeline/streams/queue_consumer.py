@@ -16,8 +16,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.status import ConsumerInfo, WorkerInfo
 from pipeline.runtime.child import unique_name
+from pipeline.streams.images import split_hashes, store_images
 from pipeline.streams.transport.connection import RESULTS, Connection, Script, bounded, load_script, text
 
 _REGISTER = load_script("register")
@@ -28,6 +30,7 @@ _FINISH = load_script("finish")
 _VERIFY = load_script("verify")
 _HELD = load_script("held")
 _SAVE = load_script("save")
+_ADD_IMAGES = load_script("add_images")
 _RELEASE = load_script("release")
 _REJECT = load_script("reject")
 _LEAVE = load_script("leave")
@@ -57,6 +60,7 @@ class Delivery:
     progress: bytes  # the records that earlier attempts saved
     alone: bool  # it may have killed earlier workers, so nothing may run beside it
     pinned: bool  # it has moved often, or other workers have failed it, so it is not handed over
+    added_images: Sequence[str] = ()  # the hashes of those that earlier attempts added, if they saved records
 
 
 class Checkpoint(NamedTuple):
@@ -180,6 +184,12 @@ class QueueConsumer:
         ]
         return await self._call_in_batches(_SAVE, rows)
 
+    async def add_images(self, delivery: Delivery, files: ImageFiles) -> None:
+        """Make a held job hold these images too. Only those that Redis lacks are sent."""
+        job = delivery.entry, delivery.attempt, delivery.reply, delivery.id
+        while missing := await self.call(_ADD_IMAGES, *job, ",".join(files)):
+            await store_images(self._connection, files, missing)
+
     async def release(self, delivery: Delivery, *, count_attempt: bool) -> None:
         """Let any consumer take a job."""
         await self._release([(delivery.entry, delivery.attempt)], count_attempt=count_attempt)
@@ -274,7 +284,7 @@ class QueueConsumer:
 
 
 def _parse_delivery(row: list[Any]) -> Delivery:
-    entry, attempt, id, reply, route, body, code, message, progress, alone, pinned = row
+    entry, attempt, id, reply, route, body, code, message, progress, alone, pinned, *added_images = row
     return Delivery(
         entry=text(entry),
         attempt=attempt,
@@ -287,6 +297,7 @@ def _parse_delivery(row: list[Any]) -> Delivery:
         progress=progress,
         alone=bool(alone),
         pinned=bool(pinned),
+        added_images=split_hashes(*added_images) if added_images else (),
     )
 
 

@@ -17,11 +17,12 @@ from pipeline.client.trainer import staleness
 from pipeline.client.trainer.staleness import BatchBuffer, BatchOptions, Outcome
 from pipeline.client.trainer.state import CommitLog, TrainerState
 from pipeline.protocol.codec import decode_outcome, run_by_size
-from pipeline.protocol.errors import JobTimeout, RedisUnavailable, Stale, VersionUnavailable
-from pipeline.protocol.messages import Group
+from pipeline.protocol.errors import ImageLost, JobTimeout, RedisUnavailable, Stale, VersionUnavailable
+from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.stages import is_group_stage
 from pipeline.protocol.status import TrainerInfo
 from pipeline.runtime.tasks import cancel
+from pipeline.streams.images import ImageReader
 from pipeline.streams.queue_consumer import Delivery, QueueConsumer, keep_pacing, take_results
 from pipeline.streams.status import RunSnapshot, read_snapshot
 from pipeline.streams.transport.connection import RESULTS, Connection
@@ -34,6 +35,7 @@ _RESUBMIT_SECONDS = 5.0  # after an outage, how long producers may need to send 
 _REPUBLISH_SECONDS = 30.0  # after a step back, how long another rank may need to publish the restored weights
 _MAX_REGENERATIONS = 8  # of one group; pacing needs one, unless versions come faster than full batches
 _MAX_TAKE = 256  # results in one call
+_IMAGE_CACHE_BYTES = 32 << 20
 
 
 class Consumer:
@@ -45,6 +47,7 @@ class Consumer:
         self._lease = lease
         self._worker_timeout = worker_timeout
         self._queue = QueueConsumer(connection, f"reply:{RESULTS}", lease)
+        self._images = ImageReader(connection, _IMAGE_CACHE_BYTES)
         self._versions = VersionRegistry(connection)
         self._commits = CommitLog(connection)
         self._buffer = BatchBuffer()
@@ -210,7 +213,7 @@ class Consumer:
 
             consumed = self._commits.consumed
             new = [delivery for delivery in taken if delivery.id not in consumed]
-            for delivery, outcome in zip(new, await _decode(new), strict=True):
+            for delivery, outcome in zip(new, await self._read(new), strict=True):
                 if delivery.id in self._held:  # the lease may have been lost meanwhile
                     self._buffer.add(delivery.id, outcome)
             await self._commit([delivery.id for delivery in taken if consumed.is_committed(delivery.id)])
@@ -218,6 +221,23 @@ class Consumer:
                 await self._read_policy()
                 await self._requeue_stale([delivery.id for delivery in new], options)
             return bool(taken)
+
+    async def _read(self, deliveries: list[Delivery]) -> list[Outcome]:
+        """Decode results, and fetch their images. If Redis stays away, the results are given back."""
+        try:
+            return [await self._with_images(outcome) for outcome in await _decode(deliveries)]
+        except RedisUnavailable:
+            for delivery in deliveries:
+                self._drop(delivery.id)
+            raise
+
+    async def _with_images(self, outcome: Outcome) -> Outcome:
+        if isinstance(outcome, Group) and (hashes := outcome.all_image_hashes):
+            try:
+                outcome.image_files = await self._images.fetch(hashes)
+            except ImageLost as error:  # if the job is lost too, the renewal before the batch drops this
+                return Failure(outcome.id, error.code, str(error), outcome.meta)
+        return outcome
 
     async def _discard_stale_and_lost(self, options: BatchOptions) -> PolicySnapshot:
         """Leave in the buffer only what is fresh, and held under a lease that was just renewed."""

@@ -5,9 +5,13 @@ local consumer = ARGV[2]
 local FIRST_JOB = 3 -- then entry, attempt, reply, id, route, body, code and message for each job
 local DROPPED = { stale = true, uniform_rewards = true } -- the codes of groups that are left out on purpose
 
--- Counts a job against the budget again. Its cost was refunded when a trainer took it.
+-- Counts a job against the budget again. Its cost was refunded when a trainer took it. Its samples are gone,
+-- and so it lets go of the images that workers added.
 local function charge(job, location)
-  location.cost = #job.body
+  if location.image_bytes then
+    location.image_bytes = location.image_bytes + set_images(job.reply, job.id, (images_of(job.reply, job.id)))
+  end
+  location.cost = #job.body + (location.image_bytes or 0)
   redis.call('HINCRBY', run .. 'load:' .. job.reply, 'jobs', 1)
   redis.call('HINCRBY', run .. 'load:' .. job.reply, 'bytes', location.cost)
 end
@@ -26,7 +30,7 @@ end
 
 -- Sends a stale group back to its stage's backlog, where pacing starts it before the others.
 local function regenerate(job, location)
-  forward(job, location.cost, true)
+  forward(job, location, true)
   redis.call('RPUSH', run .. 'stale:' .. get_location(job.reply, job.id).stream, job.id)
   count('regenerated')
 end
@@ -37,7 +41,7 @@ local function finish(job, location)
     charge(job, location)
     if not has_code then return regenerate(job, location) end
   end
-  forward(job, location.cost)
+  forward(job, location)
   if has_code then count(job.code) end
   count((has_code and not DROPPED[job.code] and 'failed:' or 'finished:') .. stream)
 end

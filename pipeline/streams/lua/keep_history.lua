@@ -2,15 +2,16 @@
 
 local max_bytes = { groups = tonumber(ARGV[1]), figures = tonumber(ARGV[2]) }
 local interval_seconds = tonumber(ARGV[3])
-local ttl_seconds = ARGV[4]
-local added = cjson.decode(ARGV[5]) -- {tokens, tallies: {owner: {means: {name: {total, count}}}}}
-local FIRST_JOB = 6 -- then owner, id, body, code and message for each job
+local added = cjson.decode(ARGV[4]) -- {tokens, tallies: {owner: {means: {name: {total, count}}}}}
+local FIRST_JOB = 5 -- then owner, id, body, code, message and images for each job
 
 local GROUPS = run .. 'history:groups'
 local FIGURES = run .. 'history:figures'
 local SIZES = run .. 'history:sizes' -- of the entries in GROUPS, so that deleting one need not read it
+local IMAGES = run .. 'history:images'
 local BYTES = run .. 'history:bytes'
 local MAX_PARTS = 64 -- of the reward, in an interval; with a name for each job, one would fill the budget
+local MAX_IMAGE_SHARE = 1 / 4 -- of the budget, for one job; its later images are not kept
 local ENTRY_OVERHEAD = 128 -- about what Redis needs beside an entry's values
 
 -- Changes the count of a part's bytes. Returns whether the part is then over its budget.
@@ -18,15 +19,39 @@ local function resize(part, change)
   return redis.call('HINCRBY', BYTES, part, change) > max_bytes[part]
 end
 
-local function keep_job(owner, id, body, code, message)
+-- Keeps images beyond their job, which must still hold them. Returns those that fit, and their bytes.
+local function keep_images(hashes)
+  local kept, bytes = {}, 0
+  for hash in string.gmatch(hashes, '%x+') do
+    local size = redis.call('STRLEN', run .. 'image:' .. hash)
+    if bytes + size > max_bytes.groups * MAX_IMAGE_SHARE then break end
+    redis.call('HINCRBY', IMAGES, hash, 1)
+    kept[#kept + 1] = hash
+    bytes = bytes + size
+  end
+  return table.concat(kept, ','), bytes
+end
+
+local function drop_images(hashes)
+  for hash in string.gmatch(hashes, '%x+') do
+    if redis.call('HINCRBY', IMAGES, hash, -1) <= 0 then
+      redis.call('HDEL', IMAGES, hash)
+      collect_image(hash)
+    end
+  end
+end
+
+local function keep_job(owner, id, body, code, message, hashes)
+  local images, image_bytes = keep_images(hashes)
   local entry = redis.call('XADD', GROUPS, '*', 'owner', owner, 'id', id, 'body', body, 'code', code,
     'message', message)
-  local size = #id + #body + #message + ENTRY_OVERHEAD
-  redis.call('RPUSH', SIZES, entry .. ' ' .. size)
+  local size = #id + #body + #message + image_bytes + ENTRY_OVERHEAD
+  redis.call('RPUSH', SIZES, entry .. ' ' .. size .. (images == '' and '' or ' ' .. images))
   local is_over = resize('groups', size)
   while is_over do
-    local oldest, oldest_size = string.match(redis.call('LPOP', SIZES), '^(%S+) (%d+)$')
+    local oldest, oldest_size, oldest_images = string.match(redis.call('LPOP', SIZES), '^(%S+) (%d+) ?(.*)$')
     redis.call('XDEL', GROUPS, oldest)
+    drop_images(oldest_images)
     is_over = resize('groups', 0 - oldest_size)
   end
 end
@@ -83,10 +108,15 @@ local function keep_figures()
 end
 
 -- A count is only right while its list is there, and someone may have deleted that.
-if redis.call('EXISTS', SIZES) == 0 then redis.call('HSET', BYTES, 'groups', 0) end
+if redis.call('EXISTS', SIZES) == 0 then
+  redis.call('HSET', BYTES, 'groups', 0)
+  redis.call('DEL', IMAGES)
+end
 if redis.call('EXISTS', FIGURES) == 0 then redis.call('HSET', BYTES, 'figures', 0) end
 
 keep_figures()
-for i = FIRST_JOB, #ARGV, 5 do keep_job(ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 3], ARGV[i + 4]) end
-for _, key in ipairs({ GROUPS, FIGURES, SIZES, BYTES }) do redis.call('EXPIRE', key, ttl_seconds) end
+for i = FIRST_JOB, #ARGV, 6 do
+  keep_job(ARGV[i], ARGV[i + 1], ARGV[i + 2], ARGV[i + 3], ARGV[i + 4], ARGV[i + 5])
+end
+for _, key in ipairs({ GROUPS, FIGURES, SIZES, IMAGES, BYTES }) do redis.call('EXPIRE', key, HISTORY_TTL_SECONDS) end
 return 0

@@ -5,7 +5,8 @@
 --   backlog        stream  jobs for `results` that pacing has not yet admitted to the generate stage
 --   backlog:episode  stream  the same for the episode stage; `episode:NAME` has backlog:episode:NAME
 --   reply:NAME     stream  outcomes: `results` for trainers, and one for each awaiting client
---   ledger:REPLY   hash    job id -> "cost stream entry", until the job's owner has the outcome
+--   ledger:REPLY   hash    job id -> "cost stream entry", until the job's owner has the outcome; if the job
+--                          has images, their bytes follow
 --   load:REPLY     hash    the jobs and bytes that count against that reply stream's budget; for `results`
 --                          also `max_bytes`, and the bytes of results that are still `unread`
 --   leases:STREAM  zset    consumer -> when its lease on all of its jobs expires
@@ -44,8 +45,16 @@
 --   witness:NAME   string  the sequence number of a producer's latest call
 --   done           zset    the most recently committed ids
 --   dead           stream  dead letters
+--   image:HASH     string  an image's file; it has an expiry unless a job or a dead letter holds it
+--   images:REPLY   hash    job id -> the hashes that it was submitted with and, after ";", those that workers
+--                          added; images:dead has the same by a dead letter's entry
+--   image_holders  hash    hash -> how many jobs and dead letters hold that image
+--   image_clients  set     the awaiting clients whose jobs hold images
+--   lost_images    set     held images that someone waits for, as their file is missing
 --   counts         hash    totals for `status`
---   history:groups   stream  copies of the latest outcomes; the list history:sizes has their entries and sizes
+--   history:groups   stream  copies of the latest outcomes; the list history:sizes has their entries, sizes
+--                            and images
+--   history:images   hash    hash -> how many of those outcomes show that image
 --   history:figures  list    the JSON of each interval's figures
 --   history:bytes    hash    how much of its budget each of those two uses
 --
@@ -56,6 +65,7 @@ local run = KEYS[1]
 local GROUP = 'rollstream'
 local RESULTS = 'results'
 local RESULTS_STREAM = 'reply:' .. RESULTS
+local DEAD = 'dead' -- the stream of dead letters, and the owner of their images
 -- Pseudo-consumers hold the jobs that were given up. Their lease always ends at 0.
 local RELEASED = 'released' -- for any consumer
 local FROM = 'from:' -- and a worker's name: for any worker but that one
@@ -129,18 +139,81 @@ local function wake(stream)
   end
 end
 
+-- Images. A list of them is a string of their hashes, with commas between them.
+
+local HISTORY_TTL_SECONDS = 86400 -- since the last write
+
+-- Returns the images that a job was submitted with, and those that workers have added.
+local function images_of(owner, id)
+  return string.match(redis.call('HGET', run .. 'images:' .. owner, id) or '', '^([^;]*);?(.*)$')
+end
+
+local function image_set(hashes)
+  local set = {}
+  for hash in string.gmatch(hashes, '%x+') do set[hash] = true end
+  return set
+end
+
+-- Adds to the table `missing` those of the images that Redis lacks.
+local function find_missing(hashes, missing)
+  for hash in string.gmatch(hashes, '%x+') do
+    if redis.call('EXISTS', run .. 'image:' .. hash) == 0 then missing[#missing + 1] = hash end
+  end
+  return missing
+end
+
+-- Deletes an image that no job holds. One that the history shows gets the history's expiry instead.
+local function collect_image(hash)
+  if redis.call('HEXISTS', run .. 'image_holders', hash) == 1 then return end
+  if redis.call('HEXISTS', run .. 'history:images', hash) == 1 then
+    redis.call('EXPIRE', run .. 'image:' .. hash, HISTORY_TTL_SECONDS)
+  else
+    redis.call('DEL', run .. 'image:' .. hash)
+  end
+end
+
+-- Makes a job hold exactly these images. Returns how many more bytes it holds than before.
+local function set_images(owner, id, hashes)
+  local key = run .. 'images:' .. owner
+  local old, new = image_set(redis.call('HGET', key, id) or ''), image_set(hashes)
+  local bytes = 0
+  for hash in pairs(new) do
+    if not old[hash] then
+      bytes = bytes + redis.call('STRLEN', run .. 'image:' .. hash)
+      redis.call('HINCRBY', run .. 'image_holders', hash, 1)
+      redis.call('PERSIST', run .. 'image:' .. hash)
+    end
+  end
+  for hash in pairs(old) do
+    if not new[hash] then
+      bytes = bytes - redis.call('STRLEN', run .. 'image:' .. hash)
+      if redis.call('HINCRBY', run .. 'image_holders', hash, -1) <= 0 then
+        redis.call('HDEL', run .. 'image_holders', hash)
+        collect_image(hash)
+      end
+    end
+  end
+  if next(new) then redis.call('HSET', key, id, hashes) else redis.call('HDEL', key, id) end
+  if owner ~= RESULTS and owner ~= DEAD then
+    redis.call(redis.call('EXISTS', key) == 1 and 'SADD' or 'SREM', run .. 'image_clients', owner)
+  end
+  return bytes
+end
+
 -- The ledger
 
--- Returns a job's location, {cost, stream, entry}, or nil if its owner has no such job.
+-- Returns a job's location, {cost, stream, entry, image_bytes}, or nil if its owner has no such job.
+-- `image_bytes` is nil for a job without images, which so costs no command on their keys.
 local function get_location(reply, id)
   local line = redis.call('HGET', run .. 'ledger:' .. reply, id)
   if not line then return nil end
-  local cost, stream, entry = string.match(line, '^(%d+) (%S+) (%S+)$')
-  return { cost = cost, stream = stream, entry = entry }
+  local cost, stream, entry, image_bytes = string.match(line, '^(%d+) (%S+) (%S+) ?(%S*)$')
+  return { cost = cost, stream = stream, entry = entry, image_bytes = tonumber(image_bytes) }
 end
 
 local function set_location(reply, id, location)
   local line = location.cost .. ' ' .. location.stream .. ' ' .. location.entry
+  if location.image_bytes then line = line .. ' ' .. location.image_bytes end
   redis.call('HSET', run .. 'ledger:' .. reply, id, line)
 end
 
@@ -163,7 +236,7 @@ local function refund(reply, location, body)
   local load = run .. 'load:' .. reply
   redis.call('HINCRBY', load, 'bytes', '-' .. location.cost)
   if location.stream == RESULTS_STREAM then
-    local size = #(body or body_of(location.stream, location.entry))
+    local size = #(body or body_of(location.stream, location.entry)) + (location.image_bytes or 0)
     -- Results that release 1 stored were not counted.
     if redis.call('HINCRBY', load, 'unread', 0 - size) < 0 then redis.call('HDEL', load, 'unread') end
   end
@@ -188,22 +261,27 @@ end
 
 -- Moving jobs
 
--- Adds a job to a stream, and points the ledger to the new entry.
-local function append(stream, job, cost)
+-- Adds a job to a stream, and points the ledger to the new entry. The job keeps the cost and the image bytes of
+-- `from`, its last location. Any further arguments are fields of the entry.
+local function append(stream, job, from, ...)
   local entry = redis.call('XADD', run .. stream, '*', 'id', job.id, 'reply', job.reply,
     'route', job.route or '', 'body', job.body, 'code', job.code or '', 'message', job.message or '',
-    'affinity', job.affinity or '')
-  set_location(job.reply, job.id, { cost = cost, stream = stream, entry = entry })
+    'affinity', job.affinity or '', ...)
+  set_location(job.reply, job.id, { cost = from.cost, stream = stream, entry = entry, image_bytes = from.image_bytes })
 end
 
 local expiring = {} -- the reply streams whose expiry this call has set already
 
 -- Sends an outcome to its owner. An awaiting client's reply stream expires with its ledger.
-local function send_to_owner(job, cost)
+local function send_to_owner(job, from)
   local stream = 'reply:' .. job.reply
-  append(stream, job, cost)
+  if from.image_bytes then -- an awaiting client fetches the images that workers added before it decodes the job
+    append(stream, job, from, 'added_images', (select(2, images_of(job.reply, job.id))))
+  else
+    append(stream, job, from)
+  end
   if job.reply == RESULTS then
-    redis.call('HINCRBY', run .. 'load:' .. RESULTS, 'unread', #job.body)
+    redis.call('HINCRBY', run .. 'load:' .. RESULTS, 'unread', #job.body + (from.image_bytes or 0))
     wake(stream)
   elseif not expiring[stream] then
     expiring[stream] = true
@@ -214,17 +292,17 @@ end
 
 -- Sends a job to the next stage of its route or, if it failed or has none left, to its owner.
 -- A new job for the trainers that starts at a paced stage goes to that stage's backlog.
-local function forward(job, cost, is_new)
+local function forward(job, from, is_new)
   local stage, rest = string.match(job.route or '', '^([%w_:-]+),?(.*)$')
-  if not stage or (job.code or '') ~= '' then return send_to_owner(job, cost) end
+  if not stage or (job.code or '') ~= '' then return send_to_owner(job, from) end
 
   local stream = 'stage:' .. stage
   local kind = kind_of(stream)
   job.route = rest
   if is_new and job.reply == RESULTS and kind.backlog then
-    append(backlog_of(stream), job, cost)
+    append(backlog_of(stream), job, from)
   else
-    append(stream, job, cost)
+    append(stream, job, from)
   end
   local is_named = not KINDS[stage]
   if is_named and kind.takes_groups then redis.call('SADD', run .. 'named_stages', stream) end
@@ -250,11 +328,12 @@ local function delete_entry(stream, entry)
   end
 end
 
--- Deletes a job wherever it is, and frees its budget.
+-- Deletes a job wherever it is, and frees its budget and its images.
 local function delete_job(reply, id)
   local location = get_location(reply, id)
   if location then
     refund(reply, location)
+    if location.image_bytes then set_images(reply, id, '') end
     delete_entry(location.stream, location.entry)
     redis.call('HDEL', run .. 'ledger:' .. reply, id)
   end

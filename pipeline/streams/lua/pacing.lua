@@ -67,7 +67,7 @@ local function admit(stage_stream)
   local entry = item[1]
   local job = to_map(item[2])
   local location = job.id and live_location(RESULTS, job.id, backlog, entry)
-  if location then append(stage_stream, job, location.cost) end
+  if location then append(stage_stream, job, location) end
   redis.call('XDEL', run .. backlog, entry)
 end
 

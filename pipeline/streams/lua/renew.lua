@@ -7,8 +7,18 @@ local lease_ms = tonumber(ARGV[3])
 local info = ARGV[4]
 local registered = ARGV[5] == '1'
 
+-- A ledger expires unseen. So each heartbeat checks a few clients, and frees the images of those that are gone.
+local function free_orphaned_images()
+  for _, reply in ipairs(redis.call('SRANDMEMBER', run .. 'image_clients', 4)) do
+    if redis.call('EXISTS', run .. 'ledger:' .. reply) == 0 then
+      for _, id in ipairs(redis.call('HKEYS', run .. 'images:' .. reply)) do set_images(reply, id, '') end
+    end
+  end
+end
+
 ignore_maxmemory()
 ensure_group(stream)
+free_orphaned_images()
 
 local was_known = redis.call('HEXISTS', run .. 'info:' .. stream, consumer)
 if lost_data(stream, registered) then

@@ -10,6 +10,7 @@ local reclaim_expired = ARGV[7] == '1' -- if not, only released jobs are taken f
 
 local MAX_BYTES = 4 * 1024 * 1024 -- a take ends with the job that brings it over this
 local MAX_SCANNED = 256 -- of the jobs that one worker has given up
+local MAX_DEAD_LETTERS = 1000
 local MAX_MOVES = 3 -- how often a job may be handed over to a faster worker
 local RETRY_AFTER_LEASES = 2 -- how long a job waits for the others before a worker that failed it tries again
 local AFFINITY_WAIT_MS = 500 -- how long a job waits for its session's worker while another is idle
@@ -18,9 +19,18 @@ local taken = {}
 local taken_bytes = 0
 local overdue = {} -- rows of `held_by`: jobs that this consumer has failed, and that the others have not got to
 
-local function dead_letter(job, reason)
-  redis.call('XADD', run .. 'dead', 'MAXLEN', 1000, '*', 'stream', stream, 'id', job.id or '',
+-- Adds a dead letter, which holds the job's images for a retry, and deletes the oldest if there are too many.
+local function dead_letter(job, reason, location)
+  local entry = redis.call('XADD', run .. DEAD, '*', 'stream', stream, 'id', job.id or '',
     'reply', job.reply or '', 'route', job.route or '', 'body', job.body or '', 'message', reason)
+  if location and location.image_bytes then
+    set_images(DEAD, entry, redis.call('HGET', run .. 'images:' .. job.reply, job.id) or '')
+  end
+  if redis.call('XLEN', run .. DEAD) > MAX_DEAD_LETTERS then
+    local oldest = redis.call('XRANGE', run .. DEAD, '-', '+', 'COUNT', 1)[1][1]
+    redis.call('XDEL', run .. DEAD, oldest)
+    set_images(DEAD, oldest, '')
+  end
 end
 
 -- Returns the deliveries since the job last saved progress, this one included. Earlier ones do not count,
@@ -44,8 +54,8 @@ local function deliver(entry, job, attempt, history)
   if max_attempts > 0 and attempts_without_progress(entry, attempt) > max_attempts then
     job.code = 'dead_lettered'
     job.message = max_attempts .. ' workers died or hung while they held this job at ' .. stream
-    dead_letter(job, job.message)
-    forward(job, location.cost)
+    dead_letter(job, job.message, location)
+    forward(job, location)
     count('failed:' .. stream)
     count(job.code)
     return delete_entry(stream, entry)
@@ -58,8 +68,9 @@ local function deliver(entry, job, attempt, history)
   set_preferred_worker(job, consumer)
   local body = history.body or job.body
   local progress = history.progress or ''
+  local added_images = location.image_bytes and progress ~= '' and select(2, images_of(job.reply, job.id)) or nil
   taken[#taken + 1] = { entry, attempt, job.id, job.reply, job.route or '', body, job.code or '',
-    job.message or '', progress, history.alone and 1 or 0, history.pinned and 1 or 0 }
+    job.message or '', progress, history.alone and 1 or 0, history.pinned and 1 or 0, added_images }
   taken_bytes = taken_bytes + #body + #progress
   if history.alone or taken_bytes >= MAX_BYTES then free_slots = 0 end
 end
