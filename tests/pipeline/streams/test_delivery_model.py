@@ -15,6 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from pipeline.protocol.images import image_hash
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.queue_consumer import Checkpoint, QueueConsumer, take_paced, take_results
@@ -27,6 +28,9 @@ STREAMS = [GENERATE, GENERATE, REFERENCE, REFERENCE, RESULTS]  # of each consume
 NEXT = {GENERATE: REFERENCE, REFERENCE: RESULTS}
 CONSUMERS = st.integers(0, len(STREAMS) - 1)
 IDS = st.sampled_from("abcde")
+IMAGES = st.sets(st.sampled_from([b"x", b"yy", b"zzz"])).map(
+    lambda files: {image_hash(one): one for one in sorted(files)}
+)
 
 
 def take(consumer, stream, max_jobs):
@@ -47,6 +51,7 @@ class QueueModel(RuleBasedStateMachine):
         self.stream = {}  # id -> where the job is
         self.body = {}
         self.progress = {}
+        self.images = {}
         self.holder = {}  # id -> the consumer's index, and its delivery
         self.committed = set()
         self.expired = set()  # consumers whose lease has expired
@@ -58,13 +63,15 @@ class QueueModel(RuleBasedStateMachine):
 
         return self.runner.run(wrapped())
 
-    @rule(id=IDS)
-    def submit(self, id):
-        [new] = self.do(self.jobs.submit([EncodedJob(id, "generate,reference", 7, b"job")], 99, 999))
+    @rule(id=IDS, images=IMAGES)
+    def submit(self, id, images):
+        job = EncodedJob(id, "generate,reference", 7, b"job", image_files=images)
+        [new] = self.do(self.jobs.submit([job], 99, 999))
         assert new == (id not in self.stream and id not in self.committed)
         if new:
             self.stream[id] = GENERATE
             self.body[id] = b"job"
+            self.images[id] = images
             self.progress[id] = b""
 
     @rule(index=CONSUMERS, max_jobs=st.integers(1, 3), reply_lost=st.booleans())
@@ -119,6 +126,15 @@ class QueueModel(RuleBasedStateMachine):
         elif action == "fail":
             self.stream[delivery.id] = RESULTS
 
+    @precondition(lambda self: self.deliveries)
+    @rule(data=st.data(), images=IMAGES.filter(bool))
+    def add_images(self, data, images):
+        index, delivery = data.draw(st.sampled_from(self.deliveries[::-1]))
+        if STREAMS[index] != RESULTS:
+            self.do(self.consumers[index].add_images(delivery, images))
+            if self.holds(index, delivery):
+                self.images[delivery.id] = self.images[delivery.id] | images
+
     @rule(index=CONSUMERS)
     def expire_lease(self, index):
         key = f"{self.connection.prefix}leases:{STREAMS[index]}"
@@ -159,6 +175,13 @@ class QueueModel(RuleBasedStateMachine):
         ]
         assert sorted(found) == sorted(self.stream.items())
 
+    @invariant()
+    def redis_has_the_images_of_the_live_jobs(self):
+        keys = self.do(self.connection.redis.keys(f"{self.connection.prefix}image:*"))
+        assert {key[-64:].decode() for key in keys} == {
+            hash for id in self.stream for hash in self.images[id]
+        }
+
     def teardown(self):
         """From any state, new consumers bring each job to the trainer once, and nothing is left."""
         try:
@@ -173,6 +196,7 @@ class QueueModel(RuleBasedStateMachine):
             self.do(self.jobs.commit(results))
             keys = self.do(self.connection.redis.keys(f"{self.connection.prefix}*"))
             assert not {key.split(b":")[2] for key in keys} & {b"ledger", b"load", b"saved", b"moved"}
+            assert not [key for key in keys if b"image" in key]
         finally:
             self.do(self.connection.close())
             self.runner.close()
