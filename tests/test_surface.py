@@ -72,6 +72,7 @@ ERRORS = {
     "BadMessage": "bad_message unknown_format",
     "NonFinite": "non_finite",
     "DeadLettered": "dead_lettered",
+    "ImageLost": "image_lost",
     "WorkerError": "worker_error",
     "VersionUnavailable": "version_unavailable",
     "RewardFailed": "reward_failed",
