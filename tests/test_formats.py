@@ -1,5 +1,6 @@
 """Samples of what users have stored. They are never made anew: every release must read them as they are."""
 
+import asyncio
 import hashlib
 import json
 import shutil
@@ -14,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from pipeline import Pipeline
+from pipeline import Pipeline, Sample
 from pipeline.cli import main
 from pipeline.config import WorkerConfig
 from pipeline.rows import plain_row
@@ -25,7 +26,7 @@ from pipeline.viewer.sources.live import LiveSource
 from pipeline.viewer.sources.output import OutputSource
 from pipeline.viewer.sources.training import TrainingSource
 from tests.support.processes import Server, rollstream, until
-from tests.support.serving import serving, stub_tokens, stubs
+from tests.support.serving import Scripted, serving, stub_tokens, stubs
 from workers.engine.stub import StubEngine
 from workers.roles.episode import Episodes
 from workers.roles.generate import Generate
@@ -112,6 +113,28 @@ async def test_a_redis_with_appended_progress_and_a_rejected_job_is_drained(prog
     assert versions == {"unread": [0], "saved": [0, 1], "rejected": [1]}
     for group in batch.groups:
         assert [sample.token_ids for sample in group.samples] == stub_tokens(group)
+
+
+async def test_a_redis_with_images_is_drained(program, tmp_path):
+    """The ids say where each job was. A worker added a second image to "unread" and to "saved"."""
+
+    class Resuming(Scripted):
+        async def handle(self, job, context):
+            added = [hash for hash in context.image_files if hash not in job.image_files]
+            job.samples = [Sample(token_ids=[1], image_hashes=added)]
+            return job
+
+    shutil.copy(FIXTURES / "redis-3.rdb", tmp_path / "dump.rdb")
+    with Server(program, tmp_path, "--appendonly", "no") as server:
+        url, run = server.url, "released"
+        retry = ["dead", "retry", "--redis", url, "--run", run]
+        assert (await asyncio.to_thread(CliRunner().invoke, main.app, retry)).exit_code == 0
+        async with Pipeline(url, run) as pipe, serving(url, run, Resuming(), history_mib=0):
+            batch = await anext(pipe.results(4))
+            await batch.commit()
+        assert server.client.keys("*image*") == []
+    counts = {group.id: len(group.images) for group in batch.groups}
+    assert counts == {"unread": 2, "saved": 2, "queued": 1, "dead~retry": 1}
 
 
 @pytest.mark.expect_log("'committed' is already known")
