@@ -26,6 +26,7 @@ from pipeline.launch.placement import (
     stage_workers,
 )
 from tests.support.models import plain
+from tests.support.vision import plain_vlm, tiny_vlm
 from workers.cli import train
 
 SIZES = {  # the shapes of Qwen2.5 and Qwen3
@@ -343,6 +344,19 @@ def test_a_size_is_read_from_the_files(family, tiny, tmp_path):
     assert read_size(str(tmp_path)) == size
     (tmp_path / "adapter_config.json").write_text("[")
     assert read_size(str(tmp_path)) is None
+
+
+def test_towers_that_train_count_whole_on_each_rank():
+    model = plain_vlm(tiny_vlm("llava"))
+    towers = model.model.vision_tower.num_parameters() + sum(
+        one.numel() for one in model.model.multi_modal_projector.parameters()
+    )
+    sizes = {"m": read_size(tiny_vlm("llava"))}
+    frozen, trained = (
+        plan(cluster(2), Job([], Training("m", 2, train_towers=flag)), sizes).ranks[0].needs
+        for flag in (False, True)
+    )
+    assert trained - frozen == pytest.approx(8 * towers)
 
 
 @pytest.mark.parametrize(("ranks", "measured"), [(1, 9.54e9), (4, 3.17e9)])
