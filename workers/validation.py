@@ -3,15 +3,20 @@
 import asyncio
 import hashlib
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
+from pipeline.protocol.arrays import as_list
 from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
+from pipeline.protocol.images import ImagePosition
 from pipeline.protocol.messages import EncodeOnly, Group
-from pipeline.protocol.samples import Chat, ChatOptions
+from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
+from workers.engine.protocol import ModelInput
 from workers.engine.samples import new_sample
-from workers.text.protocol import TokenizerLike, check_text_size
+from workers.text.images import files_of
+from workers.text.protocol import ImageSpan, TokenizerLike, check_text_size
 from workers.text.response_templates import ResponseTemplate
 
 _MAX_TOKEN_CHARS = 256  # text that is only encoded need not fit the context, but for one of such tokens
@@ -33,30 +38,58 @@ async def prepare(tokenizer: TokenizerLike, job: Group) -> None:
 async def encode_prompt(tokenizer: TokenizerLike, job: Group, encode_only: EncodeOnly | None = None) -> None:
     """Fill `job.prompt_ids` from the job's text or chat, unless it has ids already, and check them."""
     if not job.prompt_ids and job.prompt:
-        encode = partial(_encode, tokenizer, job.prompt, job.chat_options, encode_only)
-        if not isinstance(job.prompt, str):  # a template may be slow however short the chat is
-            job.prompt_ids = await asyncio.to_thread(encode)
-        elif given := list(job.chat_options.given()):
+        encode = partial(_encode, tokenizer, job, encode_only)
+        given = [name for name in job.chat_options.given() if name != "processor_kwargs"]
+        if isinstance(job.prompt, str) and given:
             raise InvalidRequest(f"{given[0]} needs chat messages, and the prompt is text")
-        else:
-            job.prompt_ids = await run_by_size(encode, num_items=len(job.prompt))
+        if isinstance(job.prompt, str) and not job.image_hashes:
+            job.prompt_ids, job.image_positions = await run_by_size(encode, num_items=len(job.prompt))
+        else:  # a template or an image may be slow however short the prompt is
+            job.prompt_ids, job.image_positions = await asyncio.to_thread(encode)
     if not job.prompt_ids:
         raise InvalidRequest("the prompt is empty")
     check_ids(tokenizer.vocab_size, job.prompt_ids)
 
 
 def _encode(
-    tokenizer: TokenizerLike, prompt: str | Chat, options: ChatOptions, encode_only: EncodeOnly | None
-) -> list[int]:
-    is_bare = encode_only == "bare"
-    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, options, not is_bare)
+    tokenizer: TokenizerLike, job: Group, encode_only: EncodeOnly | None
+) -> tuple[list[int], list[ImagePosition]]:
+    prompt, is_bare = job.prompt or "", encode_only == "bare"
+    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, job.chat_options, not is_bare)
+    if job.image_hashes:
+        text = tokenizer.images.mark(text, job.image_hashes) if isinstance(prompt, str) else text
+        return tokenizer.images.expand(text, job.image_files, job.processor_kwargs, whole=not is_bare)
     context = tokenizer.max_model_len
     if not encode_only:
         check_text_size(tokenizer.encode, text, context)
     elif len(text) > _MAX_TOKEN_CHARS * context:
         raise PromptTooLong(f"{len(text)} characters; the model's context is {context} tokens")
-    return (
-        tokenizer.encode_prompt(text) if isinstance(prompt, str) and not is_bare else tokenizer.encode(text)
+    encode = tokenizer.encode_prompt if isinstance(prompt, str) and not is_bare else tokenizer.encode
+    return encode(text), []
+
+
+async def prompt_input(tokenizer: TokenizerLike, job: Group) -> ModelInput:
+    """Return an encoded prompt with its images' spans, and note in the job where those lie."""
+    spans = await _image_spans(tokenizer, job, job.prompt_ids, job)
+    job.image_positions = [(span.start, span.end) for span in spans]
+    return ModelInput(job.prompt_ids, spans)
+
+
+async def sequence_spans(tokenizer: TokenizerLike, job: Group, sequence: Sample) -> tuple[ImageSpan, ...]:
+    """Return the spans of the images inside a sequence, counted from the start of its prompt."""
+    ids = as_list(sequence.peek("token_ids")) if sequence.image_hashes else []
+    spans, offset = await _image_spans(tokenizer, job, ids, sequence), job.num_prompt_tokens
+    return tuple(replace(span, start=span.start + offset, end=span.end + offset) for span in spans)
+
+
+async def _image_spans(
+    tokenizer: TokenizerLike, job: Group, ids: list[int], owner: Group | Sample
+) -> tuple[ImageSpan, ...]:
+    if not owner.image_hashes:
+        return ()
+    files = files_of(owner.image_hashes, job.image_files)
+    return await asyncio.to_thread(
+        tokenizer.images.spans, ids, files, job.processor_kwargs, owner.image_positions
     )
 
 

@@ -38,6 +38,7 @@ class _Request(NamedTuple):
 class _ByteImages(Images):
     """Gives each picture the same four placeholders, so that only its span tells it from another."""
 
+    image_token = "<image>"
     placeholder_ids = frozenset([0])
 
     def _new_layout(self, key: bytes, file: bytes, kwargs: ProcessorKwargs) -> Layout:

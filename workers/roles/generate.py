@@ -21,7 +21,7 @@ from workers.engine.stop import StopChecker, TextStream
 from workers.text.replies import Reply, ReplyStream, check_tools, parse_reply
 from workers.text.response_templates import opens_thinking
 from workers.text.tool_grammar import constrain_calls
-from workers.validation import encode_prompt, prepare, text_settings
+from workers.validation import encode_prompt, prepare, prompt_input, text_settings
 from workers.weights.watcher import WeightWatcher
 
 _PREFIX_STORE_TOKENS = 1 << 25  # 128 MiB
@@ -110,13 +110,14 @@ class Generate(Role[GenerateJob]):
                 await encode_prompt(tokenizer, job, job.encode_only)
                 return job
             await prepare(tokenizer, job)
+            prompt = await prompt_input(tokenizer, job)
         if job.parse_replies:
             check_tools(tokenizer, job.chat_options)
         job.tokenizer = tokenizer.fingerprint
         await self._wait_for_version(job)
         if job.score_prompt is not None:
-            job.prompt_scores = await self._engine.score_prompt(ModelInput(job.prompt_ids), job.score_prompt)
-        await self._generate(job, context)
+            job.prompt_scores = await self._engine.score_prompt(prompt, job.score_prompt)
+        await self._generate(job, prompt, context)
         stop = StopChecker(tokenizer, job.prompt_ids, job.sampling)
         prompt_end = tokenizer.decode(job.prompt_ids[-_TAG_TOKENS:], after=[], special=True) or ""
         for sample in job.samples:
@@ -191,10 +192,10 @@ class Generate(Role[GenerateJob]):
         if waited and not self._engine.free_slots():
             raise Requeue  # waiting jobs take no slot, so more may have gathered here than can start
 
-    async def _generate(self, job: GenerateJob, context: JobContext) -> None:
+    async def _generate(self, job: GenerateJob, prompt: ModelInput, context: JobContext) -> None:
         """Extend each unfinished sample in place, so that the worker can save the job at any time."""
         request = EngineRequest(
-            prompt=ModelInput(job.prompt_ids),
+            prompt=prompt,
             sampling=job.sampling,
             completions={
                 index: sample.token_ids

@@ -10,12 +10,15 @@ from pipeline.protocol.stages import reference_stage
 from pipeline.protocol.status import WorkerInfo
 from pipeline.serving.role import JobContext, Role
 from workers.engine.protocol import ModelInput, Scorer
+from workers.text.protocol import ImageSpan
 from workers.validation import (
     check_ids,
     check_length,
     drop_if_uniform,
     encode_completion,
     encode_prompt,
+    prompt_input,
+    sequence_spans,
     text_settings,
 )
 
@@ -29,6 +32,7 @@ class Reference(Role[Group]):
         self.stage = reference_stage(name)
         self._name = name
         self._engine = engine
+        self._num_preparing = 0  # jobs whose images are being read, which the engine does not count yet
 
     async def handle(self, job: Group, context: JobContext) -> Group:
         try:
@@ -57,13 +61,21 @@ class Reference(Role[Group]):
         completions = [as_list(sequence.peek("token_ids")) for sequence in sequences]
         for completion in completions:
             check_ids(tokenizer.vocab_size, completion)
+        self._num_preparing += 1
+        try:
+            prompt = await prompt_input(tokenizer, job)
+            images = [await sequence_spans(tokenizer, job, sequence) for sequence in sequences]
+        finally:
+            self._num_preparing -= 1
 
         top_logprobs = job.score_top_logprobs if self._name else 0
         sampling = Sampling(temperature=job.sampling.temperature, top_logprobs=top_logprobs)
         if job.prompt_ids:
-            scored = await self._engine.score(ModelInput(job.prompt_ids), completions, sampling)
+            scored = await self._engine.score(prompt, completions, sampling, images)
         else:
-            scored = await asyncio.gather(*(self._score_whole(ids, sampling) for ids in completions))
+            scored = await asyncio.gather(
+                *(self._score_whole(*one, sampling) for one in zip(completions, images, strict=True))
+            )
         for sequence, one in zip(sequences, scored, strict=True):
             if self._name:
                 sequence.scores = {**(sequence.scores or {}), self._name: _as_scores(one)}
@@ -79,9 +91,9 @@ class Reference(Role[Group]):
                 "the reference model has another tokenizer than the model that drew these ids"
             )
 
-    async def _score_whole(self, ids: list[int], sampling: Sampling) -> Sample:
+    async def _score_whole(self, ids: list[int], images: tuple[ImageSpan, ...], sampling: Sampling) -> Sample:
         """Score a sequence that has no prompt. Nothing predicts its first token, which gets zeros."""
-        [scored] = await self._engine.score(ModelInput(ids[:1]), [ids[1:]], sampling)
+        [scored] = await self._engine.score(ModelInput(ids[:1]), [ids[1:]], sampling, [images])
         scored.logprobs = [0.0, *(scored.logprobs or [])]
         if scored.top_token_ids is not None and scored.top_logprobs is not None:
             width = min(sampling.top_logprobs, self._engine.tokenizer.vocab_size)
@@ -90,7 +102,7 @@ class Reference(Role[Group]):
         return scored
 
     def free_slots(self, held: int) -> int:
-        return self._engine.free_slots()
+        return max(self._engine.free_slots() - self._num_preparing, 0)
 
     async def run(self) -> None:
         await self._engine.run()

@@ -20,7 +20,7 @@ import jinja2
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.images import chat_image_hashes, image_part, is_image_part
 from pipeline.protocol.samples import Chat, ChatOptions, content_text
-from workers.text.images import Images, image_mark, marked_hashes
+from workers.text.images import Images, marked_hashes
 from workers.text.template_process import TemplateFailed, TemplateOverLimit, run_template
 
 _MEDIA = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url")
@@ -169,7 +169,11 @@ class ChatRenderer:
         given, messages = messages, normalize(messages)
         if not messages:
             raise InvalidRequest("the prompt is empty")
-        if processor := self._processor(messages):
+        hashes = chat_image_hashes(messages)
+        images = self._images if hashes else None
+        if hashes:
+            if not images:
+                raise InvalidRequest(f"{self._name} takes no images")
             for message, content in zip(messages, (one.get("content") for one in given), strict=True):
                 if isinstance(content, list) and len(content) > 1:  # a processor's template joins them itself
                     message["content"] = _parts(content)
@@ -178,7 +182,7 @@ class ChatRenderer:
         if options.continue_final_message and "tool_calls" in messages[-1]:
             raise InvalidRequest("continue_final_message cannot continue a message that has tool_calls")
         subject = "the given chat template" if options.chat_template else f"the chat template of {self._name}"
-        options = replace(options, chat_template=self._template(options, processor))
+        options = replace(options, chat_template=self._template(options, images))
         marked = _MarkedChat(messages, options)
         try:
             conventions = self._conventions(options.chat_template)
@@ -187,11 +191,10 @@ class ChatRenderer:
             if lost := marked.first_lost(marked_text):
                 raise InvalidRequest(f"{subject} would leave out {lost}")
             apply = partial(self._apply, conventions=conventions, add_generation_prompt=add_generation_prompt)
-            if processor:
-                text = _with_marks(apply, messages, options, processor.image_token, subject)
-            else:
-                text = apply(messages, options)
-            if marked_hashes(text) != chat_image_hashes(messages):
+            text = (
+                _with_marks(apply, messages, options, images, subject) if images else apply(messages, options)
+            )
+            if marked_hashes(text) != hashes:
                 raise InvalidRequest("the chat's text has U+FDD0 and a hash, which stand for an image")
             text.encode()  # JSON text can spell half of a surrogate pair, which no tokenizer takes
             return text
@@ -203,20 +206,10 @@ class ChatRenderer:
             reason = _ANY_MARKER.sub("...", str(error).partition("\n")[0])[:300]
             raise InvalidRequest(f"{subject} failed: {reason}") from None
 
-    def _processor(self, messages: Chat) -> Any:
-        """Return the model's processor if a chat has images."""
-        if not chat_image_hashes(messages):
-            return None
-        if not self._images:
-            raise InvalidRequest(f"{self._name} takes no images")
-        if not getattr(self._images.processor, "image_token", None):
-            raise InvalidRequest(f"{self._name} takes no images, as its processor has no placeholder for one")
-        return self._images.processor
-
-    def _template(self, options: ChatOptions, processor: Any) -> str:
+    def _template(self, options: ChatOptions, images: Images | None) -> str:
         """Return the template's text. A checkpoint may have others for chats with images or with tools."""
-        if processor and not options.chat_template:
-            own = processor.chat_template
+        if images and not options.chat_template:
+            own = images.processor.chat_template
             options = replace(options, chat_template=own.get("default") if isinstance(own, dict) else own)
         try:
             return str(self._tokenizer.get_chat_template(options.chat_template, options.tools or None))
@@ -275,9 +268,14 @@ class ChatRenderer:
 
 
 def _with_marks(
-    apply: Callable[[Chat, ChatOptions], str], messages: Chat, options: ChatOptions, token: str, subject: str
+    apply: Callable[[Chat, ChatOptions], str],
+    messages: Chat,
+    options: ChatOptions,
+    images: Images,
+    subject: str,
 ) -> str:
-    """Render a chat with a mark for each image, where the template writes the placeholder `token`."""
+    """Render a chat with a mark for each image, where the template writes the processor's token."""
+    token = images.image_token
 
     def escape(value: Any) -> Any:
         if isinstance(value, dict):
@@ -290,17 +288,16 @@ def _with_marks(
     options = replace(
         options, tools=escape(options.tools), chat_template_kwargs=escape(options.chat_template_kwargs)
     )
-    first, *rest = apply(messages, options).split(token)
-    if len(rest) == len(hashes):
-        marked = (image_mark(hash) + after for hash, after in zip(hashes, rest, strict=True))
-        return "".join([first, *marked]).replace(_SPELLED, token)
+    text = apply(messages, options)
+    if (count := text.count(token)) == len(hashes):
+        return images.mark(text, hashes).replace(_SPELLED, token)
     for index, message in enumerate(messages):
         if chat_image_hashes([message]):
             without = [*messages[:index], {**message, "content": [_text_part("?")]}, *messages[index + 1 :]]
-            if len(rest) - apply(without, options).count(token) < len(chat_image_hashes([message])):
+            if count - apply(without, options).count(token) < len(chat_image_hashes([message])):
                 where = f"messages[{index}], whose role is {message['role']!r:.80}"
                 raise InvalidRequest(f"{subject} would leave out an image of {where}")
-    raise InvalidRequest(f"{subject} writes {token} {len(rest)} times for {len(hashes)} images")
+    raise InvalidRequest(f"{subject} writes {token} {count} times for {len(hashes)} images")
 
 
 class _MarkedChat:

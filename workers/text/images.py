@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong
-from pipeline.protocol.images import ImagePosition, decode_image
+from pipeline.protocol.images import ImagePosition, check_image, decode_image
 from workers.text.protocol import ImageSpan, check_text_size
 
 ProcessorKwargs = dict[str, Any] | None
@@ -49,6 +49,13 @@ def image_mark(hash: str) -> str:
 def marked_hashes(text: str) -> list[str]:
     """Return the hashes of the images in a rendered chat, in order."""
     return _MARK.findall(text)
+
+
+def files_of(hashes: list[str], files: Mapping[str, bytes]) -> list[bytes]:
+    """Return the files of these images, or refuse an image that has none."""
+    if missing := set(hashes) - files.keys():
+        raise InvalidRequest(f"the file of the image {min(missing)} was not given")
+    return [files[hash] for hash in hashes]
 
 
 @dataclass(frozen=True)
@@ -88,15 +95,30 @@ class Images:
         """The ids whose embeddings the model replaces by an image's."""
         return frozenset(self.processor.image_token_ids[:1])  # any others mark rows and ends
 
+    @property
+    def image_token(self) -> str:
+        """The text that stands for an image until the processor expands it."""
+        if not (token := getattr(self.processor, "image_token", None)):
+            raise InvalidRequest(f"{self._name} takes no images, as its processor has no token for one")
+        return str(token)
+
+    def mark(self, text: str, hashes: list[str]) -> str:
+        """Return text with the mark of an image in place of each `image_token`."""
+        first, *rest = text.split(self.image_token)
+        if len(rest) != len(hashes):
+            raise InvalidRequest(
+                f"a text for {self._name} needs {self.image_token} once for each image, and has it "
+                f"{len(rest)} times for {len(hashes)}; a chat gets it from the model's template"
+            )
+        return first + "".join(image_mark(hash) + after for hash, after in zip(hashes, rest, strict=True))
+
     def expand(
         self, text: str, files: Mapping[str, bytes], processor_kwargs: ProcessorKwargs, *, whole: bool = True
     ) -> tuple[list[int], list[ImagePosition]]:
         """Return the ids of a rendered chat, and where its images lie. A later piece is not `whole`."""
         check_text_size(self._tokenize, _MARK.sub("", text), self._max_model_len)
         pieces = _MARK.split(text)
-        if missing := set(pieces[1::2]) - files.keys():
-            raise InvalidRequest(f"the file of the image {min(missing)} was not given")
-        layouts = [layout for _, layout in self._lay_out([files[h] for h in pieces[1::2]], processor_kwargs)]
+        layouts = [layout for _, layout in self._lay_out(files_of(pieces[1::2], files), processor_kwargs)]
         pieces[1::2] = [layout.text for layout in layouts]
         ids = self._tokenize("".join(pieces), whole)
         placeholders = self._find_placeholders(ids)
@@ -208,7 +230,7 @@ class Images:
 
     def _process(self, keys: list[bytes], files: Sequence[bytes], kwargs: ProcessorKwargs) -> dict[str, Any]:
         """Run the processor on these images with no text around them."""
-        processor, key = self.processor, b"".join(keys)
+        processor, text, key = self.processor, self.image_token * len(files), b"".join(keys)
         sizing = _sizing(processor.image_processor, kwargs or {}, self._name)
         with self._processing[key[0] % _THREADS]:
             if known := self._outputs.get(key):
@@ -216,7 +238,7 @@ class Images:
             pictures = [read_picture(file) for file in files]
             try:
                 outputs = processor(
-                    text=[processor.image_token * len(files)],
+                    text=[text],
                     images=[pictures],
                     add_special_tokens=False,
                     return_tensors="pt",
@@ -239,18 +261,13 @@ class Images:
 
 def read_picture(file: bytes) -> Any:
     """Decode a job's image, or refuse it."""
-    try:
-        picture = decode_image(file)
-    except MemoryError:
-        raise
-    except Exception as error:  # each of Pillow's decoders has its own
-        raise InvalidRequest(f"an image cannot be decoded: {error}") from None
-    if max(picture.size) > _MAX_ASPECT_RATIO * min(picture.size):
+    width, height = size = check_image(file)
+    if max(size) > _MAX_ASPECT_RATIO * min(size):
         raise InvalidRequest(
-            f"an image is {picture.width} by {picture.height} pixels; "
+            f"an image has {width:,} x {height:,} pixels; "
             f"one edge may be at most {_MAX_ASPECT_RATIO} times the other"
         )
-    return picture
+    return decode_image(file)
 
 
 def _sizing(image_processor: Any, given: dict[str, Any], name: str) -> dict[str, Any]:
