@@ -28,7 +28,7 @@ from workers.model.lora import Adapter
 from workers.model.model import Model
 from workers.model.step import pack_draw_parameters
 from workers.model.transformers_model import TransformersModel
-from workers.text.protocol import TokenizerLike
+from workers.text.protocol import ImageSpan, TokenizerLike
 from workers.text.tokenizer import Tokenizer
 
 ScheduledT = TypeVar("ScheduledT")
@@ -87,14 +87,20 @@ class LocalEngine(ABC, Generic[ScheduledT]):
                 yield outputs
 
     async def score(
-        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
+        self,
+        prompt: ModelInput,
+        completions: list[list[int]],
+        sampling: Sampling,
+        images: list[tuple[ImageSpan, ...]] | None = None,
     ) -> list[Sample]:
         """Return each completion with its logprobs."""
         fork = len(prompt.token_ids) - 1
         stream = TokenStream(sum(map(bool, completions)))
         sequences = [
             ScoringSequence(
-                model_input=prompt.followed_by(completion[:-1]),
+                model_input=ModelInput(
+                    prompt.token_ids + completion[:-1], prompt.images + (images[index] if images else ())
+                ),
                 fork_position=fork,
                 next_output=fork,
                 max_shared=fork,

@@ -107,9 +107,16 @@ class Scorer(Engine, Protocol):
     """An engine that can also score given completions, as a reference worker does."""
 
     async def score(
-        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
+        self,
+        prompt: ModelInput,
+        completions: list[list[int]],
+        sampling: Sampling,
+        images: list[tuple[ImageSpan, ...]] | None = None,
     ) -> list[Sample]:
-        """Return each completion with its logprobs, at the temperature and `top_logprobs` of `sampling`."""
+        """Return each completion with its logprobs, at the temperature and `top_logprobs` of `sampling`.
+
+        `images` has the spans inside each completion, counted from the start of the prompt.
+        """
 
 
 class TokenStream:

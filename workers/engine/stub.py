@@ -20,7 +20,7 @@ from workers.engine.samples import SampledToken, SampleWriter, new_sample, refus
 from workers.engine.stop import StopChecker
 from workers.text.chat import normalize
 from workers.text.images import Images, Layout, ProcessorKwargs, image_mark, read_picture
-from workers.text.protocol import TokenizerLike, TokenTexts
+from workers.text.protocol import ImageSpan, TokenizerLike, TokenTexts
 from workers.text.response_templates import ResponseTemplate
 
 _ALPHABET = b"abcdefghijklmnopqrstuvwxyz 0123456789"
@@ -154,7 +154,11 @@ class StubEngine:
                 yield await stream.get()
 
     async def score(
-        self, prompt: ModelInput, completions: list[list[int]], sampling: Sampling
+        self,
+        prompt: ModelInput,
+        completions: list[list[int]],
+        sampling: Sampling,
+        images: list[tuple[ImageSpan, ...]] | None = None,
     ) -> list[Sample]:
         stepped = asyncio.Event()
 

@@ -296,7 +296,9 @@ def _sizing(image_processor: Any, given: dict[str, Any], name: str) -> dict[str,
         return sizing
     if not isinstance(changes := given.get("size", {}), dict) or changes.keys() - size.keys():
         raise InvalidRequest(f"processor_kwargs: size must be an object with {' or '.join(sorted(size))}")
-    largest = max(*size.values(), _MAX_AREA if "max_pixels" in allowed else _MAX_EDGE)
+    # Towers that take neither any area nor tiles have no positions beyond the processor's own size.
+    limit = _MAX_AREA if "max_pixels" in allowed else _MAX_EDGE if "do_image_splitting" in allowed else 0
+    largest = max(*size.values(), limit)
     for key, value in (changes | {key: given[key] for key in _AREAS if key in given}).items():
         _check_number(key, value, largest)
         size[_AREAS.get(key, key)] = value

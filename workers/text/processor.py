@@ -26,10 +26,11 @@ def load_processor(config: Any) -> Any:
     name = config.name_or_path
     if not has_towers(config):
         raise InvalidRequest(f"{name} is a text-only model ({config.model_type}), and takes no images")
-    source, settings = processor_settings(config)
-    if not settings:
+    source, files = processor_files(config)
+    if not files:
         raise InvalidRequest(f"{name} takes no images, as it has no {IMAGE_PROCESSOR_NAME}")
     try:
+        settings = (json.loads(file.read_bytes()) for file in files)
         named = [one["processor_class"] for one in settings if one.get("processor_class")]
         whole = _import_class(named[0] if named else PROCESSOR_MAPPING_NAMES[config.model_type])
         parts = [part for part in whole.get_attributes() if part != "video_processor"]  # it needs torchvision
@@ -41,13 +42,14 @@ def load_processor(config: Any) -> Any:
         raise InvalidRequest(f"{name} takes no images, as its processor does not load: {reason}") from error
 
 
-def processor_settings(config: Any) -> tuple[str, list[dict[str, Any]]]:
-    """Return which checkpoint has a model's processor, and the contents of its files. It loads nothing."""
+def processor_files(config: Any) -> tuple[str, list[Path]]:
+    """Return which checkpoint has a model's processor, and the files of its settings."""
     for source in (config.name_or_path, architecture.base_name(config.name_or_path)):
         files = [find_file(source, filename) for filename in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)]
         if any(files):
             break
-    return source, [json.loads(file.read_bytes()) for file in files if file]
+    template = find_file(source, "chat_template.json") if any(files) else None
+    return source, [file for file in (*files, template) if file]
 
 
 def find_file(name: str, filename: str) -> Path | None:

@@ -14,7 +14,7 @@ from workers.model.checkpoint import architecture
 from workers.model.checkpoint.architecture import one_line
 from workers.text.chat import ChatRenderer
 from workers.text.images import Images, marked_hashes
-from workers.text.processor import find_file, has_towers, load_processor, processor_settings
+from workers.text.processor import find_file, has_towers, load_processor, processor_files
 from workers.text.protocol import UNKNOWN, TokenTexts
 from workers.text.response_templates import ResponseTemplate, infer_response_template, markup_tokens
 
@@ -167,7 +167,7 @@ def _template_fingerprint(tokenizer: Any, config: Any) -> str:
     added = tokenizer.get_added_vocab()
     parts = [tokenizer.chat_template, added, tokenizer.special_tokens_map, tokenizer.encode(_PROBE)]
     if has_towers(config):
-        parts += processor_settings(config)[1]
+        parts += [file.read_bytes().hex() for file in processor_files(config)[1]]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 
