@@ -57,7 +57,7 @@ def episode():
 def write(path, outcomes):
     with open_output(path, {}, retry_failed=False) as output:
         for outcome in outcomes:
-            output.write(outcome.row())
+            output.write(outcome.row(), outcome.image_files if isinstance(outcome, Group) else None)
         output.finish()
     return path
 

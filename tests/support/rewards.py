@@ -132,3 +132,23 @@ _leaked = []
 def leaks(completions):
     _leaked.append(b"x" * (200 << 20))
     return [os.getpid()]
+
+
+def red_in_images(completions, images, image):
+    """Reports how much red each picture has, and then paints over them."""
+    found = []
+    for pictures, first in zip(images, image, strict=True):
+        reds = {str(number): one.getpixel((0, 0))[0] for number, one in enumerate(pictures)}
+        found.append({"score": first.getpixel((0, 0))[0] if first else -1, **reds})
+        for one in pictures:
+            one.paste("black", (0, 0, 2, 2))
+    return found
+
+
+async def red_in_one_sample(solution_str, images):
+    return sum(one.getpixel((0, 0))[0] for one in images)
+
+
+def saves_chats(prompts, completions, path, **columns):
+    Path(path[0]).write_text(json.dumps([prompts[0], completions[0]]))
+    return [len(one) for one in columns["images"]]

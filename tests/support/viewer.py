@@ -1,8 +1,12 @@
 """Groups for the viewer's tests."""
 
+import io
 import json
 
+from PIL import Image
+
 from pipeline import Group, Sample
+from pipeline.protocol.images import image_hash, image_part
 from pipeline.rows import encode_row
 
 MARKUP = (
@@ -61,3 +65,36 @@ def append(path, outcomes):
     with path.open("ab") as file:
         file.writelines(encode_row(outcome.row()) for outcome in outcomes)
     return path
+
+
+def plain_image(colour, size=(6, 4), format="PNG"):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, format)
+    return file.getvalue()
+
+
+def with_images(id, asked, shown):
+    """A group with the image `asked` in its prompt. A tool shows `shown` to the first of its two episodes."""
+    first, second = image_hash(asked), image_hash(shown)
+    question = [{"role": "user", "content": [image_part(first), {"type": "text", "text": "Which colour?"}]}]
+    answer = {"role": "assistant", "content": "Red."}
+    reply = {"role": "tool", "content": [{"type": "text", "text": "Zoomed:"}, image_part(second)]}
+    looked = Sample(
+        token_ids=[40, *[9] * 3000, 41],
+        text="Red.",
+        loss_mask=[1, *[0] * 3000, 1],
+        logprobs=[-1.0, *[0.0] * 3000, -2.0],
+        messages=[*question, {"role": "assistant", "content": "Let me look."}, reply, answer],
+        image_hashes=[second],
+        image_positions=[(1, 3001)],
+    )
+    return Group(
+        id=id,
+        prompt=question,
+        prompt_ids=[50, *[9] * 2500, 51],
+        processor_kwargs={"size": {"longest_edge": 64}},
+        image_hashes=[first],
+        image_positions=[(1, 2501)],
+        image_files={first: asked, second: shown},
+        samples=[looked, sample("Red.", messages=[*question, answer])],
+    )

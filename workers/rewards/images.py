@@ -35,7 +35,7 @@ class Arguments(NamedTuple):
         if not job.image_files:
             return cls(columns, {}, {})
         pictures = {"images": [[*job.image_hashes, *_shown_in(sample)] for sample in samples]}
-        pictures["image"] = [job.image_hashes[:1]] * len(samples)
+        pictures["image"] = [job.given_image_hashes[:1]] * len(samples)
         pictures = {
             name: column for name, column in pictures.items() if name in taken and name not in columns
         }

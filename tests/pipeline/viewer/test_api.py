@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from pipeline import Failure, InvalidRequest, Pipeline, Sampling
 from pipeline.outputs import steps
 from pipeline.outputs.jsonl import settings_path, write_settings
+from pipeline.protocol.images import decode_image, image_hash
 from pipeline.protocol.status import WorkerInfo
 from pipeline.stats.tally import Tally
 from pipeline.streams import history
@@ -26,7 +27,7 @@ from pipeline.viewer.sources.training import TrainingSource
 from tests.support.outputs import FIXTURES, write
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving, stubs
-from tests.support.viewer import append, episode, group, sample
+from tests.support.viewer import append, episode, group, plain_image, sample, with_images
 
 OUTCOMES = [
     group("a", sample("Straße", 1, rewards={"x": 3}), sample("no", 0, rewards={"x": 3})),
@@ -422,3 +423,43 @@ async def test_who_may_read(out, key, path, headers, status):
     response = await Api(OutputSource(out), key=key).http.get(path, headers=headers)
     assert response.status_code == status
     assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+@pytest.mark.parametrize("kind", ["out.parquet", "training", "live"])
+async def test_images_are_served_by_their_hash(kind, tmp_path, fake_url, run):
+    jpeg, tiff = plain_image("red", format="JPEG"), plain_image("blue", format="TIFF")
+    pictured = with_images("a", jpeg, tiff)
+    async with Connection(fake_url, run) as connection:
+        if kind == "live":
+            api = Api(LiveSource(connection))
+            async with (
+                serving(fake_url, run, Scripted("reward", lambda job: job)),
+                Pipeline(fake_url, run) as pipe,
+            ):
+                await pipe.rescore(pictured, ["reward"])
+                while not await api.ids():
+                    await asyncio.sleep(0.02)
+        elif kind == "training":
+            steps.BatchSaver(tmp_path).save([pictured], staleness=0)
+            api = Api(TrainingSource(tmp_path))
+        else:
+            api = Api(OutputSource(write(tmp_path / kind, [pictured])))
+        [row] = (await api.whole("groups"))["rows"]
+        assert (row["prompt"], row["images"]) == ("Which colour?", 2)
+
+        async def image(hash):
+            return await api.http.get("/api/image", params={"key": row["key"], "hash": hash})
+
+        same, converted = [await image(image_hash(file)) for file in (jpeg, tiff)]
+        assert (same.headers["content-type"], same.content) == ("image/jpeg", jpeg)
+        assert converted.headers["content-type"] == "image/png"
+        assert decode_image(converted.content).getpixel((0, 0)) == (0, 0, 255)
+        assert "image" in (await image("0" * 64)).json()["error"]["message"]
+        assert (await image("../out.parquet")).status_code == 400
+
+
+async def test_a_file_that_is_no_picture_is_not_served(tmp_path):
+    svg = b'<svg xmlns="http://www.w3.org/2000/svg"><script>alert(1)</script></svg>'
+    api = Api(OutputSource(write(tmp_path / "out.jsonl", [with_images("a", svg, svg)])))
+    refusal = await api.get("image", 500, key="", hash=image_hash(svg))
+    assert "not an image" in refusal["error"]["message"]

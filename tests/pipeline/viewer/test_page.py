@@ -13,9 +13,10 @@ from transformers import AutoTokenizer
 from pipeline import Failure, Pipeline, Sampling
 from pipeline.outputs.steps import BatchSaver
 from pipeline.runtime.child import free_port
+from tests.support.outputs import write
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.serving import Scripted, rewarder, serving, stubs_that_refuse_large_ids
-from tests.support.viewer import MARKUP, append, episode, group, sample
+from tests.support.viewer import MARKUP, append, episode, group, plain_image, sample, with_images
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -325,3 +326,30 @@ async def test_the_folder_of_train(page, view, tiny, tmp_path):
 def test_beyond_loopback_it_needs_a_key(hacked):
     done = rollstream("view", hacked, "--host", "0.0.0.0")
     assert (done.returncode, "not loopback" in done.stderr) == (2, True)
+
+
+async def test_images_stand_in_prompts_messages_and_tokens(page, view, tiny, tmp_path):
+    files = plain_image("red", (640, 480)), plain_image("blue", (300, 100))
+    output = write(tmp_path / "out.jsonl", [with_images("a", *files), group("b", sample("4"))])
+    await view(output, "--api-key", "secret", "--tokenizer", tiny())
+    await page.get_by_label("Key").fill("secret")
+    await page.keyboard.press("Enter")
+    await page.get_by_role("link", name="Rollouts").click()
+    await expect(rows(page).locator(".badge")).to_have_text(["2 images"])
+    await rows(page).first.click()
+    asked = page.locator(".prompt .message img")
+    await expect(asked).to_have_js_property("naturalWidth", 640)
+    await expect(page.locator(".sample .tool img")).to_have_js_property("naturalWidth", 300)
+    await page.get_by_text("As the model saw it: 2,502 tokens").click()
+    await expect(page.locator(".prompt details .image")).to_have_text("2,500 tokens")
+    await page.screenshot(path="/tmp/outputs-1.png")
+    await asked.click()
+    await expect(asked).to_have_js_property("height", 480)
+
+    await page.get_by_label("Show").select_option("logprob")
+    tokens = page.locator(".tokens").first
+    await expect(tokens.locator("> *")).to_have_count(3)
+    await expect(tokens.locator("img")).to_have_js_property("naturalWidth", 300)
+    await tokens.press("End")
+    await expect(page.locator(".readout").first).to_contain_text("#3001 · id 41 · logprob")
+    await page.screenshot(path="/tmp/outputs-2.png")

@@ -16,6 +16,7 @@ from pipeline.protocol.errors import ModelRefused
 from tests.support.models import build, save
 from tests.support.processes import rollstream
 from tests.support.serving import running
+from tests.support.viewer import plain_image, with_images
 from workers.model.classifier import Classifier
 from workers.rewards.classifier import ClassifierSource
 
@@ -174,3 +175,11 @@ async def test_a_huge_sample_is_refused_without_encoding_all_of_it(model):
             [grade] = await source.grade(job, job.samples)
     assert grade.error
     assert 0 < sum(len(call.args[0]) for call in encode.call_args_list) < 400_000
+
+
+async def test_images_are_refused_by_name(model):
+    job = with_images("a", plain_image("red"), plain_image("blue"))
+    [grades] = await graded(model, job)
+    assert {grade.error for grade in grades} == {
+        f"the reward model {model} is given only text, so it cannot grade images"
+    }

@@ -105,3 +105,11 @@ async def test_a_judge_that_fails_gives_no_reward(monkeypatch, status, body, out
             [error] = await asyncio.gather(judge["rank"](["q"], ["Nile", "Alps"]), return_exceptions=True)
     assert isinstance(error, Exception)
     assert is_outage(error) == outage
+
+
+def test_the_judge_is_shown_each_image_once_and_not_as_text():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    chat = [{"role": "user", "content": [image]}]
+    text, *images = runpy.run_path(JUDGE)["as_content"]({"task": chat, "responses": {1: chat}})
+    assert json.loads(text["text"])["task"] == [{"role": "user", "content": [{"image": 1}]}]
+    assert images == [image]
