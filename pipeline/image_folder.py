@@ -5,6 +5,7 @@ filtered or joined with another, and one that is graded again repeats none.
 """
 
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.images import ImageFiles, image_hash
+
+HASH = re.compile("[0-9a-f]{64}")
 
 _NAME = "rollstream-images"
 _WRITERS = 8  # a disk syncs several files as fast as one
@@ -57,6 +60,8 @@ class ImageFolder:
             temporary.unlink(missing_ok=True)
 
     def _read(self, hash: str) -> bytes:
+        if not HASH.fullmatch(hash):
+            raise InvalidRequest(f"{hash!r:.80} is not the hash of an image")
         path = self.path / hash
         try:
             file = path.read_bytes()

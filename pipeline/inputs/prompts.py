@@ -31,6 +31,7 @@ from pipeline.rows import (
     Fields,
     Record,
     is_output_row,
+    job_of,
     json_cell,
     lacks_sampling,
     meta_of,
@@ -333,6 +334,12 @@ class Rows:
                 job["chat_template"] = template
             if variables := self._chat_options.chat_template_kwargs:
                 job["chat_template_kwargs"] = {**job["chat_template_kwargs"], **variables}
+        if "processor_kwargs" in fields or self._chat_options.processor_kwargs:
+            own = fields.get("processor_kwargs", {})
+            job["processor_kwargs"] = own | (self._chat_options.processor_kwargs or {})
+        if (old := job_of({**fields, "id": "0"})) and (hashes := old.given_image_hashes):
+            files = self.source.images.read(hashes)
+            job["images"] = [files[hash] for hash in hashes]
         return {**job, "sampling": self._sampling, "meta": meta}
 
     def _pop_prompt(self, fields: Fields) -> str | list[Any]:

@@ -30,6 +30,7 @@ InputRow = Row | Rollout | Failure
 
 _MAX_IN_FLIGHT = 4096  # jobs
 _MAX_TOKENS_IN_FLIGHT = 1 << 23  # of rollouts that are graded or scored again
+_MAX_IMAGE_BYTES_IN_FLIGHT = 1 << 30
 _OPTION_OF_STAGE = {
     "generate": "--model",
     "episode": "--agent",
@@ -161,13 +162,14 @@ async def _run_all(
     """Keep a bounded number of rows in flight, and report the outcomes in the order that they finish."""
     in_flight: dict[asyncio.Task[Group | Failure], InputRow] = {}
     finished: asyncio.Queue[asyncio.Task[Group | Failure]] = asyncio.Queue()
-    tokens = 0
+    tokens = image_bytes = 0
 
     async def collect_one() -> None:
-        nonlocal tokens
+        nonlocal tokens, image_bytes
         task = await finished.get()
         row = in_flight.pop(task)
         tokens -= _tokens_brought(row)
+        image_bytes -= _image_bytes(row)
         on_outcome(row, task.result())
 
     try:
@@ -176,9 +178,14 @@ async def _run_all(
             task.add_done_callback(finished.put_nowait)
             in_flight[task] = row
             tokens += _tokens_brought(row)
+            image_bytes += _image_bytes(row)
             if isinstance(row, Rollout):
                 await asyncio.sleep(0)  # these are slow to read, and the client's heartbeat must go on
-            while len(in_flight) >= _MAX_IN_FLIGHT or tokens > _MAX_TOKENS_IN_FLIGHT:
+            while (
+                len(in_flight) >= _MAX_IN_FLIGHT
+                or tokens > _MAX_TOKENS_IN_FLIGHT
+                or image_bytes > _MAX_IMAGE_BYTES_IN_FLIGHT
+            ):
                 await collect_one()
         while in_flight:
             await collect_one()
@@ -190,6 +197,12 @@ def _tokens_brought(row: InputRow) -> int:
     if isinstance(row, Rollout) and isinstance(row.outcome, Group):
         return sum(sequence.num_tokens for sequence in row.outcome.sequences)
     return 0
+
+
+def _image_bytes(row: InputRow) -> int:
+    if isinstance(row, Rollout):
+        return sum(map(len, row.job.image_files.values())) if row.job else 0
+    return row.image_bytes if isinstance(row, Row) else 0
 
 
 async def _run_row(

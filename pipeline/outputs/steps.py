@@ -22,7 +22,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline.image_folder import ImageFolder
+from pipeline.image_folder import HASH, ImageFolder
 from pipeline.outputs.jsonl import replacing
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.images import ImageFiles
@@ -41,7 +41,6 @@ BATCHES = "batches.jsonl"  # in place of METRICS, for a trainer of the user's ow
 
 _STEP_FILE = re.compile(r"step-([0-9]+)(\.[0-9]+)?\.jsonl")
 _IMAGE_LISTS = ".step-*.images"
-_HASH = re.compile("[0-9a-f]{64}")
 _MEASURE_SECONDS = 60  # a folder may have many thousand files
 
 
@@ -206,7 +205,7 @@ def _delete_unused_images(folder: Path) -> None:
     with _locked(folder):
         kept = {_image_list(path) for path in step_files(folder)}
         lists = set(folder.glob(_IMAGE_LISTS))
-        if unused := {hash for path in lists - kept for hash in _HASH.findall(path.read_text())}:
+        if unused := {hash for path in lists - kept for hash in HASH.findall(path.read_text())}:
             for path in lists & kept:
                 unused.difference_update(path.read_text().split())
         for path in [*(ImageFolder(folder).path / hash for hash in unused), *lists - kept]:

@@ -9,7 +9,7 @@ import random
 import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
@@ -18,17 +18,21 @@ from transformers.utils import get_json_schema
 
 from pipeline import Group, InvalidRequest, Pipeline, PromptTooLong, Sample, Sampling
 from pipeline.client.blocking import BackgroundPipeline
-from pipeline.protocol.samples import Chat, ChatOptions, content_text
+from pipeline.protocol.images import decode_image
+from pipeline.protocol.samples import Chat, ChatOptions
 from pipeline.runtime.extras import require
 from pipeline.streams.transport.connection import DEFAULT_URL
 from workers.episodes.environment import error_result, is_parts
-from workers.text.protocol import TokenizerLike, check_text_size
+from workers.rewards.builtin import text_parts
+from workers.text.protocol import check_text_size
 from workers.text.tokenizer import Tokenizer
 from workers.training import trl_internals
+from workers.training.trl_images import Shown, placeholder_ids, sizing_options
 from workers.weights.publisher import Publisher
 
 Steps = Generator[Future[Any], None, None]
-StartTurn = Callable[[list[int], int, str], Future[Group]]  # takes a prompt, `max_tokens` and a session
+# Takes a prompt, its images, `max_tokens` and a session.
+StartTurn = Callable[[list[int], list[bytes], int, str], Future[Group]]
 
 # The options of `GRPOConfig` that workers cannot follow, each with the value at which it does nothing.
 _UNSUPPORTED = {
@@ -43,12 +47,14 @@ _NEED_TOKEN_WEIGHTS = {"min_p": None, "repetition_penalty": 1.0, "vllm_structure
 class ToolRollout:
     """Rollout `index` of a batch: the model calls tools until it calls none, or reaches a limit."""
 
-    def __init__(self, trainer: Any, index: int, tokenizer: TokenizerLike, options: ChatOptions) -> None:
+    def __init__(self, trainer: Any, index: int, tokenizer: Tokenizer, options: ChatOptions) -> None:
         self.prompt_ids: list[int] = []
         self.completion_ids: list[int] = []
         self.logprobs: list[float] = []
         self.env_mask: list[int] = []  # 1 on the tokens that the policy sampled
         self.completion: Chat = []  # the messages after the prompt, for reward functions
+        self.prompt_images: list[bytes] = []
+        self.tool_images: list[bytes] = []
         self.num_calls = 0
         self.num_failures = 0
         self._trainer = trainer
@@ -56,16 +62,18 @@ class ToolRollout:
         self._tokenizer = tokenizer
         self._options = options
 
-    def play(self, messages: Chat, start_turn: StartTurn) -> Steps:
+    def play(self, prompt: Shown, start_turn: StartTurn) -> Steps:
         """Run the rollout, for `run_together`."""
         session = uuid.uuid4().hex
-        self.prompt_ids = self._tokenizer.encode_prompt(messages, self._options)
+        self.prompt_ids = self._tokenizer.encode_prompt(prompt.chat, self._options, prompt.files)
+        self.prompt_images = prompt.images
         context = self._tokenizer.max_model_len
         max_tokens = self._trainer.args.max_completion_length or context
         num_rounds = 0
         while len(self.completion_ids) < max_tokens:
             prompt_ids = self.prompt_ids + self.completion_ids
-            yield (turn := start_turn(prompt_ids, max_tokens - len(self.completion_ids), session))
+            images = self.prompt_images + self.tool_images
+            yield (turn := start_turn(prompt_ids, images, max_tokens - len(self.completion_ids), session))
             [sample] = turn.result().samples
             self._extend(sample.token_ids, _sampling_logprobs(sample, self._trainer.args))
             self.completion.append(reply := self._parse(prompt_ids, sample))
@@ -75,17 +83,18 @@ class ToolRollout:
 
             results: Chat = []
             yield from self._call_tools(reply["tool_calls"], results)
-            shown = with_text_content(results)
+            shown = Shown.of(results, self._trainer)
             try:
-                check_text_size(self._tokenizer.encode, "".join(one["content"] for one in shown), context)
+                check_text_size(self._tokenizer.encode, "".join(map(text_parts, shown.chat)), context)
             except PromptTooLong:
                 return
-            ids = trl_internals.tool_result_ids(self._trainer, shown)
+            ids = trl_internals.tool_result_ids(self._trainer, shown.with_pictures())
             length = len(self.completion_ids) + len(ids)
             if length > max_tokens or len(self.prompt_ids) + length >= context:
                 return
             self._extend(ids)
             self.completion += results
+            self.tool_images += shown.images
 
     def _extend(self, ids: list[int], logprobs: list[float] | None = None) -> None:
         """Add tokens to the completion. Those without `logprobs` were not sampled."""
@@ -117,14 +126,6 @@ class ToolRollout:
             result = future.result() if error is None else error_result(error)
             content = result if is_parts(result) else str(result)
             results.append({"role": "tool", "name": function["name"], "content": content})
-
-
-def with_text_content(messages: Chat) -> Chat:
-    """Return messages with their content parts joined, as a template joins them. Images are refused."""
-    return [
-        {**one, "content": content_text(one["content"])} if is_parts(one.get("content")) else one
-        for one in messages
-    ]
 
 
 def run_together(rollouts: Iterable[Steps]) -> None:
@@ -174,6 +175,8 @@ class TrlRollouts:
         self._seeds = random.Random()
         self._version = 0
         self._tokenizers: dict[Any, Tokenizer] = {}  # by the trainer's own
+        self._sizing: dict[Any, dict[str, Any]] = {}  # the `processor_kwargs` of each trainer that had images
+        self._banned_ids: list[int] = []  # in this batch
 
     def __enter__(self) -> Self:
         return self
@@ -189,7 +192,14 @@ class TrlRollouts:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Sample one completion for each item of `prompts`, from the trainer's current weights."""
         _check_config(trainer.args)
-        prompts = [prompt if isinstance(prompt, str) else with_text_content(prompt) for prompt in prompts]
+        # TRL has repeated each prompt.
+        repeats = [
+            (prompt if isinstance(prompt, str) else Shown.of(prompt, trainer), len(list(same)))
+            for prompt, same in itertools.groupby(prompts)
+        ]
+        has_images = any(isinstance(prompt, Shown) and prompt.files for prompt, _ in repeats)
+        may_have_images = has_images or trainer.tools or trainer in self._sizing
+        self._banned_ids = placeholder_ids(trainer) if may_have_images else []
         trl_internals.enable_importance_correction(trainer)
         step = trainer.state.global_step
         weights = trainer, step, trainer.is_in_train  # at its end, a trainer may load its best checkpoint
@@ -199,25 +209,25 @@ class TrlRollouts:
             self._seeds.seed(f"{trainer.args.seed} {trainer.args.process_index} {step}")
 
         if trainer.tools:
-            return self._play_with_tools(prompts, trainer)
-        return self._generate(prompts, trainer)
+            return self._play_with_tools([prompt for prompt, n in repeats for _ in range(n)], trainer)
+        return self._generate(repeats, trainer)
 
-    def _generate(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
-        """Sample single turns. TRL has repeated each prompt, and consecutive repeats become one job."""
+    def _generate(self, repeats: list[tuple[str | Shown, int]], trainer: Any) -> dict[str, Any]:
+        """Sample single turns, in one job for each prompt and its repeats."""
         groups: dict[int, Group] = {}
         tokenizer = self._tokenizer(trainer)
 
-        def generate(position: int, prompt: Any, n: int) -> Steps:
+        def generate(position: int, prompt: str | Shown, n: int) -> Steps:
             # The trainer's tokenizer and template may differ from the workers'.
             if isinstance(prompt, str):
-                ids = trl_internals.tokenizer_of(trainer).encode(prompt)
+                ids, images = trl_internals.tokenizer_of(trainer).encode(prompt), []
             else:
-                ids = tokenizer.encode_prompt(prompt, _chat_options(trainer))
+                ids = tokenizer.encode_prompt(prompt.chat, _chat_options(trainer), prompt.files)
+                images = prompt.images
             max_tokens = trainer.args.max_completion_length or tokenizer.max_model_len
-            yield (job := self._start(trainer, self._seeds, ids, max_tokens, n=n))
+            yield (job := self._start(trainer, self._seeds, ids, images, max_tokens, n=n))
             groups[position] = job.result()
 
-        repeats = [(prompt, len(list(same))) for prompt, same in itertools.groupby(prompts)]
         run_together(generate(position, prompt, n) for position, (prompt, n) in enumerate(repeats))
         rows = [(group, sample) for _, group in sorted(groups.items()) for sample in group.samples]
         return {
@@ -244,10 +254,15 @@ class TrlRollouts:
         )
 
         masks = [rollout.env_mask for rollout in rollouts]
+        # By itself, TRL finds only the images of a dataset's columns. Any that it gets here replace those.
+        has_others = trainer.environment_factories is not None or any(one.tool_images for one in rollouts)
+        picture = cache(decode_image)
+        images = [one.prompt_images + one.tool_images if has_others else [] for one in rollouts]
         trl_internals.skip_tool_loop(
             trainer,
             masks=masks,
             completions=[rollout.completion for rollout in rollouts],
+            images=[list(map(picture, files)) for files in images],
             num_calls=sum(rollout.num_calls for rollout in rollouts),
             num_failures=sum(rollout.num_failures for rollout in rollouts),
         )
@@ -263,6 +278,7 @@ class TrlRollouts:
         trainer: Any,
         seeds: random.Random,
         prompt: list[int],
+        images: list[bytes],
         max_tokens: int,
         session: str | None = None,
         *,
@@ -279,15 +295,26 @@ class TrlRollouts:
             min_p=args.min_p or 0,
             repetition_penalty=args.repetition_penalty or 1,
             regex=args.vllm_structured_outputs_regex or None,
+            logit_bias=dict.fromkeys(self._banned_ids, -100) or None,
             seed=seeds.getrandbits(63),
             stop_token_ids=trainer.eos_token_ids,
             ignore_eos=True,  # the trainer's stop tokens, and no others
         )
-        job = self._client.pipe.generate(prompt, sampling, min_version=self._version, session=session)
+        if images and trainer not in self._sizing:
+            self._sizing[trainer] = sizing_options(trainer)
+            trl_internals.check_image_inputs(trainer)
+        job = self._client.pipe.generate(
+            prompt,
+            sampling,
+            images=images or None,
+            processor_kwargs=self._sizing[trainer] if images else None,
+            min_version=self._version,
+            session=session,
+        )
         return self._client.thread.start(job)
 
     def _tokenizer(self, trainer: Any) -> Tokenizer:
-        loaded = trl_internals.tokenizer_of(trainer)
+        loaded = trainer.processing_class
         if loaded not in self._tokenizers:
             config = trainer.model.config
             self._tokenizers[loaded] = Tokenizer(config.name_or_path, config=config, loaded=loaded)

@@ -1,10 +1,11 @@
-"""All use of the private API of TRL's `GRPOTrainer`: its tools, and its importance correction."""
+"""All use of the private API of TRL's `GRPOTrainer`: its tools, images and importance correction."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from pipeline import InvalidRequest
 from pipeline.protocol.samples import Chat
 from workers.episodes.environment import unknown_tool
 
@@ -61,8 +62,33 @@ def enable_importance_correction(trainer: Any) -> None:
     trainer._compute_loss = corrected_loss
 
 
+def check_image_inputs(trainer: Any) -> None:
+    """Make the trainer's pass refuse images whose pixels it lacks, and take their token types from the ids.
+
+    TRL takes the types from a second encoding of the prompts, which may be padded on the other side.
+    """
+    forward = trainer._get_per_token_logps_and_entropies
+
+    def checked_forward(model: Any, input_ids: Any, *args: Any, **inputs: Any) -> Any:
+        in_image = input_ids == trainer.model.config.image_token_id
+        if inputs.get("pixel_values") is None and in_image.any():
+            raise InvalidRequest(
+                "TRL would not train on these images; put them in the column image or images"
+            )
+        types = [name for name in ("token_type_ids", "mm_token_type_ids") if inputs.get(name) is not None]
+        return forward(model, input_ids, *args, **inputs | dict.fromkeys(types, in_image.long()))
+
+    trainer._get_per_token_logps_and_entropies = checked_forward
+
+
 def skip_tool_loop(
-    trainer: Any, *, masks: list[list[int]], completions: list[Chat], num_calls: int, num_failures: int
+    trainer: Any,
+    *,
+    masks: list[list[int]],
+    completions: list[Chat],
+    images: list[list[Any]],
+    num_calls: int,
+    num_failures: int,
 ) -> None:
     """Make the trainer take this batch's rollouts as finished.
 
@@ -71,7 +97,6 @@ def skip_tool_loop(
 
     def finished_loop(_prompts: Any, _prompt_ids: Any, ids: Any, _parsed: Any, logprobs: Any, *_: Any) -> Any:
         del trainer._tool_call_loop  # the class's own method serves any other caller
-        no_images: list[list[Any]] = [[] for _ in masks]
-        return masks, completions, ids, logprobs, None, num_calls, num_failures, no_images
+        return masks, completions, ids, logprobs, None, num_calls, num_failures, images
 
     trainer._tool_call_loop = finished_loop

@@ -425,6 +425,13 @@ async def test_who_may_read(out, key, path, headers, status):
     assert "default-src 'none'" in response.headers["content-security-policy"]
 
 
+class Unchanged(Scripted):
+    stage = "reward"
+
+    async def handle(self, job, context):
+        return job
+
+
 @pytest.mark.parametrize("kind", ["out.parquet", "training", "live"])
 async def test_images_are_served_by_their_hash(kind, tmp_path, fake_url, run):
     jpeg, tiff = plain_image("red", format="JPEG"), plain_image("blue", format="TIFF")
@@ -432,10 +439,7 @@ async def test_images_are_served_by_their_hash(kind, tmp_path, fake_url, run):
     async with Connection(fake_url, run) as connection:
         if kind == "live":
             api = Api(LiveSource(connection))
-            async with (
-                serving(fake_url, run, Scripted("reward", lambda job: job)),
-                Pipeline(fake_url, run) as pipe,
-            ):
+            async with serving(fake_url, run, Unchanged()), Pipeline(fake_url, run) as pipe:
                 await pipe.rescore(pictured, ["reward"])
                 while not await api.ids():
                     await asyncio.sleep(0.02)

@@ -43,7 +43,7 @@ async def page():
         yield page
         await browser.close()
     assert errors == []
-    assert all(url.startswith("http://127.0.0.1:") for url in urls)
+    assert all(url.removeprefix("blob:").startswith("http://127.0.0.1:") for url in urls)
 
 
 @pytest.fixture

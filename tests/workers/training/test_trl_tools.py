@@ -245,7 +245,10 @@ async def test_an_outage_in_a_tool_is_not_trained_on(train_on_workers, tmp_path,
         ({"options": {"vllm_max_model_length": 64}}, "vllm_max_model_length"),
         ({"options": {"temperature": 0.0}}, "temperature"),
         ({"options": {"loss_type": "vespo"}}, "vllm_importance_sampling_mode"),
-        ({"question": [{"type": "image", "text": None}, {"type": "text", "text": "What?"}]}, "'image'"),
+        (
+            {"question": [{"type": "image", "text": None}, {"type": "text", "text": "What?"}]},
+            "images: 0 given",
+        ),
     ],
 )
 def test_what_workers_cannot_follow_is_refused_by_name(tiny, fake_url, run, tmp_path, keywords, name):
