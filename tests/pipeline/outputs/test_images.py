@@ -37,9 +37,10 @@ def stored(directory):
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 def test_an_output_has_each_image_once_and_gives_it_back(tmp_path, name):
-    path = write(tmp_path / name, [*GROUPS, episode()])
+    groups = [*GROUPS, episode().model_copy(update={"meta": {}})]
+    path = write(tmp_path / name, groups)
     assert stored(tmp_path) == sorted([RED, GREEN, BLUE])
-    assert [row.outcome for row in rollouts(path)] == [*GROUPS, episode()]
+    assert [row.outcome for row in rollouts(path)] == groups
     job = make_job(**next(iter(rows_of(path))).job)
     assert job.prompt_columns() == GROUPS[0].prompt_columns()
     assert list(job.image_files.values()) == [RED]

@@ -342,7 +342,6 @@ async def test_images_stand_in_prompts_messages_and_tokens(page, view, tiny, tmp
     await expect(page.locator(".sample .tool img")).to_have_js_property("naturalWidth", 300)
     await page.get_by_text("As the model saw it: 2,502 tokens").click()
     await expect(page.locator(".prompt details .image")).to_have_text("2,500 tokens")
-    await page.screenshot(path="/tmp/outputs-1.png")
     await asked.click()
     await expect(asked).to_have_js_property("height", 480)
 
@@ -352,4 +351,3 @@ async def test_images_stand_in_prompts_messages_and_tokens(page, view, tiny, tmp
     await expect(tokens.locator("img")).to_have_js_property("naturalWidth", 300)
     await tokens.press("End")
     await expect(page.locator(".readout").first).to_contain_text("#3001 · id 41 · logprob")
-    await page.screenshot(path="/tmp/outputs-2.png")
