@@ -76,6 +76,7 @@ class WorkerInfo(ConsumerInfo):
     preemptions: int | None = None  # how often a sample lost its KV cache for lack of room, not to an update
     drafted_tokens: int | None = None  # the draft tokens that had a row in a step
     accepted_tokens: int | None = None  # those of them that were right
+    encoding: bool = False  # its engine is busy with an image, and gives no tokens meanwhile
     reward_errors: int | None = None
 
     @property

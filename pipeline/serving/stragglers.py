@@ -138,7 +138,7 @@ class StragglerWatch:
         info = self._role.report()
         now = time.monotonic()
         never_idle = any(now - running.started_at > _READ_SECONDS for running in self._jobs)
-        batch_size = self._role.batch_size(len(self._jobs)) if never_idle else 0
+        batch_size = self._role.batch_size(len(self._jobs)) if never_idle and not info.encoding else 0
         self._meter.read(now, tokens=info.tokens, batch_size=batch_size)
         if self._jobs or not self.yields:
             self._worked_at = now

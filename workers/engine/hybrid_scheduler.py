@@ -75,7 +75,7 @@ class HybridScheduler(Scheduler[S]):
         fork = sequence.fork_position
         return any(
             other.num_computed < other.fork_position == fork
-            and other.token_ids[:fork] == sequence.token_ids[:fork]
+            and other.model_input.cache_key(0, fork) == sequence.model_input.cache_key(0, fork)
             for other in self.running
         )
 

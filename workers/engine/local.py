@@ -56,7 +56,7 @@ class LocalEngine(ABC, Generic[ScheduledT]):
         self._swap_is_waiting = False
         self._swap_clock = SwapClock()
         self._tokens = 0
-        self._num_preparing = 0  # requests whose processors are being built; each will take a slot
+        self._num_preparing = 0  # requests that wait for their processors or images; each will take a slot
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield each step's new tokens until every sample has finished."""
@@ -93,14 +93,13 @@ class LocalEngine(ABC, Generic[ScheduledT]):
         sampling: Sampling,
         images: list[tuple[ImageSpan, ...]] | None = None,
     ) -> list[Sample]:
-        """Return each completion with its logprobs."""
+        """Return each completion with its logprobs. `images` has those within each completion."""
+        images = images or [()] * len(completions)
         fork = len(prompt.token_ids) - 1
         stream = TokenStream(sum(map(bool, completions)))
         sequences = [
             ScoringSequence(
-                model_input=ModelInput(
-                    prompt.token_ids + completion[:-1], prompt.images + (images[index] if images else ())
-                ),
+                model_input=ModelInput(prompt.token_ids + completion[:-1], prompt.images + images[index]),
                 fork_position=fork,
                 next_output=fork,
                 max_shared=fork,
@@ -122,7 +121,9 @@ class LocalEngine(ABC, Generic[ScheduledT]):
     async def score_prompt(self, prompt: ModelInput, top_logprobs: int) -> Sample:
         """Return the untempered logprob of each token of the prompt but the first."""
         first, *rest = prompt.token_ids
-        [scores] = await self.score(ModelInput([first]), [rest], Sampling(top_logprobs=top_logprobs))
+        [scores] = await self.score(
+            ModelInput([first]), [rest], Sampling(top_logprobs=top_logprobs), [prompt.images]
+        )
         return scores
 
     async def swap(
@@ -142,8 +143,9 @@ class LocalEngine(ABC, Generic[ScheduledT]):
             paused_at = time.monotonic()
             update = {name: weights[name] for name in changed}
             differs = await self._thread.call(self.model.update_weights, update, adapter)
-            if towers:
-                differs |= await self._thread.call(towers.update, tower_update)
+            if towers and await self._thread.call(towers.update, tower_update):
+                differs = True
+                self._expire_images()
             recomputing = self._expire_cache() if differs else []
             self.version = version
             return self._swap_clock.swapped(paused_at, recomputing)
@@ -178,6 +180,9 @@ class LocalEngine(ABC, Generic[ScheduledT]):
     def _expire_cache(self) -> list[EngineSequence]:
         """Drop what the old weights computed, and return the running sequences that must recompute it."""
 
+    def _expire_images(self) -> None:
+        """Drop what the old towers computed."""
+
     @abstractmethod
     def _remove(self, sequence: EngineSequence) -> None:
         """Drop a sequence, and free its cache."""
@@ -185,9 +190,14 @@ class LocalEngine(ABC, Generic[ScheduledT]):
     async def _build_processors(
         self, request: EngineRequest, stop: StopChecker
     ) -> dict[int, LogitsProcessor]:
+        with self._preparing():
+            return await build_processors(request, stop)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
         self._num_preparing += 1
         try:
-            return await build_processors(request, stop)
+            yield
         finally:
             self._num_preparing -= 1
 

@@ -16,6 +16,7 @@ from workers.model.builder import build_model
 from workers.model.checkpoint import architecture
 from workers.model.devices import dtype_name
 from workers.model.forward_batch import BlockTables, ForwardBatch, to_device
+from workers.model.images import ChunkImages
 from workers.model.model import Model
 from workers.model.step import Chunk, SamplingBatch
 
@@ -74,6 +75,7 @@ class ModelStep(NamedTuple):
     sample_rows: Sequence[int] | np.ndarray  # the rows of the output to sample from
     sampling: SamplingBatch  # what to do with each of those rows
     processors: Processors = ()
+    images: Sequence[ChunkImages] = ()  # one for each chunk, or none
 
 
 class StepOutput(NamedTuple):
@@ -136,7 +138,7 @@ class ModelRunner(ModelThread):
     def execute(self, step: ModelStep, on_launch: Callable[[], None] = lambda: None) -> StepOutput:
         """Run a step on the calling thread, with no watchdog."""
         with detect_out_of_memory():
-            batch = ForwardBatch(step.chunks, self.block_size, self._block_tables)
+            batch = ForwardBatch(step.chunks, self.block_size, self._block_tables, step.images)
             hidden = self.model.forward(batch, step.inputs)
             on_launch()
             if not self.model.has_head:

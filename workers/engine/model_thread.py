@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from pipeline.protocol.errors import WorkerError
 
@@ -76,6 +78,24 @@ class ModelThread:
         loop = asyncio.get_running_loop()
         return await self.watchdog(loop.run_in_executor(self.thread, function, *arguments))
 
+    async def call_long(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function on the thread. The watchdog starts anew as long as it goes on calling modules."""
+        progress = threading.Event()
+
+        def work() -> T:
+            with register_module_forward_pre_hook(lambda *_: progress.set()):
+                return function(*arguments)
+
+        future = asyncio.wrap_future(self.thread.submit(work))
+        try:
+            while not (await asyncio.wait([future], timeout=self._stall_timeout))[0]:
+                if not progress.is_set():
+                    raise self._hang()
+                progress.clear()
+            return future.result()
+        finally:
+            future.cancel()
+
     async def wait(self, future: Future[T]) -> T:
         """Wait for a result of the thread, under the watchdog."""
         return future.result() if future.done() else await self.watchdog(asyncio.wrap_future(future))
@@ -86,16 +106,24 @@ class ModelThread:
             async with asyncio.timeout(self._stall_timeout):
                 return await work
         except TimeoutError:
-            raise WorkerError(f"the model hangs: one step took over {self._stall_timeout:g} s") from None
+            raise self._hang() from None
+
+    def _hang(self) -> WorkerError:
+        return WorkerError(f"the model hangs: one step took over {self._stall_timeout:g} s")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether it is the out-of-memory error of Python, CUDA or torch's CPU allocator."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
 @contextmanager
 def detect_out_of_memory() -> Iterator[None]:
-    """Turn the out-of-memory errors of Python, CUDA and torch's CPU allocator into `OutOfMemory`."""
+    """Turn out-of-memory errors into `OutOfMemory`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        if is_out_of_memory(error):
             log.warning("out of memory; trying a smaller step")
             raise OutOfMemory from None
         raise

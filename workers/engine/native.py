@@ -5,8 +5,8 @@ meanwhile. A decode step may instead have more rows, for drafts.
 """
 
 import gc
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from operator import attrgetter
 from typing import NamedTuple, cast
 
@@ -14,9 +14,11 @@ import numpy as np
 
 from pipeline.protocol.errors import CacheTooSmall, Requeue
 from pipeline.protocol.status import WorkerInfo
+from pipeline.runtime.tasks import first_of
 from workers.engine.block_manager import BlockManager
 from workers.engine.drafts import Draft, Drafter
 from workers.engine.hybrid_scheduler import HybridScheduler
+from workers.engine.images import ImageCache, ImageEncoder
 from workers.engine.local import LocalEngine
 from workers.engine.model_runner import ModelRunner, ModelStep, QueuedStep
 from workers.engine.model_thread import OutOfMemory
@@ -54,6 +56,7 @@ class Step(NamedTuple):
     """A model step, and the sequence of each token that it samples."""
 
     model_step: ModelStep
+    chunks: Scheduled  # those of the model step, each with its sequence
     owners: list[EngineSequence]
     decodes: bool = False  # whether all its sequences are decoding
     drafts: Sequence[Draft] = ()  # those of its last tokens
@@ -74,7 +77,9 @@ def build_step(scheduled: Scheduled) -> Step:
     chunks = [chunk for _, chunk in scheduled]
     sampling = SamplingBatch.of(requests)
     return Step(
-        ModelStep(chunks, token_ids, np.array(rows, np.int64), sampling, processors_of(owners)), owners
+        ModelStep(chunks, token_ids, np.array(rows, np.int64), sampling, processors_of(owners)),
+        scheduled,
+        owners,
     )
 
 
@@ -87,19 +92,20 @@ def build_decode_step(scheduled: Scheduled, token_ids: list[int], drafts: Sequen
         positions=[chunk.start - sequence.fork_position for sequence, chunk in scheduled],
     )
     model_step = ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling, processors_of(owners))
-    return Step(model_step, owners, True, drafts)
+    return Step(model_step, scheduled, owners, True, drafts)
 
 
 def _with_rows_by_sequence(step: Step, token_ids: list[int]) -> Step:
     """Run each sequence's rows side by side, so that attention reads its keys once. Outputs do not move."""
     rank = {sequence: index for index, sequence in enumerate(dict.fromkeys(step.owners))}
     order = sorted(range(len(token_ids)), key=lambda row: rank[step.owners[row]])
+    chunks = [step.chunks[row] for row in order]
     model_step = step.model_step._replace(
-        chunks=[step.model_step.chunks[row] for row in order],
+        chunks=[chunk for _, chunk in chunks],
         inputs=[token_ids[row] for row in order],
         sample_rows=np.argsort(order),
     )
-    return step._replace(model_step=model_step)
+    return step._replace(model_step=model_step, chunks=chunks)
 
 
 class NativeEngine(LocalEngine[Scheduled]):
@@ -134,6 +140,7 @@ class NativeEngine(LocalEngine[Scheduled]):
         self._request_sizes: dict[TokenStream, tuple[int, int]] = {}  # in sequences, and in tokens
         self._drafter = Drafter(enabled=drafts and not runner.num_state_slots)
         self._num_drafted = self._num_accepted = 0
+        self._images = ImageCache(ImageEncoder(self.model, self.tokenizer.images), runner, self._step_lock)
 
     def free_slots(self, *, cached: bool = False) -> int:
         """Return how many more requests would start in the next step, if as large as the largest held.
@@ -153,11 +160,12 @@ class NativeEngine(LocalEngine[Scheduled]):
             preemptions=self._scheduler.preemptions,
             drafted_tokens=self._num_drafted,
             accepted_tokens=self._num_accepted,
+            encoding=self._images.is_encoding,
         )
 
     async def run(self) -> None:
         with collect_rarely(self._scheduler.max_sequences):
-            await super().run()
+            await first_of(super().run(), self._images.run())
 
     async def _serve(
         self, sequences: Sequence[EngineSequence], stream: TokenStream
@@ -167,16 +175,26 @@ class NativeEngine(LocalEngine[Scheduled]):
             own_tokens = sum(len(sequence.token_ids) - sequence.fork_position for sequence in sequences)
             self._request_sizes[stream] = len(sequences), sequences[0].fork_position + own_tokens
         try:
-            with self._drafter.serving(sequences, stream), self._queued(sequences):
-                steps = 1
-                while not stream.exhausted:
-                    if outputs := await stream.get(self._requeue_timeout, steps):
-                        yield outputs
-                        steps = min(len(self._running) // _SEQUENCES_PER_READ, _MAX_STEPS_PER_READ) or 1
-                    elif self._only_waits_for_cache(sequences):
-                        raise Requeue
+            async with self._with_images(sequences):
+                with self._drafter.serving(sequences, stream), self._queued(sequences):
+                    steps = 1
+                    while not stream.exhausted:
+                        if outputs := await stream.get(self._requeue_timeout, steps):
+                            yield outputs
+                            steps = min(len(self._running) // _SEQUENCES_PER_READ, _MAX_STEPS_PER_READ) or 1
+                        elif self._only_waits_for_cache(sequences):
+                            raise Requeue
         finally:
             self._request_sizes.pop(stream, None)
+
+    @asynccontextmanager
+    async def _with_images(self, sequences: Sequence[EngineSequence]) -> AsyncIterator[None]:
+        """Wait until a request's images are encoded, and keep them for the length of the block."""
+        with self._images.holding(sequences):
+            with self._preparing():
+                for sequence in sequences:
+                    await self._images.lay_out(sequence)
+            yield
 
     def _only_waits_for_cache(self, sequences: Sequence[EngineSequence]) -> bool:
         """Return whether a request is held up by a full cache, and would lose nothing by moving."""
@@ -191,11 +209,18 @@ class NativeEngine(LocalEngine[Scheduled]):
         """Run the scheduled step, and as many more as can each be queued before the last has ended."""
         decodes = all(sequence.decoding for sequence, _ in scheduled)
         step = self._build_with_drafts(scheduled) if decodes else build_step(scheduled)
-        queued = self._runner.submit(step.model_step)
+        has_images = bool(self._images.users)
+        if has_images and (errors := await self._images.restore(step.chunks)):
+            self._scheduler.preempt_all()
+            for sequence, error in errors.items():
+                self._fail(sequence, error)
+            return
+        queued = self._runner.submit(self._showing_images(step) if has_images else step.model_step)
         runs_ahead = self._runner.asynchronous and decodes and not step.drafts
         while runs_ahead and (following := self._schedule_ahead()):
             next_step = build_decode_step(following, token_ids=[])
-            next_queued = self._runner.submit_after(queued, next_step.model_step, _rows_of(next_step, step))
+            model_step = self._showing_images(next_step) if has_images else next_step.model_step
+            next_queued = self._runner.submit_after(queued, model_step, _rows_of(next_step, step))
             # Until the device has its work, the model's thread should not have to share the interpreter.
             await self._runner.wait(next_queued.launched)
             if not await self._complete(scheduled, step, queued):
@@ -203,6 +228,11 @@ class NativeEngine(LocalEngine[Scheduled]):
             self._scheduler.adopt(following)
             scheduled, step, queued = following, next_step, next_queued
         await self._complete(scheduled, step, queued)
+
+    def _showing_images(self, step: Step) -> ModelStep:
+        """Return the model step with what images change in it, if they change anything."""
+        images = [self._images.for_chunk(sequence, chunk) for sequence, chunk in step.chunks]
+        return step.model_step._replace(images=images if any(map(any, images)) else ())
 
     def _build_with_drafts(self, scheduled: Scheduled) -> Step:
         """Build a decode step, with a row for each draft that pays and has room in the cache."""
@@ -218,7 +248,8 @@ class NativeEngine(LocalEngine[Scheduled]):
         return _with_rows_by_sequence(step, token_ids) if drafts else step
 
     def _schedule_ahead(self) -> Scheduled:
-        if self._swap_is_waiting or self._drafter.is_awake(len(self._running)):  # drafts need the tokens
+        lock_is_wanted = self._swap_is_waiting or self._images.is_encoding
+        if lock_is_wanted or self._drafter.is_awake(len(self._running)):  # drafts need the tokens
             return []
         return self._scheduler.schedule_ahead(goes_on=attrgetter("samples_after_next"))
 
@@ -252,6 +283,9 @@ class NativeEngine(LocalEngine[Scheduled]):
     def _expire_cache(self) -> list[EngineSequence]:
         return self._scheduler.expire_cache(keep=lambda sequence: self._keep_kv and sequence.decoding)
 
+    def _expire_images(self) -> None:
+        self._images.clear()
+
     def _remove(self, sequence: EngineSequence) -> None:
         self._scheduler.remove(sequence)
 
@@ -270,6 +304,7 @@ class NativeEngine(LocalEngine[Scheduled]):
     def _halve_step(self, first: EngineSequence, num_tokens: int) -> None:
         """Recover from running out of memory with smaller steps. If one token was too much, it fails."""
         self._scheduler.preempt_all()
+        num_tokens = min(num_tokens, self._step_size.limit)  # a two-way run may have gone over the limit
         self._step_size.step_failed(num_tokens)
         if num_tokens == 1:
             self._fail(first, CacheTooSmall("the worker ran out of memory on a single token of this job"))

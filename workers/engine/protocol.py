@@ -33,7 +33,8 @@ class ModelInput:
     def cache_key(self, start: int, end: int) -> bytes:
         """Return all that the model reads at these positions. The prefix cache tells inputs apart by it."""
         ids = array("i", self.token_ids[start:end]).tobytes()
-        return ids + b"".join(image.key for image in self.images if image.start < end and start < image.end)
+        images = (image for image in self.images if image.start < end and start < image.end)
+        return ids + b"".join(image.key + image.start.to_bytes(4) for image in images)
 
 
 def refuse_images(engine: str, *images: object) -> None:

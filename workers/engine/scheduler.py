@@ -30,6 +30,7 @@ class Sequence:
     block_table: list[int] = field(default_factory=list, init=False)
     block_hashes: list[bytes] = field(default_factory=list, init=False)  # one for each full, shared block
     kept_kv: bool = field(default=False, init=False)  # its blocks hold keys and values of older weights
+    two_way: tuple[range, ...] = field(default=(), init=False)  # runs whose tokens all see each other
 
     def __post_init__(self) -> None:
         self.token_ids = self.model_input.token_ids
@@ -86,11 +87,15 @@ class Scheduler(Generic[S]):
         block_size = self.blocks.block_size
         for sequence in list(self.running):
             has_blocks = len(sequence.token_ids) <= len(sequence.block_table) * block_size
-            if budget and (has_blocks or (sequence in self.running and self._allocate_or_preempt(sequence))):
+            if budget > 0 and (
+                has_blocks or (sequence in self.running and self._allocate_or_preempt(sequence))
+            ):
                 chunk = self._next_chunk(sequence, budget)
                 step.append((sequence, chunk))
                 budget -= chunk.size
-        while budget and self.waiting and len(self.running) < self.max_sequences and not self.out_of_blocks:
+        while (
+            budget > 0 and self.waiting and len(self.running) < self.max_sequences and not self.out_of_blocks
+        ):
             sequence = self.waiting[0]
             first_chunk = self._admit(sequence, budget)
             if not first_chunk:
@@ -211,7 +216,9 @@ class Scheduler(Generic[S]):
         for sequence in self.waiting:
             fork = sequence.fork_position
             tokens += len(sequence.token_ids) - fork
-            prompt = fork, *sequence.token_ids[fork - 2 : fork]  # its length and end tell prompts apart
+            # Its length, its end and its first image tell prompts apart.
+            first_image = [image.key for image in sequence.model_input.images[:1]]
+            prompt = fork, *sequence.token_ids[fork - 2 : fork], *first_image
             if prompt not in prompts:
                 prompts.add(prompt)
                 tokens += fork
@@ -275,11 +282,15 @@ class Scheduler(Generic[S]):
             sequence.num_computed = end
 
     def _next_chunk(self, sequence: S, budget: int) -> Chunk:
-        """Return a sequence's next tokens, at most `budget`, and cache the blocks that they fill."""
+        """Return a sequence's next tokens, at most `budget`, and cache the blocks that they fill.
+
+        A chunk goes over its budget to finish a two-way run, whose keys depend on all of its tokens.
+        """
         start = sequence.num_computed
         end = len(sequence.token_ids)
         if end > start + budget:
-            end = start + budget
+            cut = start + budget
+            end = min(end, next((run.stop for run in sequence.two_way if run.start < cut < run.stop), cut))
         if start < sequence.fork_position or end - start > 1 or end % self.blocks.block_size == 0:
             self._cache_blocks(sequence, start, end)
         return Chunk(sequence.block_table, start, end - start)

@@ -9,6 +9,7 @@ from workers.engine.protocol import FinishReason, TokenStream
 from workers.engine.scheduler import Sequence
 from workers.engine.stop import StopChecker
 from workers.model.step import SampleRequest
+from workers.text.protocol import ImageSpan
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -19,6 +20,11 @@ class EngineSequence(Sequence, ABC):
     sampling: Sampling
     stream: TokenStream
     processor: LogitsProcessor | None = None
+    shifts: tuple[int, ...] = (0,)  # of its positions: before its first image, and behind each
+
+    def ids_of(self, image: ImageSpan) -> list[int]:
+        """Return the tokens of one of its images."""
+        return self.token_ids[image.start : image.end]
 
     @abstractmethod
     def sample_request(self, position: int) -> SampleRequest:
@@ -76,6 +82,10 @@ class ScoringSequence(EngineSequence):
     """Scores the tokens of a given completion. Its last token is scored, but is never an input."""
 
     completion: list[int]
+
+    def ids_of(self, image: ImageSpan) -> list[int]:
+        last = self.completion[-1:] if image.end > len(self.token_ids) else []
+        return self.token_ids[image.start : image.end] + last
 
     def sample_request(self, position: int) -> SampleRequest:
         index = position - self.fork_position

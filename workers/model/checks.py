@@ -7,8 +7,9 @@ never copied.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from workers.model import internals
 from workers.model.backends.hardware import hardware_of
 from workers.model.backends.protocol import Backend
 from workers.model.decoder import Decoder
+from workers.model.encoder import decoder_keywords, encode_image
 from workers.model.forward_batch import ForwardBatch
+from workers.model.images import ChunkImages
 from workers.model.model import Head, Model
 from workers.model.step import Chunk
 
@@ -37,6 +40,8 @@ _WINDOW = 10  # what a sliding window is shrunk to, so that a short sequence rea
 _FORKED_TOKENS = 5  # in the chunk that follows the fork
 _DECODED_TOKENS = 5
 _OTHER_PROMPT_LEN = 3
+_TOKENS_BEFORE_IMAGE = 7  # more than the other sequence has, which so never reaches the image
+_TOKENS_AFTER_IMAGE = 14
 _OTHER_SLOT, _PARENT_SLOT, _SAVED_SLOT, _CHILD_SLOT = range(4)
 
 
@@ -107,56 +112,115 @@ transformers.AttentionMaskInterface.register(_FLOAT32_EAGER, eager_mask)
 
 
 class LoadCheck:
-    """Holds the model's own output for short sequences, and tests backends against it.
-
-    A sequence runs in four phases: a first chunk, a resumed chunk, a chunk after a fork, and decode.
-    """
+    """Holds the model's own output for short sequences, and tests backends against it."""
 
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, head: Head | None) -> None:
         """Compute the expected outputs. Call this while the model still has its own attention."""
         self._decoder = decoder
-        self._head = head
         length = min(hardware_of(decoder.device).check_tokens, decoder.max_model_len)
-        fork = length - _DECODED_TOKENS - _FORKED_TOKENS
-        self._phase_starts = [fork // 2, fork, fork + _FORKED_TOKENS]  # of all phases but the first
-        half_precision = decoder.dtype != torch.float32
-        self._sequences = [
-            arbitrary_ids(length, decoder.vocab_size, attempt)
-            for attempt in range(_HALF_PRECISION_ATTEMPTS if half_precision else _FLOAT32_ATTEMPTS)
-        ]
-        self._tolerance = _FLOAT32_TOLERANCE
+        self._trial = _Trial(decoder, head, length)
+        self._sequences = [arbitrary_ids(length, decoder.vocab_size, one) for one in self._trial.attempts]
         with _shrunk_windows(decoder):
             self._expected = [own_output(decoder, token_ids).cpu() for token_ids in self._sequences]
-            if half_precision:
-                with other_rounding(decoder):
-                    noise = self._error(own_output(decoder, self._sequences[0]), self._expected[0])
-                noise = max(noise, torch.finfo(decoder.dtype).eps)
-                self._tolerance = min(_NOISE_FACTOR * noise, _MAX_TOLERANCE)
+            self._tolerance = self._trial.tolerance(
+                lambda: own_output(decoder, self._sequences[0]), self._expected[0]
+            )
 
     @torch.inference_mode()
     def __call__(self, backend: Backend) -> None:
         """Raise `ValueError` if the backend's output differs from the model's own on every sequence."""
         with _shrunk_windows(self._decoder):
             for token_ids, expected in zip(self._sequences, self._expected, strict=True):
-                error = self._error(self._run(backend, token_ids), expected)
+                error = self._trial.error(self._trial.run(backend, token_ids), expected)
                 if error <= self._tolerance:
                     return
                 if not math.isfinite(error):
                     break
-        raise ValueError(
-            f"it differs from its own forward pass by {error:.2g}, where {self._tolerance:.2g} is allowed"
-        )
+        raise _differs(error, self._tolerance)
 
-    def _error(self, output: Tensor, expected: Tensor) -> float:
+
+@torch.inference_mode()
+def check_image(
+    model: Model,
+    image_ids: list[int],
+    placeholder_ids: Set[int],
+    inputs_for: Callable[[list[int]], Mapping[str, Tensor]],
+) -> None:
+    """Raise `ValueError` unless an image that is encoded alone gives the wrapper's own pass, amid text.
+
+    `inputs_for` gives the processor's other inputs for a sequence that has `image_ids` in it.
+    """
+    decoder, wrapper = model.decoder, model.towers.load()
+    if max(image_ids) >= decoder.vocab_size:
+        raise ValueError("its placeholder lies outside its vocabulary")
+    image = encode_image(wrapper, image_ids, inputs_for(image_ids)).to("cpu", decoder.dtype)
+    if image.two_way and decoder.mixer_states:
+        raise ValueError("it has recurrent layers, and attends both ways within an image")
+    start, end = _TOKENS_BEFORE_IMAGE, _TOKENS_BEFORE_IMAGE + len(image)
+    length = end + _TOKENS_AFTER_IMAGE
+    trial = _Trial(decoder, None, length, resume=end + 1 if image.two_way else (start + end) // 2)
+
+    def images_of(chunk: Chunk) -> ChunkImages:
+        if chunk.start >= end:
+            return ChunkImages(image.shift)
+        return ChunkImages(0, [(start, image)] if chunk.end > start else [])
+
+    def own_hidden(keywords: dict[str, Any]) -> Tensor:
+        with decoder.without_our_caches(), _float32_attention(decoder):
+            return decoder.base_model(**keywords).last_hidden_state[0].float().cpu()
+
+    for attempt in trial.attempts:
+        text = arbitrary_ids(length + _TOKENS_AFTER_IMAGE, decoder.vocab_size, attempt)
+        text = [id for id in text if id not in placeholder_ids]
+        token_ids = [*text[:start], *image_ids, *text[-_TOKENS_AFTER_IMAGE:]]
+        embed = decoder.module.get_input_embeddings()
+        keywords = decoder_keywords(wrapper, token_ids, inputs_for(token_ids), embed)
+        keywords["inputs_embeds"] = keywords["inputs_embeds"].to(decoder.dtype)
+        expected = own_hidden(keywords)
+        tolerance = trial.tolerance(partial(own_hidden, keywords), expected)
+        error = trial.error(trial.run(model.backend, token_ids, images_of), expected)
+        if error <= tolerance:
+            return
+    raise _differs(error, tolerance)
+
+
+def _differs(error: float, tolerance: float) -> ValueError:
+    return ValueError(
+        f"it differs from its own forward pass by {error:.2g}, where {tolerance:.2g} is allowed"
+    )
+
+
+class _Trial:
+    """Runs a sequence in four phases: a first chunk, a resumed chunk, a chunk after a fork, and decode."""
+
+    def __init__(self, decoder: Decoder, head: Head | None, length: int, resume: int | None = None) -> None:
+        self._decoder = decoder
+        self._head = head
+        self._is_exact = decoder.dtype == torch.float32
+        fork = length - _DECODED_TOKENS - _FORKED_TOKENS
+        self._phase_starts = [resume or fork // 2, fork, fork + _FORKED_TOKENS]  # of all but the first
+        self.attempts = range(_FLOAT32_ATTEMPTS if self._is_exact else _HALF_PRECISION_ATTEMPTS)
+
+    def tolerance(self, own_pass: Callable[[], Tensor], expected: Tensor) -> float:
+        """Return the largest error that rounding explains. `own_pass` computes `expected` again."""
+        if self._is_exact:
+            return _FLOAT32_TOLERANCE
+        with other_rounding(self._decoder):
+            noise = max(self.error(own_pass(), expected), torch.finfo(self._decoder.dtype).eps)
+        return min(_NOISE_FACTOR * noise, _MAX_TOLERANCE)
+
+    def error(self, output: Tensor, expected: Tensor) -> float:
         """Measure the distance from the expected output, relative to that output's size."""
         errors = relative_errors(output.cpu(), expected)
-        if self._decoder.dtype == torch.float32:
+        if self._is_exact:
             return float(errors.max())
         # Rounding can send a token to another expert, so the median row of each phase counts.
         return float(torch.stack([phase.median() for phase in errors.tensor_split(self._phase_starts)]).max())
 
-    def _run(self, backend: Backend, token_ids: list[int]) -> Tensor:
+    def run(
+        self, backend: Backend, token_ids: list[int], images_of: Callable[[Chunk], ChunkImages] | None = None
+    ) -> Tensor:
         """Run a sequence in batches with others, so that any mixing shows, and its last token alone.
 
         A parent computes it up to the fork, and then goes on with other tokens. A child computes the rest.
@@ -176,7 +240,10 @@ class LoadCheck:
             ids = [token_ids[-1 - row] for row in range(first_row)]
             ids += token_ids[checked.start : checked.end]
             ids += token_ids[: sum(chunk.size for chunk in after)]
-            batch = ForwardBatch([*before, checked, *after], backend.block_size)
+            chunks = [*before, checked, *after]
+            batch = ForwardBatch(
+                chunks, backend.block_size, images=list(map(images_of, chunks)) if images_of else ()
+            )
             hidden = model.forward(batch, self._decoder.dummy_inputs(ids))
             outputs.append(hidden[first_row : first_row + checked.size])
 
@@ -195,7 +262,7 @@ class LoadCheck:
             step(child._replace(start=decode + index, size=1), [other, parent_decode], [])
         step(child._replace(start=len(token_ids) - 1, size=1), [], [])
         hidden = torch.cat(outputs)
-        return torch.cat(list(model.logits(hidden))) if model.has_head else hidden
+        return torch.cat(list(model.logits(hidden))) if self._head else hidden
 
 
 @contextmanager

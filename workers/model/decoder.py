@@ -19,10 +19,12 @@ from workers.model.attention import (
     AttentionLayer,
     AttentionRecorder,
 )
+from workers.model.backends.hardware import hardware_of
 from workers.model.cache import KVCacheSpec, Mix, Mixer, MixerRecorder, State, is_mixer
 from workers.model.checkpoint import adapters, architecture, loading
 from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.checkpoint.loading import EndOfRange, layer_list, plain_lora
+from workers.model.checkpoint.towers import Towers
 from workers.model.devices import spread
 from workers.model.forward_batch import to_device
 from workers.model.images import StepImages
@@ -81,6 +83,7 @@ class Decoder:
 
         self.module, self.saved_adapter = load_unmerged(config, dtype, layers)
         spread(self.module, layers, devices)
+        self.towers = Towers(config, hardware_of(self.device).tower_dtype or dtype, self.device)
         self.base_model = self.module.get_decoder()  # the module without its head
         self.layer_list = layer_list(self.module)
         own_layers = {index: self.layer_list[index] for index in layers}

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from workers.model import lora
 from workers.model.backends.protocol import Backend
 from workers.model.cache import KVCache, StateCache
-from workers.model.checkpoint.towers import Towers
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
 
@@ -126,8 +125,9 @@ class Model:
         self.hidden_size = decoder.hidden_size
         self.vocab_size = decoder.vocab_size
         self.max_model_len = decoder.max_model_len
+        self.decoder = decoder
         self.backend = backend
-        self.towers = Towers(decoder.config, decoder.dtype, decoder.device)
+        self.towers = decoder.towers
         states = StateCache(decoder.mixer_states, num_state_slots)
         self.kv_cache = KVCache(decoder.cache_specs, num_blocks, backend.allocate, states)
         self._head = head

@@ -12,6 +12,7 @@ class Hardware:
     """What suits one kind of device, whichever backend runs on it."""
 
     default_dtype: torch.dtype
+    tower_dtype: torch.dtype | None  # that towers run in, if not the model's
     asynchronous: bool  # whether the host is free while the device computes
     step_tokens: int  # the default for the tokens in one step
     max_sequences: Callable[[int], int]  # the default for the sequences in one step, given the threads
@@ -39,6 +40,7 @@ def _spare_cuda_bytes(device: torch.device) -> float:
 
 CPU = Hardware(
     default_dtype=torch.float32,
+    tower_dtype=torch.float32,  # torch's half precision is many times slower on most processors
     asynchronous=False,
     step_tokens=512,
     # A CPU gains little from a larger batch, and jobs that stay in the queue go to the first free worker.
@@ -52,6 +54,7 @@ CPU = Hardware(
 )
 _ACCELERATOR = replace(
     CPU,
+    tower_dtype=None,
     asynchronous=True,
     step_tokens=8192,
     max_sequences=lambda _: 1024,
