@@ -14,6 +14,7 @@ from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import M, decode_async, encode_async
 from pipeline.protocol.errors import (
     EngineDied,
+    ImageLost,
     ImagesRefused,
     InvalidRequest,
     PipelineError,
@@ -45,6 +46,7 @@ class RunningJob:
 
     delivery: Delivery
     context: JobContext
+    last_outage: float  # of Redis, when the job was last known to hold its images
     task: asyncio.Task[None] = field(init=False)
     decoded: asyncio.Event = field(default_factory=asyncio.Event)  # also set if the task ends first
     job: Message | None = None  # once it is decoded
@@ -88,7 +90,7 @@ class RunningJobs(Generic[M]):
     def start(self, delivery: Delivery) -> RunningJob:
         self.abort(delivery)  # an earlier attempt, if this worker lost the job and now has it again
         context = JobContext(bytearray(delivery.progress), saved_bytes=len(delivery.progress))
-        running = RunningJob(delivery, context)
+        running = RunningJob(delivery, context, self._queue.last_outage)
         context.save = partial(self._save_now, running)
         context.reject = partial(self._try_elsewhere, running)
         context.hold_images = partial(self._queue.add_images, delivery)
@@ -109,6 +111,9 @@ class RunningJobs(Generic[M]):
         for running in jobs:
             running.saved_at = time.monotonic()
             context = running.context
+            if context.image_files and running.last_outage != self._queue.last_outage:
+                running.last_outage = self._queue.last_outage
+                await self._queue.add_images(running.delivery, dict(context.image_files))
             if context.collect:
                 context.journal += context.collect()
             running.is_too_large |= len(context.journal) > limits.PROGRESS_BYTES
@@ -149,8 +154,9 @@ class RunningJobs(Generic[M]):
             given_images = await self._fetch_images(running)
             running.decoded.set()
             result = await self._role.handle(job, running.context)
-            await self._add_images(running, result, given_images)
-            outcome = replace(delivery, body=await encode_async(result), message=running.context.undone)
+            added = await self._add_images(running, result, given_images)
+            body = await encode_async(result)
+            outcome = replace(delivery, body=body, message=running.context.undone, added_images=added)
             if not running.context.undone:
                 self._health.record_success()
             self._history.add(outcome, result)
@@ -187,17 +193,22 @@ class RunningJobs(Generic[M]):
         named, added = job.all_image_hashes, running.delivery.added_images
         if named or added:
             asyncio.get_running_loop().call_later(_MAX_FETCH_SECONDS, running.decoded.set)
-            files = running.context.image_files = await self._images.fetch([*named, *added])
+            try:
+                files = running.context.image_files = await self._images.fetch([*named, *added])
+            except ImageLost:  # if the job is gone too, a heartbeat ends it, and no failure is recorded
+                await asyncio.sleep(2 * self._queue.heartbeat_interval)
+                raise
             job.image_files = {hash: files[hash] for hash in named}
         return set(named)
 
-    async def _add_images(self, running: RunningJob, result: Message, given: set[str]) -> None:
-        """Make a job hold the new images of its result. A failover may have undone `keep_images`."""
-        if isinstance(result, Group) and (
-            new := [one for one in result.all_image_hashes if one not in given]
-        ):
+    async def _add_images(self, running: RunningJob, result: Message, given: set[str]) -> list[str]:
+        """Make a job hold the new images of its result, and return their hashes."""
+        if not isinstance(result, Group):
+            return []
+        if new := [hash for hash in result.all_image_hashes if hash not in given]:
             files = running.context.image_files | result.image_files
             await self._queue.add_images(running.delivery, {hash: files[hash] for hash in new})
+        return new
 
     async def _save_now(self, running: RunningJob) -> None:
         """Save a job whose role waits for that. If it is too large, fail it, whatever the role would do."""

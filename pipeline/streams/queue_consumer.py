@@ -60,7 +60,7 @@ class Delivery:
     progress: bytes  # the records that earlier attempts saved
     alone: bool  # it may have killed earlier workers, so nothing may run beside it
     pinned: bool  # it has moved often, or other workers have failed it, so it is not handed over
-    added_images: Sequence[str] = ()  # the hashes of those that earlier attempts added, if they saved records
+    added_images: Sequence[str] = ()  # hashes: those that `progress` may name, or in an outcome, its new ones
 
 
 class Checkpoint(NamedTuple):
@@ -103,6 +103,11 @@ class QueueConsumer:
         self._held_lock = asyncio.Lock()
         self._renew_lock = asyncio.Lock()
         self._reconciled_outage = connection.last_outage
+
+    @property
+    def last_outage(self) -> float:
+        """When Redis was last away, and so may have lost writes."""
+        return self._connection.last_outage
 
     async def register(self, info: WorkerInfo, must_match: Iterable[str]) -> Conflict | None:
         """Register this worker, unless a live peer differs in a field of `must_match`. Returns that peer."""
@@ -169,7 +174,17 @@ class QueueConsumer:
     async def finish(self, outcomes: Sequence[Delivery]) -> None:
         """Forward each job with its new `body`, or fail it with its `code` and `message`."""
         rows = [
-            (job.entry, job.attempt, job.reply, job.id, job.route, job.body, job.code, job.message)
+            (
+                job.entry,
+                job.attempt,
+                job.reply,
+                job.id,
+                job.route,
+                job.body,
+                job.code,
+                job.message,
+                ",".join(job.added_images),
+            )
             for job in outcomes
         ]
         await self._call_in_batches(_FINISH, rows)

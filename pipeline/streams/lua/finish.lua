@@ -2,7 +2,7 @@
 
 local stream = ARGV[1]
 local consumer = ARGV[2]
-local FIRST_JOB = 3 -- then entry, attempt, reply, id, route, body, code and message for each job
+local FIRST_JOB = 3 -- then entry, attempt, reply, id, route, body, code, message and added images for each job
 local DROPPED = { stale = true, uniform_rewards = true } -- the codes of groups that are left out on purpose
 
 -- Counts a job against the budget again. Its cost was refunded when a trainer took it. Its samples are gone,
@@ -46,11 +46,21 @@ local function finish(job, location)
   count((has_code and not DROPPED[job.code] and 'failed:' or 'finished:') .. stream)
 end
 
+-- True if a failover has undone the adding of a result's images. The job is then left to run again.
+local function lacks_images(reply, id, hashes)
+  if hashes == '' then return false end
+  local held = image_set(redis.call('HGET', run .. 'images:' .. reply, id) or '')
+  for hash in pairs(image_set(hashes)) do
+    if not held[hash] then return true end
+  end
+  return false
+end
+
 ignore_maxmemory()
-for i = FIRST_JOB, #ARGV, 8 do
+for i = FIRST_JOB, #ARGV, 9 do
   local entry = ARGV[i]
   local attempt = ARGV[i + 1]
-  if holds(stream, consumer, entry, attempt) then
+  if holds(stream, consumer, entry, attempt) and not lacks_images(ARGV[i + 2], ARGV[i + 3], ARGV[i + 8]) then
     local job = {
       reply = ARGV[i + 2],
       id = ARGV[i + 3],

@@ -1,11 +1,8 @@
 """Images cross the wire once, survive what their job survives, and go when it does."""
 
 import asyncio
-import io
-import random
 
 import pytest
-from PIL import Image
 
 from pipeline import InvalidRequest, JobTimeout, Pipeline, QueueFull, Sample, Sampling
 from pipeline.client import admin
@@ -21,17 +18,11 @@ from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.queue_consumer import QueueConsumer, take_paced
 from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
+from tests.support.noise import noise
 from tests.support.processes import until
 from tests.support.serving import Scripted, serving
 
 STAGES = ["generate", "reward", "reference"]
-
-
-def noise(seed, side=16):
-    """Return a PNG file of about 3 bytes a pixel."""
-    file = io.BytesIO()
-    Image.frombytes("RGB", (side, side), random.Random(seed).randbytes(3 * side * side)).save(file, "PNG")
-    return file.getvalue()
 
 
 def by_hash(*files):
@@ -120,6 +111,7 @@ async def test_groups_of_8_through_three_stages_write_their_1_mb_picture_once(se
     assert len(server.client.keys("*{default}:image:*")) == 1  # the history shows that one, and has no copy
 
 
+@pytest.mark.slow
 async def test_the_30_turns_of_episodes_send_no_image_again(server):
     first, later = noise(0, 400), noise(1, 400)
 
@@ -276,6 +268,7 @@ async def kill(connection):
     return (await until(take_and_die))[0]
 
 
+@pytest.mark.slow
 async def test_a_dead_letter_keeps_its_images_for_a_retry(url, run, pipe, connection):
     waiting = asyncio.create_task(pipe.generate([1], images=[CAT]))
     dead_letter = await kill(connection)
@@ -290,6 +283,7 @@ async def test_a_dead_letter_keeps_its_images_for_a_retry(url, run, pipe, connec
     assert (batch.groups[0].image_files, await image_keys(connection)) == (by_hash(CAT), set())
 
 
+@pytest.mark.slow
 async def test_a_dead_letter_that_is_pushed_out_frees_its_images(real_url, run):
     async with Connection(real_url, run) as connection:
         queue = JobQueue(connection)
@@ -303,6 +297,7 @@ async def test_a_dead_letter_that_is_pushed_out_frees_its_images(real_url, run):
             assert await stored(connection) == left
 
 
+@pytest.mark.slow
 async def test_the_history_keeps_images_within_its_budget(url, run, pipe, connection):
     files = [noise(seed, 64) for seed in range(7)]
     too_large = noise(0, 100)
@@ -330,6 +325,7 @@ async def test_a_reader_fetches_an_image_once_and_caches_little(connection, monk
     assert reads == [cat, dog, cat]
 
 
+@pytest.mark.slow
 async def test_jobs_without_images_touch_no_image_key(server):
     async with Pipeline(server.url) as pipe, serving(server.url, "default", *map(Looking, STAGES)):
         with server.client.monitor() as monitor:
@@ -367,6 +363,7 @@ async def test_a_missing_or_damaged_image_is_sent_again(real_url, run, damage):
         assert await image_keys(connection) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [["reward"], ["generate"]], ids=["at a worker", "at the trainer"])
 async def test_an_image_that_nobody_can_resend_fails_its_job_alone(any_url, run, monkeypatch, stages):
     monkeypatch.setattr("pipeline.streams.images._RESEND_SECONDS", 0)
@@ -375,7 +372,7 @@ async def test_an_image_that_nobody_can_resend_fails_its_job_alone(any_url, run,
             await pipe.submit([1], images=[file], completion_ids=[[1]], stages=stages, id=id)
     async with Connection(any_url, run) as connection, pipe:
         await connection.redis.delete(f"{connection.prefix}image:{image_hash(CAT)}")
-        async with serving(any_url, run, Looking("reward")):
+        async with serving(any_url, run, Looking("reward"), lease=0.4):
             batch = await anext(pipe.results(2, until_empty=True))
     assert [(one.id, one.code) for one in batch.failures] == [("cat", "image_lost")]
     assert [group.image_files for group in batch.groups] == [by_hash(DOG)]
@@ -414,6 +411,59 @@ async def test_images_come_back_with_the_jobs_that_redis_lost(server):
             assert (await awaited).image_files == by_hash(DOG, TOOL)
 
 
+async def undo_adding(connection):
+    """Take `TOOL` from the job "a", as a failover to a replica that lags does."""
+    await connection.redis.hset(f"{connection.prefix}images:results", "a", image_hash(CAT))
+    await connection.redis.hdel(f"{connection.prefix}image_holders", image_hash(TOOL))
+    assert await connection.redis.delete(f"{connection.prefix}image:{image_hash(TOOL)}")
+
+
+@pytest.mark.slow
+async def test_a_result_whose_images_a_failover_lost_is_made_again(any_url, run, monkeypatch):
+    finish, role = QueueConsumer.finish, Looking(shown=[TOOL])
+
+    async def finish_after_a_failover(worker, outcomes):
+        if len(role.seen) == 1:
+            await undo_adding(connection)
+        await finish(worker, outcomes)
+
+    monkeypatch.setattr(QueueConsumer, "finish", finish_after_a_failover)
+    async with Connection(any_url, run) as connection, Pipeline(any_url, run) as pipe:
+        await pipe.submit([1], images=[CAT], id="a")
+        async with serving(any_url, run, role, lease=0.4):
+            batch = await anext(pipe.results(until_empty=True))
+    assert (len(role.seen), batch.groups[0].image_files) == (2, by_hash(CAT, TOOL))
+
+
+async def test_a_running_job_adds_its_images_again_after_an_outage(any_url, run):
+    async with Connection(any_url, run) as connection, Pipeline(any_url, run) as pipe:
+        await pipe.submit([1], images=[CAT], id="a", meta={"seconds": 60})
+        async with serving(any_url, run, Looking(shown=[TOOL])) as [worker]:
+            await until(lambda: connection.redis.keys(f"{connection.prefix}saved:*"))
+            await undo_adding(connection)
+            worker._connection.last_outage = 0
+        assert await stored(connection) == by_hash(CAT, TOOL).keys()
+
+
+@pytest.mark.slow
+async def test_a_job_that_is_cancelled_before_its_fetch_is_no_failure(any_url, run, monkeypatch):
+    fetch, cancelled = ImageReader.fetch, asyncio.Event()
+
+    async def fetch_too_late(reader, hashes):
+        await JobQueue(connection).forget(["a"])
+        cancelled.set()
+        return await fetch(reader, hashes)
+
+    monkeypatch.setattr(ImageReader, "fetch", fetch_too_late)
+    async with Connection(any_url, run) as connection, Pipeline(any_url, run) as pipe:
+        await pipe.submit([1], images=[CAT], id="a")
+        async with serving(any_url, run, Looking(), lease=0.8) as [worker]:
+            await cancelled.wait()
+            await until(lambda: not len(worker._jobs))
+        assert await history.read_jobs(connection, after="0-0", count=9) == {}
+
+
+@pytest.mark.slow
 async def test_on_a_full_redis_only_submit_waits_with_its_images(server):
     async with Pipeline(server.url) as pipe, serving(server.url, "default", Looking(shown=[TOOL])):
         server.client.config_set("maxmemory", 1)
