@@ -15,7 +15,7 @@ from typing import Any
 from pipeline.client.jobs import make_job, wrap
 from pipeline.client.producer import Producer, QueueLimits
 from pipeline.protocol.codec import decode_outcome
-from pipeline.protocol.images import ImageFiles
+from pipeline.protocol.images import ImageFiles, ImagePosition
 from pipeline.protocol.messages import Failure, GenerateJob, Group, SessionHistory, Turn
 from pipeline.protocol.samples import Sample, Sampling
 from pipeline.streams.job_queue import affinity_of
@@ -75,6 +75,7 @@ class Session:
         min_version: int = 0,
         seed_is_random: bool = False,
         image_hashes: Sequence[str] = (),
+        image_positions: Sequence[ImagePosition] = (),
         image_files: ImageFiles | None = None,
         processor_kwargs: dict[str, Any] | None = None,
     ) -> Sample:
@@ -98,6 +99,7 @@ class Session:
         job.turn = turn
         if image_hashes:
             job.image_hashes = list(image_hashes)
+            job.image_positions = list(image_positions)
             job.image_files = image_files or {}
             job.processor_kwargs = processor_kwargs
 

@@ -179,7 +179,7 @@ class Episode:
     def check_losses(self, sample=None):
         """Every drawn token has loss once, behind the ids that it was drawn from, and no other has any."""
         sample = sample or self.recorder.sample()
-        prompt_ids = share_prompt([sample])
+        prompt_ids = share_prompt([sample]).ids
         found = []
         for sequence in decode(encode(sample), Sample).sequences:
             assert sequence.loss_mask == [int(logprob != 0) for logprob in sequence.logprobs]

@@ -22,17 +22,20 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from numbers import Number
 from typing import Any
 from uuid import UUID
 
 import msgpack
+from PIL.Image import Image
 
 from pipeline.protocol import limits
 from pipeline.protocol.codec import pack, unpacker
 from pipeline.protocol.errors import is_outage
+from pipeline.protocol.images import decode_image, image_hash
 from pipeline.protocol.samples import Chat
+from workers.episodes.images import with_data_urls
 from workers.usercode import Link, describe
 
 _KNOWN_BY_TEXT = (os.PathLike, Number, date, time, timedelta, UUID, Enum)
@@ -52,6 +55,8 @@ def call_digest(function: Callable[..., Any], args: Any, kwargs: Any, *, opaque:
             return type(value).__qualname__
         if isinstance(value, bytes):
             return value.hex()
+        if isinstance(value, Image):
+            return [value.size, hashlib.sha256(value.convert("RGBA").tobytes()).hexdigest()]
         if isinstance(value, _KNOWN_BY_TEXT):
             return str(value)
         if isinstance(value, set | frozenset):
@@ -117,7 +122,7 @@ class Episode:
     api_key: str = field(repr=False)
     model: str
     messages: Chat
-    """The prompt as a chat. The agent may change the list."""
+    """The prompt as a chat, with its images as data URLs. The agent may change the list."""
     tools: list[dict[str, Any]] | None
     """The job's tools, if it has any. A request has only the tools that it lists itself."""
     meta: dict[str, Any]
@@ -126,10 +131,16 @@ class Episode:
     seed: int
     """The job's seed. All episodes of a group have the same."""
     max_turns: int
+    _files: list[bytes] = field(repr=False)  # of the prompt's images
     _worker: _Worker = field(repr=False)
     _calls: Counter[str] = field(default_factory=Counter, repr=False)
     _calls_lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
     _coroutines: list[Coroutine[Any, Any, Any]] = field(default_factory=list, repr=False)  # from `once`
+
+    @cached_property
+    def images(self) -> list[Image]:
+        """The prompt's pictures, in order."""
+        return [decode_image(file) for file in self._files]
 
     @property
     def env(self) -> dict[str, str]:
@@ -188,6 +199,7 @@ def run_episode(agent: Agent, sock: socket.socket) -> None:
     """Run the agent on the episode that the worker sends, and tell the worker how it ended."""
     worker = _Worker(sock)
     episode = Episode(**worker.fields, _worker=worker)
+    episode.messages = with_data_urls(episode.messages, {image_hash(file): file for file in episode._files})
     _seed_global_generators(episode)
     outcome: tuple[str, Any]
     try:

@@ -28,7 +28,6 @@ from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PipelineError
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, ChatOptions
 from pipeline.runtime.child import url_of
 from pipeline.runtime.http_server import (
     BodyReader,
@@ -37,9 +36,9 @@ from pipeline.runtime.http_server import (
     require_key,
     while_connected,
 )
-from workers.text.protocol import TokenizerLike, check_text_size
+from workers.text.protocol import TokenizerLike
 
-_MAX_BODY = 64 << 20  # bytes
+_MAX_BODY = (64 << 20) + limits.PROMPT_IMAGE_BYTES * 4 // 3  # bytes: text, and images in base64
 _BACKLOG = 4096  # connections: all the episodes of a worker may call at once
 _KEEP_ALIVE_SECONDS = 3600  # longer than clients keep an idle connection, so that none closes under a request
 
@@ -52,6 +51,7 @@ class RetryHeaders(NamedTuple):
 
 
 ChatHandler = Callable[[ChatRequest, RetryHeaders], Awaitable[Group]]  # gives a turn as a group of one sample
+TokenCounter = Callable[[ChatRequest], Awaitable[int]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Episode(NamedTuple):
     key: str
     policy: Policy
     chat: ChatHandler
-    options: ChatOptions  # the job's
+    count_tokens: TokenCounter
 
 
 _Handler = Callable[[Request, _Episode, dict[str, object]], Awaitable[Response]]
@@ -130,12 +130,10 @@ class Endpoint:
             await asyncio.gather(*state.tasks)
 
     @contextmanager
-    def open(
-        self, policy: Policy, chat: ChatHandler, options: ChatOptions = DEFAULT_CHAT_OPTIONS
-    ) -> Iterator[Access]:
+    def open(self, policy: Policy, chat: ChatHandler, count_tokens: TokenCounter) -> Iterator[Access]:
         """Give an episode a URL and a key, which work until the block ends."""
         name = secrets.token_hex(8)
-        episode = self._episodes[name] = _Episode(secrets.token_hex(24), policy, chat, options)
+        episode = self._episodes[name] = _Episode(secrets.token_hex(24), policy, chat, count_tokens)
         try:
             yield Access(f"{self._url}/{name}/v1", episode.key)
         finally:
@@ -178,16 +176,7 @@ class Endpoint:
         return translation.finished_response(await self._answer(http, translation.chat))
 
     async def _count_tokens(self, _: Request, episode: _Episode, body: dict[str, object]) -> Response:
-        """Count a prompt's tokens as the tokenizer encodes it. That is no turn."""
-        request = AnthropicMessages(body).chat
-        tokenizer = episode.policy.tokenizer
-
-        def count() -> int:
-            text = tokenizer.render_chat(request.messages, request.chat_options.over(episode.options))
-            check_text_size(tokenizer.encode, text, tokenizer.max_model_len)
-            return len(tokenizer.encode(text))
-
-        return JSONResponse({"input_tokens": await asyncio.to_thread(count)})
+        return JSONResponse({"input_tokens": await episode.count_tokens(AnthropicMessages(body).chat)})
 
     async def _answer(self, http: Request, request: ChatRequest) -> Group:
         episode = self._authorize(http)  # it may have ended while the body came

@@ -8,16 +8,21 @@ import copy
 import inspect
 import json
 from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+from PIL.Image import Image
 
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, TooLarge, is_outage
+from pipeline.protocol.image_sources import is_image, take_images
 from pipeline.protocol.samples import Chat, content_text
 from workers.episodes.agent import Episode
+from workers.episodes.images import with_data_urls
 
 _NOT_TOOLS = ("reset", "get_reward")
-_MEDIA = ("image", "image_url", "audio", "video")
+_OTHER_MEDIA = ("audio", "video")  # parts that are refused by name
 _TOO_LONG = (PromptTooLong.code, TooLarge.code, "http_413")
 
 
@@ -47,32 +52,32 @@ class EnvironmentAgent:
             row = {**episode.meta, "prompt": copy.deepcopy(messages)}
             if episode.tools:
                 row["tools"] = episode.tools
+            if episode.images:
+                row |= {"image": episode.images[0], "images": episode.images}
             if (observation := _call(loop, environment.reset, row)) is not None:
-                if not (isinstance(observation, str) or is_parts(observation)):
-                    raise TypeError(f"reset must return text, content parts or None, not {observation!r:.80}")
-                messages[-1]["content"] = as_text(messages[-1].get("content") or "") + as_text(observation)
+                if not (isinstance(observation, str) or _is_content(observation)):
+                    raise TypeError(f"reset must return text, parts, images or None, not {observation!r:.80}")
+                parts = _as_parts(messages[-1].get("content") or "") + _as_parts(observation)
+                messages[-1]["content"] = _joined(parts)
             self._converse(loop, episode, environment)
             return _call(loop, environment.get_reward, {}) if hasattr(environment, "get_reward") else None
 
     def _converse(self, loop: asyncio.Runner, episode: Episode, environment: Any) -> None:
-        messages = episode.messages
+        messages, files = take_images(episode.messages, folder=Path())
         for turn in range(episode.max_turns):
             try:
-                reply = loop.run(self._ask(episode, messages))
+                # The endpoint knows the earlier images by their hashes, so only the new ones are sent.
+                reply = loop.run(self._ask(episode, with_data_urls(messages, files)))
             except PromptTooLong:
                 if not turn:
                     raise
                 return
             if not reply.get("tool_calls"):
                 return
-            messages.append(reply)
             calls = reply["tool_calls"]
             results = self._run_tools(loop, environment, [call["function"] for call in calls])
-            for call, result in zip(calls, results, strict=True):
-                name, content = call["function"]["name"], as_text(result)
-                messages.append(
-                    {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
-                )
+            answers, files = take_images(list(map(_tool_message, calls, results)), folder=Path())
+            messages += [reply, *answers]
 
     async def _ask(self, episode: Episode, messages: Chat) -> dict[str, Any]:
         request = {"messages": messages, "tools": list(self._schemas.values()) or None}
@@ -118,15 +123,47 @@ def is_parts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(_is_part, value))
 
 
-def as_text(value: Any) -> str:
-    """Return content or a tool's result as the model reads it under TRL. Only text parts are allowed."""
-    return content_text(value) if is_parts(value) else str(value)
+def _tool_message(call: dict[str, Any], result: Any) -> dict[str, Any]:
+    name, content = call["function"]["name"], _joined(_as_parts(result))
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
+
+
+def _is_content(value: Any) -> bool:
+    """True for parts, a PIL image, or a list that has one among texts and parts."""
+    items = value if isinstance(value, list | tuple) else [value]
+    others = [item for item in items if not isinstance(item, Image)]
+    has_picture = len(others) < len(items)
+    return is_parts(value) or (has_picture and all(isinstance(one, str) or _is_part(one) for one in others))
+
+
+def _as_parts(value: Any) -> list[dict[str, Any]]:
+    """Return a result as content parts. As under TRL, the model reads any other value as `str` prints it."""
+    if not _is_content(value):
+        return [{"type": "text", "text": str(value)}]
+    if isinstance(value, Image):
+        return [{"type": "image", "image": value}]
+    return [item if isinstance(item, dict) else _as_parts(item)[0] for item in value]
+
+
+def _joined(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Return content whose texts are joined as under TRL, with nothing between them."""
+    if not any(map(is_image, parts)):
+        return content_text(parts)
+    joined: list[dict[str, Any]] = []
+    for are_images, run in groupby(parts, is_image):
+        if are_images:
+            joined += run
+        elif text := content_text(list(run)):
+            joined.append({"type": "text", "text": text})
+    return joined
 
 
 def _is_part(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    return isinstance(item.get("text"), str) if item.get("type") == "text" else item.get("type") in _MEDIA
+    if item.get("type") == "text":
+        return isinstance(item.get("text"), str)
+    return is_image(item) or item.get("type") in _OTHER_MEDIA
 
 
 async def _await_all(results: list[Any]) -> list[Any]:

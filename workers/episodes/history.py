@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
+from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.messages import common_length
 from pipeline.protocol.samples import Chat
 from workers.text.chat import text_of
@@ -82,11 +83,16 @@ def reasoning_of(message: dict[str, Any]) -> str:
 
 
 def _normalise(message: dict[str, Any]) -> dict[str, Any]:
-    if message.get("role") != "assistant":
-        return {name: value for name, value in message.items() if value} | {"content": text_of(message)}
+    is_reply = message.get("role") == "assistant"
+    if chat_image_hashes([message]):
+        content = [part.get("text", part) for part in message["content"]]
+    else:
+        content = [text_of(message).strip() if is_reply else text_of(message)]
+    if not is_reply:
+        return {name: value for name, value in message.items() if value} | {"content": content}
     calls = message.get("tool_calls") or []
     return {
-        "content": text_of(message).strip(),
+        "content": content,
         "tool_calls": list(map(_normalise_call, calls)) if isinstance(calls, list) else calls,
     }
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from pipeline.protocol.arrays import Message
 from pipeline.protocol.codec import decode_log, encode
+from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.samples import EpisodeError
 from pipeline.serving.role import JobContext
 from workers.episodes.recorder import Turn
@@ -52,6 +53,7 @@ class SavedEpisode:
         self.turns: list[SavedTurn] = []
         self.results: dict[str, bytes] = {}
         self.end: End | None = None
+        self.image_files = context.image_files  # those of the whole job
         self._context = context
         self._index = index
         for record in records:
@@ -63,6 +65,10 @@ class SavedEpisode:
         body = encode(record)
         self._apply(record)
         await self._context.append(body)
+
+    async def keep_images(self, files: ImageFiles) -> None:
+        """Save images, before any turn that names them."""
+        await self._context.keep_images(files)
 
     async def recall(self, key: str) -> bytes | None:
         """Return a result of `once`. It waits while the lease is in doubt, as another worker may have one."""

@@ -4,34 +4,37 @@
     turn = recorder.record(prompt, drawn, reply)   # `drawn` is the sample that was drawn behind `prompt.ids`
     sample = recorder.sample(reward)
 
-`prompt` reuses recorded ids wherever the chat template keeps the history. `record` looks at ids alone: a turn
-joins a sequence only if its prompt starts with all of that sequence, and else starts a branch. So each drawn
-token has loss once, behind the ids that it was drawn from, whatever the template does.
+`prompt` reuses recorded ids wherever the chat template keeps the history. `record` looks at ids and images
+alone: a turn joins a sequence only if its prompt starts with all of that sequence, and else starts a branch.
+So each drawn token has loss once, behind what it was drawn from, whatever the template does.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import Field
 
 from pipeline.protocol.arrays import Ids, Message, as_list
+from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.messages import common_length
 from pipeline.protocol.samples import COLUMNS, SAMPLED_COLUMNS, Chat, ChatOptions, EpisodeError, Sample, Span
 from workers.episodes import history
 from workers.episodes.history import RunningValues, digest, has_other_reasoning, history_keys, prefix_digests
+from workers.episodes.tokens import PlacedImage, Tokens, encode_chat
 from workers.rewards.grades import total
 from workers.text.chat import text_of
-from workers.text.protocol import TokenizerLike, check_text_size
+from workers.text.protocol import TokenizerLike
 
 Outcome = float | dict[str, float] | EpisodeError | None  # what an agent returned, or why its episode failed
 
 
-def build_sequence(token_ids: list[int], turns: list[tuple[int, Sample]]) -> Sample:
-    """Return a sequence that has loss on `turns`, each given with its position in `token_ids`."""
+def build_sequence(tokens: Tokens, turns: list[tuple[int, Sample]]) -> Sample:
+    """Return a sequence that has loss on `turns`, each given with its position in `tokens`."""
     last = turns[-1][1]
     sequence = Sample(text=last.text, finish_reason=last.finish_reason)
-    sequence.token_ids = list(token_ids)
-    sequence.loss_mask = [0] * len(token_ids)
+    _set_tokens(sequence, tokens.cut())
+    sequence.loss_mask = [0] * len(tokens.ids)
     for start, sampled in turns:
         mask = as_list(sampled.peek("loss_mask") or [1] * sampled.num_tokens)  # 0 on forced tokens
         sequence.loss_mask[start : start + sampled.num_tokens] = mask
@@ -42,26 +45,36 @@ def build_sequence(token_ids: list[int], turns: list[tuple[int, Sample]]) -> Sam
         parts = [(start, as_list(values)) for start, sampled in turns if (values := sampled.peek(name))]
         # A turn without `kept_logmass` kept the whole mass, whose log is 0.
         if len(parts) == len(turns) or (parts and name == "kept_logmass"):
-            setattr(sequence, name, _column(len(token_ids), parts))
+            setattr(sequence, name, _column(len(tokens.ids), parts))
     return sequence
 
 
-def share_prompt(samples: list[Sample]) -> list[int]:
-    """Cut from all sequences the start that they share, and return it as the group's `prompt_ids`.
+def share_prompt(samples: list[Sample]) -> Tokens:
+    """Cut from all sequences the start that they share, and return it as the group's prompt.
 
     It holds no token of a turn, and is empty if the sequences differ in their first token.
     """
     sequences = [sequence for sample in samples for sequence in sample.sequences]
-    prompt_ids = sequences[0].token_ids if sequences else []
-    for sequence in sequences:
+    wholes = [
+        Tokens.of(one.token_ids, one.image_hashes or [], one.image_positions or []) for one in sequences
+    ]
+    prompt = wholes[0] if wholes else Tokens()
+    for sequence, whole in zip(sequences, wholes, strict=True):
         first_sampled = sequence.versions[0].start if sequence.versions else 0
-        prompt_ids = prompt_ids[: min(first_sampled, common_length(prompt_ids, sequence.token_ids))]
-    for sequence in sequences:
-        for name in ("token_ids", *COLUMNS):
+        prompt = prompt.cut(end=min(first_sampled, prompt.common_length(whole)))
+    for sequence, whole in zip(sequences, wholes, strict=True):
+        _set_tokens(sequence, whole.cut(len(prompt.ids)))
+        for name in COLUMNS:
             if (column := getattr(sequence, name)) is not None:
-                setattr(sequence, name, column[len(prompt_ids) :])
-        sequence.versions = _shifted(sequence.versions, -len(prompt_ids))
-    return prompt_ids
+                setattr(sequence, name, column[len(prompt.ids) :])
+        sequence.versions = _shifted(sequence.versions, -len(prompt.ids))
+    return prompt
+
+
+def _set_tokens(sequence: Sample, tokens: Tokens) -> None:
+    sequence.token_ids = tokens.ids
+    sequence.image_hashes = tokens.image_hashes or None
+    sequence.image_positions = tokens.image_positions or None
 
 
 def _column(length: int, parts: list[tuple[int, list[Any]]]) -> list[Any]:
@@ -82,10 +95,14 @@ def _shifted(spans: list[Span], offset: int) -> list[Span]:
 class TurnPrompt:
     """A request, ready to be generated from."""
 
-    ids: list[int]
+    tokens: Tokens
     text: str  # as the chat template renders `messages`
     messages: Chat  # the request's, with each recorded reply as it was drawn
     is_prefill: bool
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens.ids
 
 
 class Turn(Message):
@@ -95,6 +112,8 @@ class Turn(Message):
     shared_tokens: int = Field(default=0, ge=0)
     new_ids: Ids = Field(default_factory=list)
     """The prompt is the first `shared_tokens` ids of that sequence, and then these."""
+    new_images: list[PlacedImage] = Field(default_factory=list)
+    """Those in `new_ids`."""
     parent: int = Field(default=0, ge=0)
     shared_messages: int = Field(default=0, ge=0)
     new_messages: Chat
@@ -107,9 +126,9 @@ class Turn(Message):
 
 @dataclass(eq=False)
 class _Sequence:
-    """The ids of one training row, and the turns that were drawn in it."""
+    """The tokens of one training row, and the turns that were drawn in it."""
 
-    ids: list[int]
+    tokens: Tokens
     turns: list["_RecordedTurn"] = field(default_factory=list)
 
 
@@ -125,9 +144,9 @@ class _RecordedTurn:
     drawn_text: str | None = None  # with its special tokens, once a prompt has needed it
 
     @property
-    def ids(self) -> list[int]:
+    def tokens(self) -> Tokens:
         """The prompt and the reply."""
-        return self.sequence.ids[: self.start + self.stored.drawn.num_tokens]
+        return self.sequence.tokens.cut(end=self.start + self.stored.drawn.num_tokens)
 
     def is_in(self, keys: list[bytes]) -> bool:
         """True if the conversation that has these keys starts with this turn's."""
@@ -137,8 +156,10 @@ class _RecordedTurn:
 class Recorder:
     """The record of one episode. A retry is answered with its stored reply, and is not recorded again."""
 
-    def __init__(self, tokenizer: TokenizerLike) -> None:
+    def __init__(self, tokenizer: TokenizerLike, files: Mapping[str, bytes] = {}) -> None:
+        """`files` has the images of each request, by the time that it is given to `prompt`."""
         self._tokenizer = tokenizer
+        self._files = files
         self._turns: list[_RecordedTurn] = []
         self._sequences: list[_Sequence] = []
         self._keys = RunningValues(b"", lambda key, message, _: history_keys([message], before=key)[0])
@@ -161,12 +182,12 @@ class Recorder:
         for turn in sorted(earlier, key=preference, reverse=True):
             new_text = self._text_after(turn, text, options, passed_back=turn.is_in(keys))
             if new_text is not None:
-                ids = turn.ids
-                ids += self._encode_after(ids[-1], new_text)
+                tokens = turn.tokens
+                tokens.extend(self._encode_after(tokens.ids[-1], new_text, options))
                 break
         else:
-            ids = self._encode(text)
-        return TurnPrompt(ids=ids, text=text, messages=messages, is_prefill=options.continue_final_message)
+            tokens = encode_chat(self._tokenizer, text, options, self._files, whole=True)
+        return TurnPrompt(tokens, text, messages, is_prefill=options.continue_final_message)
 
     def record(self, prompt: TurnPrompt, drawn: Sample, reply: dict[str, Any]) -> Turn:
         """Record the tokens drawn behind a prompt, and the message that the agent gets for them.
@@ -176,13 +197,15 @@ class Recorder:
         messages = [*prompt.messages, reply]
         if prompt.is_prefill:
             prefill = prompt.messages[-1]
-            messages[-2:] = [prefill | reply | {"content": text_of(prefill) + text_of(reply)}]
-        sequence, shared_tokens = self._closest_sequence(prompt.ids)
+            messages[-2:] = [prefill | reply | {"content": _continued(prefill, text_of(reply))}]
+        sequence, shared_tokens = self._closest_sequence(prompt.tokens)
+        new = prompt.tokens.cut(shared_tokens)
         parent, shared_messages = self._closest_turn(messages[:-1])
         turn = Turn(
             sequence=sequence,
             shared_tokens=shared_tokens,
-            new_ids=prompt.ids[shared_tokens:],
+            new_ids=new.ids,
+            new_images=new.images,
             parent=parent,
             shared_messages=shared_messages,
             new_messages=messages[shared_messages:],
@@ -195,15 +218,15 @@ class Recorder:
 
     def restore(self, turn: Turn) -> None:
         """Add a turn that `record` returned, here or on another worker. It needs no tokenizer."""
-        base = self._sequences[turn.sequence].ids if turn.shared_tokens else []
-        if base and turn.shared_tokens == len(base):
+        base = self._sequences[turn.sequence].tokens if turn.shared_tokens else Tokens()
+        if base.ids and turn.shared_tokens == len(base.ids):
             sequence = self._sequences[turn.sequence]
         else:
-            sequence = _Sequence(base[: turn.shared_tokens])
+            sequence = _Sequence(base.cut(end=turn.shared_tokens))
             self._sequences.append(sequence)
-        sequence.ids += as_list(turn.peek("new_ids"))
-        start = len(sequence.ids)
-        sequence.ids += as_list(turn.drawn.peek("token_ids"))
+        sequence.tokens.extend(Tokens(as_list(turn.peek("new_ids")), turn.new_images))
+        start = len(sequence.tokens.ids)
+        sequence.tokens.ids += as_list(turn.drawn.peek("token_ids"))
 
         messages: Chat = []
         keys: list[bytes] = []
@@ -219,14 +242,15 @@ class Recorder:
     def prompt_ids(self, number: int) -> list[int]:
         """Return the ids behind which a turn was drawn. Turns count from 0, in the order of their record."""
         turn = self._turns[number]
-        return turn.sequence.ids[: turn.start]
+        return turn.sequence.tokens.ids[: turn.start]
 
     def only(self, numbers: list[int]) -> "Recorder":
         """Return a record of these turns alone, for its `sample`."""
         recorder = Recorder(self._tokenizer)
         for number in numbers:
             turn = self._turns[number]
-            prompt = TurnPrompt(self.prompt_ids(number), "", turn.messages[:-1], is_prefill=False)
+            tokens = turn.sequence.tokens.cut(end=turn.start)
+            prompt = TurnPrompt(tokens, "", turn.messages[:-1], is_prefill=False)
             recorder.record(prompt, turn.stored.drawn, turn.messages[-1])
         return recorder
 
@@ -268,9 +292,10 @@ class Recorder:
         """
         stored = turn.stored
         rendered = text[stored.prompt_chars :]
-        ids = turn.sequence.ids[turn.start : turn.start + stored.drawn.num_tokens]
+        whole = turn.sequence.tokens.ids
+        ids = whole[turn.start : turn.start + stored.drawn.num_tokens]
         if turn.drawn_text is None:
-            turn.drawn_text = self._tokenizer.decode(ids, turn.sequence.ids[: turn.start], special=True) or ""
+            turn.drawn_text = self._tokenizer.decode(ids, whole[: turn.start], special=True) or ""
         drawn = turn.drawn_text
         rest = history.after_exact(rendered, drawn)
         if rest is not None or not passed_back:
@@ -293,17 +318,14 @@ class Recorder:
 
         return history.after_tool_calls(rendered, reply, stop_token=stop_token, turn_length=turn_length)
 
-    def _encode_after(self, token: int, text: str) -> list[int]:
+    def _encode_after(self, token: int, text: str, options: ChatOptions) -> Tokens:
         """Encode the text that follows a token. Encoded alone, it could gain a leading space."""
         if token in self._tokenizer.stop_ids:
-            ids = self._encode(self._tokenizer.token_texts[token] + text)
-            if ids[:1] == [token]:
-                return ids[1:]
-        return self._encode(text)
-
-    def _encode(self, text: str) -> list[int]:
-        check_text_size(self._tokenizer.encode, text, self._tokenizer.max_model_len)
-        return self._tokenizer.encode(text)
+            joined = self._tokenizer.token_texts[token] + text
+            tokens = encode_chat(self._tokenizer, joined, options, self._files, whole=False)
+            if tokens.ids[:1] == [token]:
+                return tokens.cut(1)
+        return encode_chat(self._tokenizer, text, options, self._files, whole=False)
 
     def _closest_turn(self, messages: Chat) -> tuple[int, int]:
         """Return the last turn if `messages` extend it, or else the closest, and how many they share."""
@@ -312,15 +334,23 @@ class Recorder:
         shared = [common_length(turn.messages, messages) for turn in self._turns] or [0]
         return shared.index(max(shared)), max(shared)
 
-    def _closest_sequence(self, ids: list[int]) -> tuple[int, int]:
-        """Return the sequence that `ids` extend or else share the most with, and how many ids they share."""
-        shared = [common_length(sequence.ids, ids) for sequence in self._sequences]
-        extended = [index for index, one in enumerate(self._sequences) if shared[index] == len(one.ids)]
+    def _closest_sequence(self, tokens: Tokens) -> tuple[int, int]:
+        """Return the sequence that `tokens` extend or else share the most with, and how many they share."""
+        recorded = [sequence.tokens for sequence in self._sequences]
+        shared = [tokens.common_length(one) for one in recorded]
+        extended = [index for index, one in enumerate(recorded) if shared[index] == len(one.ids)]
         index = max(extended or range(len(shared)), key=shared.__getitem__, default=0)
         return index, shared[index] if shared else 0
 
 
+def _continued(prefill: dict[str, Any], text: str) -> str | list[dict[str, Any]]:
+    """Return the content of a message that the model continued with this text."""
+    if chat_image_hashes([prefill]):
+        return [*prefill["content"], {"type": "text", "text": text}]
+    return text_of(prefill) + text
+
+
 def _as_sample(sequence: _Sequence) -> Sample:
-    sample = build_sequence(sequence.ids, [(turn.start, turn.stored.drawn) for turn in sequence.turns])
+    sample = build_sequence(sequence.tokens, [(turn.start, turn.stored.drawn) for turn in sequence.turns])
     sample.messages = sequence.turns[-1].messages
     return sample

@@ -281,7 +281,7 @@ class EpisodeRunner:
         attempt = Attempt(turns, saved, max_turns=config.max_turns, timeout=config.episode_timeout)
         async with self._slots, AsyncExitStack() as stack:
             process = await stack.enter_async_context(self._processes.start())
-            access = stack.enter_context(self._endpoint.open(policy, attempt.chat, job.chat_options))
+            access = stack.enter_context(self._endpoint.open(policy, attempt.chat, turns.count_tokens))
             messages = (
                 [{"role": "user", "content": job.prompt}] if isinstance(job.prompt, str) else job.prompt
             )
@@ -295,5 +295,6 @@ class EpisodeRunner:
                 "index": index,
                 "seed": job.seed or 0,
                 "max_turns": config.max_turns,
+                "_files": job.image_files_of(),
             }
             return await attempt.run(process, fields)

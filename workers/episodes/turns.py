@@ -18,8 +18,10 @@ from pipeline.protocol.messages import Group, ToolChoice
 from pipeline.protocol.samples import DEFAULT_SAMPLING, Chat, ChatOptions, Sample, Sampling
 from pipeline.rows import override
 from workers.episodes.history import RunningValues
+from workers.episodes.images import RequestImages
 from workers.episodes.progress import SavedEpisode, SavedTurn
 from workers.episodes.recorder import Outcome, Recorder, TurnPrompt
+from workers.episodes.tokens import Tokens, encode_chat
 from workers.text.chat import normalize
 from workers.text.protocol import TokenizerLike
 from workers.text.replies import check_tools, parse_reply
@@ -47,8 +49,8 @@ class TurnRequest:
     tool_choice: ToolChoice | None = None
 
     @staticmethod
-    def of(request: ChatRequest, job: Group) -> "TurnRequest":
-        """Combine an agent's request with its job.
+    def of(request: ChatRequest, messages: Chat, job: Group) -> "TurnRequest":
+        """Combine an agent's request with its job. `messages` are the request's, with hashes for images.
 
         The agent may lower `max_tokens` and `thinking_budget`, add stops, and replace the other processors.
         """
@@ -72,7 +74,9 @@ class TurnRequest:
             "stop_token_ids": list(dict.fromkeys(given.stop_token_ids + asked.stop_token_ids)),
         }
         options = request.chat_options.over(job.chat_options)
-        return TurnRequest(request.messages, options, override(given, changes), request.calls)
+        if options.processor_kwargs != job.processor_kwargs:  # the trainer knows only the job's
+            raise InvalidRequest("mm_processor_kwargs: in an episode, the job's processor_kwargs size images")
+        return TurnRequest(messages, options, override(given, changes), request.calls)
 
 
 class Turns:
@@ -86,7 +90,8 @@ class Turns:
         self._saved = saved
         self._tokenizer = tokenizer
         self._session = session
-        self._recorder = Recorder(tokenizer)
+        self._images = RequestImages(saved.image_files)
+        self._recorder = Recorder(tokenizer, self._images.files)
         self._recorder_lock = asyncio.Lock()  # a prompt is built on a thread
         self._numbers = {turn.key: number for number, turn in enumerate(saved.turns)}
         self._min_version = job.min_version
@@ -101,8 +106,9 @@ class Turns:
         That is the hash of `[messages, options, limits]` as JSON, and then of any other choices. Only new
         messages are checked and hashed.
         """
-        hashed = self._hashes.of(request.messages)[-1].copy()
-        turn = TurnRequest.of(request, self._job)
+        messages = self._images.take(request.messages)
+        hashed = self._hashes.of(messages)[-1].copy()
+        turn = TurnRequest.of(request, messages, self._job)
         options = turn.options.tools, turn.options.chat_template_kwargs, turn.options.continue_final_message
         ends = turn.sampling.max_tokens, turn.sampling.stop, turn.sampling.stop_token_ids
         hashed.update(f"], {_as_json(options)}, {_as_json(ends)}]".encode())
@@ -110,6 +116,17 @@ class Turns:
         if chosen or turn.tool_choice:
             hashed.update(_as_json([chosen, turn.tool_choice and dict(turn.tool_choice)]).encode())
         return turn, hashed.hexdigest()[:32]
+
+    async def count_tokens(self, request: ChatRequest) -> int:
+        """Count a prompt's tokens as the tokenizer encodes it. That is no turn."""
+        messages = self._images.take(request.messages)
+        options = request.chat_options.over(self._job.chat_options)
+
+        def count() -> int:
+            text = self._tokenizer.render_chat(messages, options)
+            return len(encode_chat(self._tokenizer, text, options, self._images.files, whole=True).ids)
+
+        return await asyncio.to_thread(count)
 
     def is_saved(self, key: str) -> bool:
         return key in self._numbers
@@ -126,7 +143,8 @@ class Turns:
         sampling = await asyncio.to_thread(
             constrain_calls, self._tokenizer, request.sampling, request.options, request.tool_choice
         )
-        drawn = await self._generate(prompt.ids, self._seeded(sampling, key))
+        await self._saved.keep_images({hash: self._images.files[hash] for hash in prompt.tokens.image_hashes})
+        drawn = await self._generate(prompt.tokens, self._seeded(sampling, key))
         reply = await asyncio.to_thread(parse_reply, self._tokenizer, prompt.ids, drawn, request.options)
         async with self._recorder_lock:
             turn = self._recorder.record(prompt, drawn, reply)
@@ -165,11 +183,11 @@ class Turns:
         digest = hashlib.sha256(f"{self._job.seed} {self._index} {key}".encode()).digest()
         return sampling.model_copy(update={"seed": int.from_bytes(digest[:8]) >> 1})
 
-    async def _generate(self, prompt_ids: list[int], sampling: Sampling) -> Sample:
+    async def _generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
         """Draw a reply. A failure that is not the request's is tried again."""
         for _ in range(_GENERATE_ATTEMPTS):
             try:
-                return await self._generate_once(prompt_ids, sampling)
+                return await self._generate_once(prompt, sampling)
             except PipelineError as error:
                 # `TooLarge` is about the workers' memory, which the agent cannot know.
                 if isinstance(error, InvalidRequest) and not isinstance(error, TooLarge):
@@ -177,9 +195,16 @@ class Turns:
                 problem = f"{error.code}: {error}"
         raise GenerationFailed(f"a turn failed {_GENERATE_ATTEMPTS} times, last with {problem}")
 
-    async def _generate_once(self, prompt_ids: list[int], sampling: Sampling) -> Sample:
+    async def _generate_once(self, prompt: Tokens, sampling: Sampling) -> Sample:
         drawn = await self._session.generate(
-            prompt_ids, sampling, min_version=self._min_version, seed_is_random=self._job.seed_is_random
+            prompt.ids,
+            sampling,
+            min_version=self._min_version,
+            seed_is_random=self._job.seed_is_random,
+            image_hashes=prompt.image_hashes,
+            image_positions=prompt.image_positions,
+            image_files=self._saved.image_files,
+            processor_kwargs=self._job.processor_kwargs,
         )
         if self._session.tokenizer != self._tokenizer.fingerprint:
             raise WorkerError("the generate workers have another tokenizer than the episode worker")

@@ -12,6 +12,7 @@ from pipeline.config import WorkerConfig
 from pipeline.inputs.vocabulary import load_vocabulary
 from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import InvalidRequest, ModelRefused, Unavailable, WorkerError
+from pipeline.protocol.image_sources import take_images
 from pipeline.protocol.messages import GenerateJob, Group
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.stages import Stage, has_kind
@@ -64,6 +65,9 @@ class Episodes(Role[Group]):
     async def handle(self, job: Group, context: JobContext) -> Group:
         assert self._policy  # it takes no job before
         _check_job(job)
+        if isinstance(job.prompt, str) and job.image_hashes:  # only a chat says where its images go
+            chat = [{"role": "user", "content": job.prompt}]
+            job.prompt, _ = await asyncio.to_thread(take_images, chat, job.image_files_of(), folder=None)
         episodes = await run_by_size(read_episodes, context, job.sampling.n, num_bytes=len(context.journal))
         progress = sum(map(self._runner.count_progress, episodes))
         self._group_size = len(episodes)
@@ -87,7 +91,9 @@ class Episodes(Role[Group]):
             job.samples = [
                 Sample(loss_mask=[], messages=one.messages, error=one.error) for one in job.samples
             ]
-        job.prompt_ids = await asyncio.to_thread(share_prompt, job.samples)
+        shared = await asyncio.to_thread(share_prompt, job.samples)
+        job.prompt_ids = shared.ids
+        job.image_hashes, job.image_positions = shared.image_hashes, shared.image_positions
         job.tokenizer = self._policy.tokenizer.fingerprint
         is_graded = all(one.reward is not None or one.error for one in job.samples)
         if is_graded and not has_kind(job.stages, "reward"):

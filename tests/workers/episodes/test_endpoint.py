@@ -47,7 +47,7 @@ async def served():
     served.handler_before = signal.getsignal(signal.SIGTERM)
     served.running = asyncio.create_task(served.endpoint.run())
     policy = Policy("m", SimpleNamespace(max_model_len=8), None)
-    with served.endpoint.open(policy, served.chat) as served.access:
+    with served.endpoint.open(policy, served.chat, count_tokens=None) as served.access:
         yield served
     await cancel(served.running)
 

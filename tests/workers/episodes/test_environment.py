@@ -1,14 +1,17 @@
 """Environment classes, against an endpoint that answers with a script."""
 
 import asyncio
+import base64
 from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from PIL import Image
 
 from pipeline import InvalidRequest
 from pipeline.protocol.errors import Unavailable
+from pipeline.protocol.images import decode_image, image_hash, image_part
 from workers.episodes.environment import EnvironmentAgent
 
 
@@ -42,7 +45,7 @@ class Room:
         return "open"
 
     def get_reward(self):
-        return self._give("reward") or {"prompt": self.prompt, "tools": self.row.get("tools")}
+        return self._give("reward") or {"prompt": self.prompt, **self.row}
 
     def _give(self, name):
         if isinstance(value := self.row.get(name), Exception):
@@ -50,7 +53,7 @@ class Room:
         return value
 
 
-async def play(*tools, content="Go.", job_tools=None, refusal=None, asked=None, **meta):
+async def play(*tools, content="Go.", job_tools=None, refusal=None, asked=None, images=(), **meta):
     """Play an episode whose first reply calls `tools`. Return its reward, and its last request's contents."""
     asked = [] if asked is None else asked
 
@@ -66,6 +69,7 @@ async def play(*tools, content="Go.", job_tools=None, refusal=None, asked=None, 
     app.router.add_post("/v1/chat/completions", chat)
     async with TestServer(app) as server:
         fields = {"messages": [{"role": "user", "content": content}], "tools": job_tools, "meta": meta}
+        fields["images"] = images
         episode = SimpleNamespace(base_url=server.make_url("/v1"), api_key="key", max_turns=3, **fields)
         return await asyncio.to_thread(EnvironmentAgent(Room), episode), asked[-1]
 
@@ -91,13 +95,41 @@ async def test_what_the_model_reads_of_a_result(sight, shown):
 async def test_reset_gets_the_row_and_adds_to_the_prompt(content, observation):
     row, contents = await play("look", content=content, job_tools=[{"name": "f"}], observation=observation)
     assert contents[0] == "Go. Dark."
-    assert row == {"prompt": [{"role": "user", "content": content}], "tools": [{"name": "f"}]}
+    assert (row["prompt"], row["tools"]) == ([{"role": "user", "content": content}], [{"name": "f"}])
 
 
-async def test_what_is_not_text_is_refused():
+@pytest.mark.parametrize("form", ["PIL", "list", "part", "path", "data URL"])
+async def test_an_image_is_sent_once_and_then_named_by_its_hash(form, tmp_path):
+    picture = Image.new("RGB", (3, 2), "red")
+    picture.save(tmp_path / "a.png")
+    url = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    result = {
+        "PIL": picture,
+        "list": ["", picture],
+        "part": [{"type": "image", "image": picture}],
+        "path": [{"type": "image", "path": str(tmp_path / "a.png")}],
+        "data URL": [{"type": "image_url", "image_url": {"url": url}}],
+    }[form]
+    asked = []
+    await play("look", asked=asked, observation=result, sight=["A ", "door:", Image.new("RGB", (1, 1))])
+    [[[go, shown]], [first, _, [door, seen]]] = asked
+    file = base64.b64decode(shown["image_url"]["url"].removeprefix("data:image/png;base64,"))
+    assert decode_image(file).tobytes() == picture.tobytes()
+    assert first == [go, image_part(image_hash(file))]
+    assert (go, door, seen["type"]) == (text("Go."), text("A door:"), "image_url")
+
+
+async def test_reset_gets_the_prompts_pictures():
+    reward, _ = await play(images=["a picture"])
+    assert reward["images"] == ["a picture"]
+
+
+async def test_what_is_neither_text_nor_an_image_is_refused():
     for name in "observation", "sight":
-        with pytest.raises(InvalidRequest, match="'image'"):
-            await play("look", **{name: [text("See:"), {"type": "image", "image": b""}]})
+        with pytest.raises(InvalidRequest, match="'video'"):
+            await play("look", **{name: [text("See:"), {"type": "video", "video": "a.mp4"}]})
+        with pytest.raises(InvalidRequest, match="not an image"):
+            await play("look", **{name: [text("See:"), {"type": "image", "image": b"junk"}]})
     with pytest.raises(TypeError, match="reset must return text"):
         await play(observation={"room": 1})
 

@@ -57,7 +57,7 @@ def test_a_growing_history_is_one_sequence_with_every_column(recorder):
     ask(recorder, [user("1")], "x", version=3, **top)
     ask(recorder, [user("1"), assistant("x"), user("2")], "y", version=4, kept_kv=True, **top)
     sample = recorder.sample({"right": 1.0, "tidy": 0.5})
-    assert bytes(share_prompt([sample])) == b"[u1][a"
+    assert bytes(share_prompt([sample]).ids) == b"[u1][a"
     sample = decode(encode(sample), Sample)
     assert rows(sample) == ["X][u2][aY]"]
     assert sample.loss_mask == [1, 1, 0, 0, 0, 0, 0, 0, 1, 1]
@@ -78,7 +78,7 @@ def test_only_some_turns_have_a_kept_mass_or_forced_tokens(recorder):
     for turn in turns:
         replayed.restore(decode(encode(turn), type(turn)))
     for sample in (recorder.sample(), replayed.sample(), replayed.only([0, 1]).sample()):
-        assert bytes(share_prompt([sample])) == b"[u1][a"
+        assert bytes(share_prompt([sample]).ids) == b"[u1][a"
         assert (sample.loss_mask, sample.kept_logmass) == ([0, 1, *[0] * 6, 1, 1], [*[0] * 8, 0.5, -2])
 
 
@@ -157,7 +157,7 @@ async def test_episodes_that_share_no_token_are_scored_and_trained_on():
     ask(recorders[2], [user("1")], "z", "")  # this one fails, and the last never calls the model
     outcomes = [1.0, 0.0, EpisodeError(code="timeout", message="too slow"), 0.5]
     samples = [recorder.sample(outcome) for recorder, outcome in zip(recorders, outcomes, strict=True)]
-    job = Group(id="a", prompt=[user("1")], prompt_ids=share_prompt(samples), samples=samples)
+    job = Group(id="a", prompt=[user("1")], prompt_ids=share_prompt(samples).ids, samples=samples)
     role = Reference(StubEngine())
     group = await first_of(role.handle(decode(encode(job), Group), JobContext()), role.run())
     batch = to_tensors([group], packed=True, scale=False)
