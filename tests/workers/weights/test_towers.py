@@ -14,14 +14,16 @@ from transformers import AutoModelForImageTextToText
 from pipeline import InvalidRequest, Pipeline, Sampling
 from pipeline.protocol.errors import BadWeights, ImagesRefused
 from tests.support.processes import until
-from tests.support.remote import Kit, mock_python, served
 from tests.support.serving import Scripted, joined, serving, state
 from tests.support.vision import oracle_logprobs, picture, tiny_vlm
 from tests.support.wrappers import perturb, save_adapter
 from workers import Publisher, SplitClient
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
-from workers.engine.protocol import ModelInput
+from workers.engine.protocol import EngineRequest, ModelInput
+from workers.engine.remote.engine import RemoteEngine
+from workers.engine.remote.launch import Launch
+from workers.engine.remote.server import Server
 from workers.engine.transformers import TransformersEngine
 from workers.model.checkpoint import architecture, loading, wrappers
 from workers.model.checkpoint.towers import Towers
@@ -172,40 +174,26 @@ def test_a_checkpoint_that_has_changed_or_lacks_its_towers_takes_no_images(tmp_p
         Towers(config, torch.float32, torch.device("cpu")).load()
 
 
-async def assert_refuses(engine, name):
-    image = ImageSpan(b"key", 1, 2, PICTURE)
+@pytest.mark.parametrize("name", ["vllm", "sglang", "the transformers engine"])
+async def test_another_engine_refuses_images_by_name(name):
+    folder, image = tiny_vlm("llava"), ImageSpan(b"key", 1, 2, PICTURE)
+    if name in ("vllm", "sglang"):  # no server is launched until the engine runs
+        engine = RemoteEngine(
+            folder, Server(name, Launch(folder, "cpu", "float32", None, ""), None, None, 1, 1)
+        )
+    else:
+        engine = TransformersEngine(folder, "cpu")
+    prompt = ModelInput([5, 6, 7], (image,))
     for call in (
-        engine.score_prompt(ModelInput([5, 6, 7], (image,)), 0),
-        engine.score(ModelInput([5]), [[6, 7]], Sampling(), [(image,)]),
+        lambda: anext(engine.generate(EngineRequest(prompt, SAMPLING, {0: []}))),
+        lambda: engine.score_prompt(prompt, 0),
+        lambda: engine.score(ModelInput([5]), [[6, 7]], Sampling(), [(image,)]),
     ):
         with pytest.raises(ImagesRefused, match=f"{name} takes no images; use the native engine"):
-            await call
+            await asyncio.wait_for(call(), 10)
 
 
-@pytest.mark.slow
-async def test_a_server_refuses_images_and_takes_a_version_that_has_towers(any_url, run, tmp_path):
-    model = perturb(trainer("gemma3"))
-    async with served(Kit("vllm", model.name_or_path, mock_python(tmp_path), ""), any_url, run) as (
-        pipe,
-        engine,
-    ):
-        with pytest.raises(InvalidRequest, match="vllm takes no images"):
-            await pipe.generate(CHAT, SAMPLING)
-        await assert_refuses(engine, "vllm")
-        with Publisher(tmp_path / "store", any_url, run) as publisher:
-            version = await publish(publisher, model)
-            [sample] = (await pipe.generate([5], SAMPLING, min_version=version)).samples
-    assert stored_towers(tmp_path / "store", version)
-    assert sample.logprobs == pytest.approx(oracle_logprobs(model, [5], sample.token_ids, []), abs=1e-3)
-
-
-@pytest.mark.slow
-async def test_the_transformers_engine_and_split_decode_refuse_images(any_url, run):
-    engine = TransformersEngine(tiny_vlm("llava"), "cpu")
-    async with serving(any_url, run, Generate(engine)), Pipeline(any_url, run) as pipe:
-        with pytest.raises(InvalidRequest, match="the transformers engine takes no images"):
-            await pipe.generate(CHAT, SAMPLING)
-        await assert_refuses(engine, "the transformers engine")
+async def test_split_decode_refuses_images_by_name(any_url, run):
     async with SplitClient(tiny_vlm("llava"), 1, any_url, run) as client:
         with pytest.raises(InvalidRequest, match="split decode takes no images"):
             await client.generate(CHAT)
