@@ -192,6 +192,7 @@ def play(run, tmp_path):
     return play
 
 
+@pytest.mark.expect_log("cannot be decoded")
 async def test_a_group_comes_back_with_what_its_episodes_were_shown(fake_url, run, play):
     async with serving(fake_url, run, Counting(), Reference(stub.StubEngine(0.0)), episodes(AGENT)):
         looked, apart, failed, apis = await asyncio.gather(
