@@ -133,7 +133,9 @@ def keeps_its_first_adapter(install):
 
 
 def halves_the_gradient_of_values(attend):
-    return lambda layer, query, key, value: attend(layer, query, key, (value + value.detach()) / 2)
+    return lambda layer, query, key, value, runs: attend(
+        layer, query, key, (value + value.detach()) / 2, runs
+    )
 
 
 @pytest.mark.slow

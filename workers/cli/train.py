@@ -35,8 +35,8 @@ app = terminal.new_app()
 
 # Worker options that count with --redis too: they choose the published dtype and the route.
 _TRAINER_READS = {"device", "dtype", "agent", "reward"}
-# The first two cannot change at a resume, the next two change no result, and the last two are the tasks'.
-_NOT_RECORDED = {"model", "seed", "steps", "report_to", "n", "max_tokens"}
+# The first three cannot change at a resume, the next two change no result, and the last two are the tasks'.
+_NOT_RECORDED = {"model", "seed", "train_towers", "steps", "report_to", "n", "max_tokens"}
 
 
 @app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
@@ -140,6 +140,7 @@ def train(
 
     from workers.model.checkpoint import architecture, loading
     from workers.model.devices import choose_devices, choose_dtype
+    from workers.text.processor import has_towers
     from workers.training.folder import Folder, Settings
     from workers.training.held_out import HeldOut
     from workers.training.launch import run_identity, train_rank
@@ -148,6 +149,12 @@ def train(
 
     loading.quiet()
     loading.model_class(architecture.load_config(model))  # refuses a bad model before any worker starts
+    if options.train_towers and not has_towers(architecture.load_config(model)):
+        raise InvalidRequest(f"--train-towers: {model} is a text-only model")
+    if any(task.has_images for task in mix):
+        for name in model, *(teachers.values() if has_own_workers else ()):
+            if not has_towers(architecture.load_config(name)):
+                raise InvalidRequest(f"the prompts have images, and {name} is a text-only model")
     faculty = Teachers(model, teachers, mix)
     if has_own_workers:
         faculty.align()
@@ -171,7 +178,14 @@ def train(
         store=store or out / "weights",
         stages=list(dict.fromkeys(stage for task in mix for stage in task.stages)),
         seeded_draws=has_own_workers and config.engine != "sglang",  # SGLang takes no seed by default
-        identity=run_identity(folder, ranks, model=model, input=input_fingerprint(mix), seed=options.seed),
+        identity=run_identity(
+            folder,
+            ranks,
+            model=model,
+            input=input_fingerprint(mix),
+            seed=options.seed,
+            train_towers=options.train_towers,
+        ),
         choices=choices,
         served_dtype=choose_dtype(config.dtype, choose_devices(config.device)[0]),
     )
@@ -221,6 +235,7 @@ def _job(
         ranks=options.trainer_ranks,
         earlier_ranks=_earlier_ranks(out),
         lora_rank=options.lora_rank,
+        train_towers=options.train_towers,
         micro_batch_tokens=options.micro_batch_tokens if is_given else None,
         multiple=math.lcm(options.trainer_tp, options.trainer_ep),
         dtype=config.dtype,
@@ -302,6 +317,8 @@ def _refuse_flags(
     """Refuse the flags that others contradict, or leave without effect."""
     if options.minibatches > options.groups:
         raise InvalidRequest("--minibatches is more than --groups, and each needs a group")
+    if options.train_towers and options.lora_rank:
+        raise InvalidRequest("--train-towers does not work with --lora-rank, which trains only an adapter")
     if not has_teachers:
         command_line.refuse(["teacher_weight", "score_top_logprobs"], "there is no --teacher")
     if not options.lora_rank:

@@ -8,6 +8,7 @@ import copy
 import itertools
 import json
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,10 +22,12 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from transformers.utils import VIDEO_PROCESSOR_NAME
 
 from pipeline import PipelineError
 from workers.model import internals
-from workers.model.checkpoint import architecture, loading, wrappers
+from workers.model.checkpoint import loading, wrappers
+from workers.text.processor import find_file, processor_files
 from workers.training.policy import Policy
 from workers.weights.distributed import agree, together, whole
 
@@ -34,15 +37,33 @@ _OPTIMIZER = "optimizer"
 
 @torch.no_grad()
 def save(policy: Policy, folder: Path) -> None:
-    """Write the model or its adapter, the tokenizer and the optimizer. Every rank must call it."""
+    """Write the model or its adapter, the tokenizer, any processor and the optimizer. All ranks call it."""
     with together():
         (_save_adapter if policy.settings.lora_rank else _save_model)(policy, folder)
         if policy.ranks.first:
             policy.tokenizer.save_pretrained(folder)
+            if wrappers.wrapper_class(policy.towers.config):
+                _copy_processor(policy.towers.config, folder)
     state = {key: _in_one_block(tensor) for key, tensor in _optimizer_state(policy).items()}
     files = {key: number for number, keys in enumerate(_files(state), 1) for key in keys}
     writer = HuggingFaceStorageWriter(str(folder / _OPTIMIZER), files, save_distributed=True)
     _run(state_dict_saver.save, state, storage_writer=writer)
+
+
+def _copy_processor(config: Any, folder: Path) -> None:
+    """Copy a processor's files. Ours lacks the part for video, which `save_pretrained` would leave out."""
+    source, files = processor_files(config)
+    for file in filter(None, [*files, find_file(source, VIDEO_PROCESSOR_NAME)]):
+        shutil.copyfile(file, folder / file.name)
+
+
+def _stored_towers(policy: Policy) -> dict[str, Tensor]:
+    """Return a wrapper's towers under their names in its files."""
+    if not policy.settings.train_towers:
+        return loading.stored_towers(policy.towers.config)
+    wrapper = policy.towers.wrapper
+    weights = {name: one.cpu() for name, one in wrapper.state_dict().items()}
+    return internals.to_checkpoint_format(wrapper, weights)
 
 
 def _save_adapter(policy: Policy, folder: Path) -> None:
@@ -57,8 +78,10 @@ def _save_model(policy: Policy, folder: Path) -> None:
     model, ranks = policy.model, policy.ranks
     first_names: dict[Tensor, str] = {}  # a tied weight is kept once
     state = model.state_dict(keep_vars=True)
+    if has_towers := wrappers.is_wrapper(model):  # they get a file of their own
+        for name in wrappers.tower_weights(model):
+            del state[name]
     files = _files({name: one for name, one in state.items() if first_names.setdefault(one, name) == name})
-    has_towers = wrappers.is_wrapper(model)
     count = len(files) + has_towers
     index: dict[str, str] = {}
 
@@ -78,7 +101,7 @@ def _save_model(policy: Policy, folder: Path) -> None:
         if mine:
             write(internals.to_checkpoint_format(model, mine), start + ranks.rank)
     if has_towers and ranks.first:
-        write(loading.stored_towers(architecture.load_config(policy.settings.model)), count - 1)
+        write(_stored_towers(policy), count - 1)
     weight_map = {name: file for part in agree(index) for name, file in part.items()}
     if ranks.first:
         if count > 1:

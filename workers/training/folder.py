@@ -33,10 +33,12 @@ class RunIdentity(BaseModel, frozen=True):
     input: str | None  # the fingerprint of the prompt file, if there is one
     seed: int
     name: str  # the prefix of the run's job ids
+    train_towers: bool = False
 
     def changed_options(self, other: "RunIdentity") -> list[str]:
         """Return the names of the user's choices in which the two differ."""
-        return [name for name in ("model", "input", "seed") if getattr(self, name) != getattr(other, name)]
+        names = "model", "input", "seed", "train_towers"
+        return [name for name in names if getattr(self, name) != getattr(other, name)]
 
 
 class CheckpointState(BaseModel):

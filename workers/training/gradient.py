@@ -6,6 +6,7 @@ In place of a micro-batch, None runs the same passes to no effect, which keeps a
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from pipeline import Group, Sample, Sampling
 from pipeline.protocol.samples import iter_field
 from pipeline.stats.tally import floored_rewards
 from workers.model.model import replace_forward
-from workers.training.logprobs import context_ids, logprobs_and_entropy
+from workers.text.images import Images
+from workers.training.logprobs import contexts_of, logprobs_and_entropy
 from workers.training.loss import policy_loss, reverse_kl
 from workers.training.options import Recipe
-from workers.training.packing import common_prefix, prefix_order
+from workers.training.packing import Encode, common_prefix, prefix_keys, prefix_order
 from workers.training.tensors import Row, Tensors, group_rows, rows_to_tensors
 from workers.weights import distributed
 
@@ -48,29 +50,34 @@ class PassMetrics(NamedTuple):
 
 
 def micro_batches(
-    groups: Sequence[Group], recipe: Recipe, max_tokens: int, *, packed: bool = True
+    groups: Sequence[Group],
+    recipe: Recipe,
+    max_tokens: int,
+    *,
+    packed: bool = True,
+    processor: Images | None = None,
 ) -> list[MicroBatch]:
     """Cut groups into micro-batches, largest first, and leave out the sequences whose gradient is zero.
 
     Args:
         max_tokens: the most tokens in a forward pass. A pass that needs more recomputes its layers.
         packed: what `can_pack` says of the model.
+        processor: the model's, for groups with images.
     """
     kinds: dict[object, list[Row]] = {}
     for group in groups:
         for row in group_rows(group, _rewards(group, recipe), recipe.scale_rewards):
             if _has_loss(row.sequence) and (row.advantage or recipe.beta or row.sequence.scores):
                 kinds.setdefault(_kind(row), []).append(row)
+    to_tensors = partial(rows_to_tensors, packed=True, processor=processor)
     cuts = []
     for rows in kinds.values():
-        alone = (rows_to_tensors([row], packed=True) for row in rows)
-        contexts = [context_ids(one.input_ids[0], one.completion_mask[0]) for one in alone]
-        for indices, size in (_cut_packed if packed else _cut_padded)(contexts, max_tokens):
+        sequences = prefix_keys([contexts_of(to_tensors([row]))[0] for row in rows])
+        for indices, size in (_cut_packed if packed else _cut_padded)(sequences, max_tokens):
             cuts.append(([rows[index] for index in indices], size))
     cuts.sort(key=lambda cut: -cut[1])  # ranks wait for each other in every pass, so pair like with like
     return [
-        MicroBatch(rows_to_tensors(rows, packed=True), rows[0].group.sampling, packed, size > max_tokens)
-        for rows, size in cuts
+        MicroBatch(to_tensors(rows), rows[0].group.sampling, packed, size > max_tokens) for rows, size in cuts
     ]
 
 
@@ -141,10 +148,12 @@ def _cut_padded(sequences: list[Tensor], max_tokens: int) -> Iterator[tuple[list
 
 
 @torch.no_grad()
-def record_logprobs(model: Any, micro: MicroBatch | None, *, autocast: bool = False) -> None:
+def record_logprobs(
+    model: Any, micro: MicroBatch | None, *, autocast: bool = False, encode: Encode | None = None
+) -> None:
     """Note the model's logprobs in a micro-batch that is trained on only after other updates."""
     micro = micro or _idle_batch()
-    micro.old_logprobs = _logprobs(model, micro, micro.tensors.to(model.device), autocast)[0]
+    micro.old_logprobs = _logprobs(model, micro, micro.tensors.to(model.device), autocast, encode)[0]
 
 
 def accumulate_gradient(
@@ -156,6 +165,7 @@ def accumulate_gradient(
     total_sequences: int,
     autocast: bool = False,
     minibatches: int = 1,
+    encode: Encode | None = None,
 ) -> PassMetrics:
     """Add the gradient of one micro-batch's loss to the model's gradients.
 
@@ -166,6 +176,7 @@ def accumulate_gradient(
         autocast: whether matrix products run in bfloat16.
         minibatches: the updates in this step. With several, the ratio is to the trainer's logprobs before
             the first, so the later ones' micro-batches must have been through `record_logprobs`.
+        encode: gives the towers' outputs for an image.
     """
     is_idle, micro = micro is None, micro or _idle_batch()
     batch = micro.tensors.to(model.device)
@@ -175,8 +186,8 @@ def accumulate_gradient(
         with torch.no_grad(), ExitStack() as stack:
             for module in adapted:
                 stack.enter_context(replace_forward(module, module.base_layer.__call__))
-            batch = replace(batch, ref_logprobs=_logprobs(model, micro, batch, autocast)[0])
-    logprobs, tops, entropy = _logprobs(model, micro, batch, autocast)
+            batch = replace(batch, ref_logprobs=_logprobs(model, micro, batch, autocast, encode)[0])
+    logprobs, tops, entropy = _logprobs(model, micro, batch, autocast, encode)
     if is_idle:
         (logprobs.sum() * 0).backward()
         return PassMetrics(0.0, 0, 0.0, 0.0, 0, 0.0, {})
@@ -219,7 +230,7 @@ def accumulate_gradient(
 
 
 def _logprobs(
-    model: Any, micro: MicroBatch, batch: Tensors, autocast: bool
+    model: Any, micro: MicroBatch, batch: Tensors, autocast: bool, encode: Encode | None
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """Run one pass. Returns the column of logprobs, those of each teacher's top tokens, and the entropy."""
     mask, on_cpu = batch.completion_mask, micro.tensors
@@ -234,12 +245,13 @@ def _logprobs(
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast, cache_enabled=False):
         logprobs, entropy = logprobs_and_entropy(
             model,
-            on_cpu.sequences(on_cpu.input_ids),
+            contexts_of(on_cpu),
             on_cpu.sequences(on_cpu.completion_mask),
             torch.cat([token_ids, *top_ids], 1),
             temperature=micro.sampling.temperature,
             packed=micro.packed,
             checkpoint_layers=checkpoint_layers,
+            encode=encode,
         )
     sampled, *tops = logprobs.split([1, *(ids.shape[1] for ids in top_ids)], 1)
     return batch.column(sampled[:, 0]), tops, entropy

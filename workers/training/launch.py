@@ -22,11 +22,13 @@ from workers.training.ranks import Ranks
 from workers.training.tasks import Task
 
 
-def run_identity(folder: Folder, ranks: Ranks, *, model: str, input: str | None, seed: int) -> RunIdentity:
+def run_identity(
+    folder: Folder, ranks: Ranks, *, model: str, input: str | None, seed: int, train_towers: bool = False
+) -> RunIdentity:
     """Return the run's identity: a new one, or the checkpoint's, which must match these options."""
     saved = folder.saved()
     name = ranks.gather(folder.name() if ranks.first else "")[0]
-    identity = RunIdentity(model=model, input=input, seed=seed, name=name)
+    identity = RunIdentity(model=model, input=input, seed=seed, name=name, train_towers=train_towers)
     if not saved:
         return identity
     if changed := saved.identity.changed_options(identity):

@@ -15,13 +15,16 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from pipeline.protocol.errors import ModelRefused
+from pipeline.protocol.errors import InvalidRequest, ModelRefused
 from workers.model.backends.plain_sampler import MIN_LOGPROB
 from workers.model.cache import is_mixer
 from workers.model.checkpoint import architecture
+from workers.model.images import EncodedImage, StepImages
 from workers.model.model import replace_forward
-from workers.training.packing import Packing, Padding, our_attention, recomputed
-from workers.training.tensors import Tensors
+from workers.text.protocol import ImageSpan
+from workers.training.packing import Context, Encode, Packing, Padding, our_attention, recomputed
+from workers.training.tensors import BatchImages, Tensors
+from workers.training.towers import encode_span
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +38,10 @@ def completion_logprobs(
 ) -> Tensor:
     """Return a model's logprobs with a gradient, as a column like `batch.old_logprobs`.
 
-    A prefix that sequences share is computed once, and the logits are computed a chunk at a time.
+    A prefix or an image that sequences share is computed once, and the logits are computed a chunk at a time.
 
     Args:
-        model: a causal language model of transformers, with or without a PEFT adapter.
+        model: a causal or a vision-language model of transformers, with or without a PEFT adapter.
         batch: from `to_tensors`, padded or packed, on the model's device.
         temperature: the one that the batch was sampled at.
         checkpoint_layers: save memory by running each layer again in the backward pass.
@@ -46,30 +49,52 @@ def completion_logprobs(
     token_ids = batch.input_ids[batch.completion_mask]
     logprobs, _ = logprobs_and_entropy(
         model,
-        batch.sequences(batch.input_ids),
+        contexts_of(batch),
         batch.sequences(batch.completion_mask),
         token_ids[:, None],
         temperature=temperature,
         packed=can_pack(model),
         checkpoint_layers=checkpoint_layers,
+        encode=_own_encoder(model, batch.images) if batch.images else None,
     )
     return batch.column(logprobs[:, 0])
 
 
-def context_ids(ids: Tensor, mask: Tensor) -> Tensor:
-    """Return the tokens that the model must see to predict those in `mask`: all before the last of them."""
-    return ids[: int(mask.nonzero()[-1]) if mask.any() else 1].cpu()
+def _own_encoder(model: Any, images: BatchImages) -> Encode:
+    """Return a function that runs the model's own towers, once for each image."""
+    if any(isinstance(module, FSDPModule) for module in model.modules()):  # ranks differ in their images
+        raise InvalidRequest("completion_logprobs takes no images under FSDP; give the model `model_inputs`")
+    encoded: dict[bytes, EncodedImage] = {}
+
+    def encode(span: ImageSpan) -> EncodedImage:
+        if span.key not in encoded:
+            encoded[span.key] = encode_span(_without_peft_wrapper(model), images.processor, span)
+        return encoded[span.key]
+
+    return encode
+
+
+def contexts_of(batch: Tensors) -> list[Context]:
+    """Return what the model must see of each sequence: all that lies before its last token with loss."""
+    contexts = []
+    sequences = zip(batch.sequences(batch.input_ids), batch.sequences(batch.completion_mask), strict=True)
+    for number, (ids, mask) in enumerate(sequences):
+        length = int(mask.nonzero()[-1]) if mask.any() else 1
+        spans = batch.images.spans[number] if batch.images else ()
+        contexts.append(Context(ids[:length].cpu(), [span for span in spans if span.end <= length]))
+    return contexts
 
 
 def logprobs_and_entropy(
     model: Any,
-    sequences: Sequence[Tensor],
+    contexts: Sequence[Context],
     masks: Sequence[Tensor],
     token_ids: Tensor,
     *,
     temperature: float,
     packed: bool,
     checkpoint_layers: bool = False,
+    encode: Encode | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run one pass. Returns the logprobs of `token_ids`, and the entropy, which has no gradient.
 
@@ -77,7 +102,7 @@ def logprobs_and_entropy(
     """
     model = _without_peft_wrapper(model)
     decoder, device = _decoder(model), token_ids.device
-    layout = (Packing if packed else Padding)(list(map(context_ids, sequences, masks)))
+    layout = (Packing if packed else Padding)(contexts, encode)
     # Position t predicts token t + 1. Tokens behind the same context share their logits.
     before = [one[mask.cpu().nonzero()[:, 0] - 1] for one, mask in zip(layout.places, masks, strict=True)]
     places, rows = torch.cat(before).to(device).unique(return_inverse=True)
@@ -92,12 +117,38 @@ def logprobs_and_entropy(
                 run = partial(_run_layer, model, layer, layer.forward, layout, window)
                 recomputes = checkpoint_layers or layer.gradient_checkpointing
                 stack.enter_context(replace_forward(layer, recomputed(run, recomputes)))
+            if layout.images:
+                inputs["position_ids"] = _positions(layout.images, inputs["input_ids"])
+                _show_images(stack, layout.images, model.get_input_embeddings(), layers)
             output = decoder(**inputs, use_cache=False)
         hidden = output.last_hidden_state.flatten(0, 1)[places]
         return _chunked(partial(_logits, model, type(output), temperature), model, hidden, rows, token_ids)
 
     with replace_forward(model, forward):
         return model()
+
+
+def _positions(images: StepImages, input_ids: Tensor) -> Tensor:
+    """Return `position_ids` in the shape of `input_ids`, behind an axis of their own if they have several."""
+    return torch.as_tensor(images.positions).unflatten(-1, input_ids.shape).to(input_ids.device)
+
+
+def _show_images(stack: ExitStack, images: StepImages, embedding: Any, layers: Sequence[Any]) -> None:
+    """Put the towers' rows into the outputs of the embedding and the first layers, until `stack` closes."""
+
+    def changed(
+        forward: Callable[..., Tensor], change: Callable[[Tensor], None], *args: Any, **kwargs: Any
+    ) -> Tensor:
+        output = forward(*args, **kwargs).clone(memory_format=torch.contiguous_format)
+        change(output.flatten(0, 1))
+        return output
+
+    changes = [(embedding, images.replace_embeddings)]
+    changes += [
+        (layers[index], partial(images.add_deepstack, index)) for index in range(images.deepstack_layers)
+    ]
+    for module, change in changes:
+        stack.enter_context(replace_forward(module, partial(changed, module.forward, change)))
 
 
 def _without_peft_wrapper(model: Any) -> Any:
@@ -221,7 +272,8 @@ def _check_packing(model: Any) -> None:
     ids[1:3, :3] = ids[0, :3]
     ids[2, :5] = ids[1, :5]
     masks = [torch.arange(8) > 0] * 4
-    run = partial(logprobs_and_entropy, model, list(ids), masks, ids[:, 1:].reshape(-1, 1).to(model.device))
+    contexts = [Context(row[:-1]) for row in ids]
+    run = partial(logprobs_and_entropy, model, contexts, masks, ids[:, 1:].reshape(-1, 1).to(model.device))
     dtypes = set()  # what the passes compute in, which autocast and FSDP may set
     with (
         model.get_output_embeddings().register_forward_hook(lambda _, __, logits: dtypes.add(logits.dtype)),

@@ -80,6 +80,8 @@ class TrainOptions(Recipe, frozen=True, title="Training"):
     """Train a LoRA adapter of this rank. 0 trains all weights."""
     lora_alpha: Annotated[float, Flag(min=0)] = 32
     """The adapter is scaled by this over its rank."""
+    train_towers: Annotated[bool, Flag(negatable=True)] = False
+    """Train a vision-language model's towers and projector too."""
     trainer_ranks: Annotated[int | None, Flag(min=1, metavar="N")] = None
     """The trainer's processes. Default: half of the GPUs, or as many as it needs, and 1 on a CPU."""
     trainer_tp: Annotated[int, Flag(min=1, metavar="N")] = 1

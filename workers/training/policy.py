@@ -20,11 +20,12 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline import InvalidRequest
 from pipeline.runtime.extras import require
-from workers.model.checkpoint import architecture, loading
+from workers.model.checkpoint import architecture, loading, wrappers
 from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.lora import is_linear
 from workers.text.tokenizer import load_tokenizer
 from workers.training.ranks import Ranks
+from workers.training.towers import TrainerTowers
 from workers.weights.distributed import whole
 
 if TYPE_CHECKING:
@@ -65,6 +66,12 @@ class Policy:
         if not distributed:
             self.model.to(ranks.device)
         _sum_gradients(self.model)
+        # Frozen towers stay out of the model, so they are neither loaded before an image nor published.
+        trains = settings.train_towers
+        towers_config = config if trains else architecture.load_config(settings.model)
+        self.towers = TrainerTowers(towers_config, ranks, trains=trains, autocast=self.autocast)
+        if trains:
+            wrappers.attach_towers(self.model, self.towers.wrapper)
 
         self.parameters = {name: one for name, one in self.model.named_parameters() if one.requires_grad}
         by_mesh = defaultdict(list)  # one kernel cannot take tensors of several
@@ -129,6 +136,8 @@ class Policy:
                 model = peft.get_peft_model(base, config)
             except ValueError as error:
                 raise InvalidRequest(f"--lora-rank cannot adapt {settings.model}: {error}") from None
+        if wrappers.is_wrapper(base):  # PEFT has shortened the names to endings, which the towers have too
+            config.target_modules = set(linear)
         if Path(settings.model).is_dir():  # so that the checkpoint loads from any working directory
             config.base_model_name_or_path = str(Path(settings.model).absolute())
         if saved:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
 
+import msgpack
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -74,7 +75,7 @@ class Ranks:
         """Trade groups so that all ranks have about as many tokens, and return those of this rank."""
         if self.count == 1:
             return list(groups)
-        bodies = [codec.encode(group) for group in groups]
+        bodies = [msgpack.packb([codec.encode(group), group.image_files]) for group in groups]
         sizes = self.gather([(_tokens(group), len(body)) for group, body in zip(groups, bodies, strict=True)])
         shares = deal([[tokens for tokens, _ in row] for row in sizes], self.count // self.tp)
         outgoing = [
@@ -89,7 +90,7 @@ class Ranks:
         received = torch.empty(sum(incoming), dtype=torch.uint8)
         dist.all_to_all_single(received, sent, incoming, [len(part) for part in outgoing])
         parts = received.split([sizes[source][index][1] for source, index in share]) if share else []
-        return [codec.decode(part.numpy().tobytes(), Group) for part in parts]
+        return [_unpacked(part.numpy().tobytes()) for part in parts]
 
     def close(self) -> None:
         if self.count > 1:
@@ -109,6 +110,13 @@ def deal(tokens: Sequence[Sequence[int]], count: int) -> list[list[tuple[int, in
         shares[share].append((rank, index))
         heapq.heapreplace(loads, (load + tokens[rank][index], share))
     return [sorted(share) for share in shares]
+
+
+def _unpacked(body: bytes) -> Group:
+    message, image_files = msgpack.unpackb(body)
+    group = codec.decode(message, Group)
+    group.image_files = image_files
+    return group
 
 
 def _tokens(group: Group) -> int:

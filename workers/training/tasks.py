@@ -3,6 +3,7 @@
 A run on one input, or on the built-in sums, has one task without a name.
 """
 
+import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from pipeline.cli import terminal
 from pipeline.cli.flags import PromptFlags
 from pipeline.client.jobs import check_final_turn, make_job
 from pipeline.config import OPTIONS, WorkerConfig, reward_identity
+from pipeline.inputs.images import image_sources
 from pipeline.inputs.prompts import Row
 from pipeline.launch.placement import stage_workers
 from pipeline.protocol.errors import explain
@@ -86,6 +88,11 @@ class Task:
         return self.format.model_copy(update={"chat": True}) if self.config.agent else self.format
 
     @property
+    def has_images(self) -> bool:
+        """Whether any of its prompts has an image."""
+        return any(job.get("images") or image_sources(job) for job in self.training.jobs + self.held_out.jobs)
+
+    @property
     def workers(self) -> list[WorkerConfig]:
         """The workers that serve this task alone."""
         workers = stage_workers(self.config, model=self.config.model, reference=None)
@@ -152,11 +159,13 @@ class Task:
         def own(names: Collection[str]) -> dict[str, Any]:
             return {key: value for key, value in keys.items() if key in names and key not in typed}
 
+        formats = own(PromptFlags.model_fields)
+        formats |= {key: json.dumps(value) for key, value in formats.items() if isinstance(value, dict)}
         task = replace(
             self,
             **dict(_Table.model_validate(keys)),
             sampling=override(self.sampling, own(_SAMPLING_KEYS)),
-            format=PromptFlags(**self.format.model_dump() | own(PromptFlags.model_fields)),
+            format=PromptFlags(**self.format.model_dump() | formats),
             config=self.config.replace(**own(_WORKER_KEYS)),
         )
         Stage("reward", task.name)  # refuses a bad name

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pipeline import Batch, Group, InvalidRequest, Sample
-from pipeline.protocol.arrays import Array, PackedArray, row_lengths
+from pipeline.protocol.arrays import Array, PackedArray, as_list, row_lengths
 from pipeline.protocol.samples import COLUMNS, SCORE_COLUMNS
 from pipeline.protocol.stages import Stage
 from pipeline.stats.tally import advantages as advantages
 from pipeline.stats.tally import floored_rewards
+from workers.text.images import Images, files_of
+from workers.text.protocol import ImageSpan
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,13 @@ class ScoreTensors:
         return replace(self, **columns)
 
 
+class BatchImages(NamedTuple):
+    """The images of each sequence, and the processor that gave their tokens."""
+
+    spans: list[tuple[ImageSpan, ...]]
+    processor: Images
+
+
 @dataclass(frozen=True)
 class Tensors:
     """A batch as tensors: `[sequences, longest]` with right padding, or `[1, tokens]` when packed.
@@ -53,7 +63,8 @@ class Tensors:
     """
 
     input_ids: Tensor
-    position_ids: Tensor
+    position_ids: Tensor | None
+    """None if the batch has images, whose positions the model works out itself."""
     attention_mask: Tensor
     completion_mask: Tensor
     """True on the tokens that carry loss: those that the policy drew."""
@@ -74,6 +85,10 @@ class Tensors:
     """The per-token columns of `Sample` that have no field above, by name."""
     renormalised: bool = False
     """True if some `old_logprobs` are those after top-k and top-p, as vLLM's are, with `kept_logmass` 0."""
+    model_inputs: dict[str, Tensor] = field(default_factory=dict)
+    """For the batch's images, the model's keywords besides `input_ids` and `attention_mask`."""
+    images: BatchImages | None = None
+    """What `completion_logprobs` reads in their place. None if there is no image."""
 
     def to(self, device: torch.device | str) -> "Tensors":
         """Return a copy with every column on `device`."""
@@ -101,7 +116,7 @@ def _moved(value: Any, device: torch.device | str) -> Any:
     """Return a column, or a dict of them, on `device`."""
     if isinstance(value, dict):
         return {name: _moved(item, device) for name, item in value.items()}
-    return value if value is None or isinstance(value, bool) else value.to(device)
+    return value.to(device) if isinstance(value, Tensor | ScoreTensors) else value
 
 
 def to_tensors(
@@ -111,6 +126,7 @@ def to_tensors(
     pad_id: int = 0,
     scale: bool = True,
     renormalised: bool = False,
+    processor: Any = None,
 ) -> Tensors:
     """Turn a batch of groups into tensors, with a row for each sequence.
 
@@ -124,10 +140,16 @@ def to_tensors(
         scale: divide the advantages by the standard deviation of their group's rewards.
         renormalised: accept vLLM's logprobs from after top-k and top-p. `policy_loss` corrects for them, but
             a plain ratio to them is wrong.
+        processor: the model's transformers processor, which a batch with images needs for `model_inputs`.
     """
     groups = batch.groups if isinstance(batch, Batch) else batch
     rows = [row for group in groups for row in group_rows(group, floored_rewards(group.samples), scale)]
-    tensors = rows_to_tensors(rows, packed=packed, pad_id=pad_id)
+    images = None if processor is None else Images(lambda: processor, "`processor`")
+    tensors = rows_to_tensors(rows, packed=packed, pad_id=pad_id, processor=images)
+    if tensors.images:
+        if packed:
+            raise InvalidRequest("packed=True takes no images; `completion_logprobs` packs a padded batch")
+        tensors = _with_model_inputs(tensors, tensors.images, rows, pad_id)
     if tensors.renormalised and not renormalised:
         raise InvalidRequest(
             "these logprobs are renormalised; give `renormalised=True` if your loss corrects for that, "
@@ -142,8 +164,10 @@ def group_rows(group: Group, rewards: Sequence[float | None], scale: bool) -> li
     return [Row(group, sample, one, advantage) for sample, advantage in pairs for one in sample.sequences]
 
 
-def rows_to_tensors(rows: Sequence[Row], *, packed: bool, pad_id: int = 0) -> Tensors:
-    """Do the work of `to_tensors`, for any choice of rows."""
+def rows_to_tensors(
+    rows: Sequence[Row], *, packed: bool, pad_id: int = 0, processor: Images | None = None
+) -> Tensors:
+    """Do the work of `to_tensors`, for any choice of rows, but for `model_inputs`."""
     sequences = [row.sequence for row in rows]
     prompts = [row.group.peek("prompt_ids") for row in rows]
     pairs = zip(prompts, sequences, strict=True)
@@ -179,6 +203,82 @@ def rows_to_tensors(rows: Sequence[Row], *, packed: bool, pad_id: int = 0) -> Te
         scores=_score_columns(sequences, layout),
         other_columns={name: column(name) for name in COLUMNS if name not in _KNOWN_COLUMNS},
         renormalised="renormalised" in kinds,
+        images=_batch_images(rows, processor),
+    )
+
+
+def _batch_images(rows: Sequence[Row], processor: Images | None) -> BatchImages | None:
+    """Find the rows' images, and refuse ids that are not the processor's for them."""
+    if not any(row.group.image_hashes or row.sequence.image_hashes for row in rows):
+        return None
+    if processor is None:
+        raise InvalidRequest("this batch has images; give `to_tensors` the model's `processor`")
+
+    def spans(group: Group, part: Group | Sample, ids: Array, offset: int) -> tuple[ImageSpan, ...]:
+        if not part.image_hashes:
+            return ()
+        files = files_of(part.image_hashes, group.image_files)
+        found = processor.spans(as_list(ids), files, group.processor_kwargs, part.image_positions)
+        return tuple(replace(one, start=one.start + offset, end=one.end + offset) for one in found)
+
+    groups = {id(row.group): row.group for row in rows}
+    in_prompt = {key: spans(group, group, group.peek("prompt_ids"), 0) for key, group in groups.items()}
+    return BatchImages(
+        [
+            in_prompt[id(group)] + spans(group, sequence, sequence.peek("token_ids"), group.num_prompt_tokens)
+            for group, _, sequence, _ in rows
+        ],
+        processor,
+    )
+
+
+def _with_model_inputs(tensors: Tensors, images: BatchImages, rows: Sequence[Row], pad_id: int) -> Tensors:
+    """Make a padded batch fit the model's own pass, which fills every placeholder token from an image.
+
+    A placeholder outside the images therefore becomes padding, and its sequence has no loss from there on.
+    """
+    is_stray = torch.isin(tensors.input_ids, torch.tensor(list(images.processor.placeholder_ids)))
+    for number, spans in enumerate(images.spans):
+        for span in spans:
+            is_stray[number, span.start : span.end] = False
+    if is_stray.any():
+        log.warning(
+            "to_tensors: %d sequences have an image's placeholder as text, and no loss from there on",
+            is_stray.any(1).sum(),
+        )
+        masks = tensors.sequences(tensors.completion_mask & (is_stray.cumsum(1) == 0))
+        rows = [_with_mask(row, mask) for row, mask in zip(rows, masks, strict=True)]
+        tensors = rows_to_tensors(rows, packed=False, pad_id=pad_id, processor=images.processor)
+
+    inputs = [
+        images.processor.model_inputs(
+            ids.tolist(),
+            [span.file for span in spans],
+            row.group.processor_kwargs,
+            [(span.start, span.end) for span in spans],
+        )
+        for row, ids, spans in zip(rows, tensors.input_ids, images.spans, strict=True)
+    ]
+    model_inputs = {}
+    for name in next(filter(None, inputs)):
+        for_text = torch.zeros_like(tensors.input_ids[:1]) if name.endswith("token_type_ids") else None
+        parts = (one.get(name, for_text) for one in inputs)
+        model_inputs[name] = _joined([part for part in parts if part is not None])
+    input_ids = tensors.input_ids.masked_fill(is_stray, pad_id)
+    return replace(tensors, input_ids=input_ids, position_ids=None, model_inputs=model_inputs)
+
+
+def _with_mask(row: Row, mask: Tensor) -> Row:
+    loss_mask = mask[row.group.num_prompt_tokens :].int().tolist()
+    return row._replace(sequence=row.sequence.model_copy(update={"loss_mask": loss_mask}))
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate tensors, and pad their other axes with zeros, as a processor does for a batch."""
+    shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+    axes = range(len(shape) - 1, 0, -1)
+    return torch.cat(
+        [pad(part, [side for axis in axes for side in (0, shape[axis] - part.shape[axis])]) for part in parts]
     )
 
 
@@ -221,10 +321,10 @@ def _score_columns(sequences: list[Sample], layout: "_Layout") -> dict[str, Scor
             if None not in tops and len({width for top in tops if top for width in row_lengths(top)}) > 1:
                 raise InvalidRequest(f"the scores of {name!r} differ in their jobs' score_top_logprobs")
             columns: dict[str, Any] = {
-                field: layout.masked_column(
-                    _DTYPES[COLUMNS[field].kind], [_view(one.peek(field)) for one in scores]
+                column: layout.masked_column(
+                    _DTYPES[COLUMNS[column].kind], [_view(one.peek(column)) for one in scores]
                 )
-                for field in SCORE_COLUMNS
+                for column in SCORE_COLUMNS
             }
             tensors[name] = ScoreTensors(**columns)
     return tensors or None

@@ -16,17 +16,24 @@ def update(policy: Policy, groups: Sequence[Group], learning_rate: float) -> dic
 
     Returns those fields of `StepMetrics` that the passes of all ranks measured.
     """
-    model, ranks, settings = policy.model, policy.ranks, policy.settings
+    model, towers, ranks, settings = policy.model, policy.towers, policy.ranks, policy.settings
     packed = can_pack(model)
     parts = [groups[first :: settings.minibatches] for first in range(settings.minibatches)]
     minibatches = [
-        micro_batches(ranks.balance(part), settings, settings.micro_batch_tokens, packed=packed)
+        micro_batches(
+            ranks.balance(part),
+            settings,
+            settings.micro_batch_tokens,
+            packed=packed,
+            processor=towers.processor,
+        )
         for part in parts
     ]
     if ranks.device == "cpu" and any(micro.checkpoint_layers for some in minibatches for micro in some):
         ranks.tune_allocator(recomputes=True)
     for micro in ranks.in_step([micro for later in minibatches[1:] for micro in later]):
-        record_logprobs(model, micro, autocast=policy.autocast)
+        record_logprobs(model, micro, autocast=policy.autocast, encode=towers.encode)
+        towers.trim()
 
     passes: list[PassMetrics] = []
     norms, tokens = [], 0
@@ -35,8 +42,9 @@ def update(policy: Policy, groups: Sequence[Group], learning_rate: float) -> dic
         own_sequences = sum(one.num_loss_tokens > 0 for group in part for one in group.sequences)
         counts = ranks.gather((own_tokens, own_sequences))
         total_tokens, total_sequences = map(sum, zip(*counts, strict=True))
-        measured = [
-            accumulate_gradient(
+        measured = []
+        for micro in ranks.in_step(minibatch):
+            metrics = accumulate_gradient(
                 model,
                 micro,
                 settings,
@@ -44,11 +52,13 @@ def update(policy: Policy, groups: Sequence[Group], learning_rate: float) -> dic
                 total_sequences=total_sequences,
                 autocast=policy.autocast,
                 minibatches=settings.minibatches,
+                encode=towers.encode,
             )
-            for micro in ranks.in_step(minibatch)
-        ]
+            measured.append(metrics)
+            towers.trim()
         tokens += total_tokens
         if measured:
+            towers.finish_gradient()
             norms.append(policy.step(learning_rate))
             if ranks.counts and math.isfinite(norms[-1]):  # what a skipped update measured may not be finite
                 passes += measured

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from pipeline import Group, InvalidRequest, PipelineError, Sample
 from pipeline.runtime.child import free_port
+from tests.support.image_groups import BLUE, RED, image_group, text
 from tests.support.models import build, ids, oracle, save
 from tests.support.policies import checkpoint_state, new_policy
+from tests.support.vision import tiny_vlm
 from tests.support.wrappers import build_wrapper
 from workers.training import checkpoint
 from workers.training.folder import Folder
@@ -34,6 +37,7 @@ MODELS = {
     ),
     "wrapper": lambda: build_wrapper("llava_next"),
 }
+VLMS = {"frozen towers": "gemma3", "trained towers": "qwen3_vl"}
 # The model, the rank of its adapter, and the sizes of tensor and expert parallelism.
 CASES = [
     *[(model, 0, tp, 1) for model in ("dense", "moe", "hybrid") for tp in (1, 2)],
@@ -44,6 +48,9 @@ CASES = [
     ("dense", 1, 1, 1),  # one rank's shard of a matrix is empty
     ("moe", 4, 1, 2),
     ("hybrid", 2, 1, 1),
+    ("frozen towers", 2, 1, 1),
+    ("trained towers", 0, 1, 1),
+    ("trained towers", 0, 2, 1),
 ]
 # The samples' lengths in each group. In the second step, a rank has nothing to do.
 STEPS = {1: [[3, 30, 1, 12], [2, 4], [9, 20, 5]], 2: [[7, 25, 16]]}
@@ -57,9 +64,23 @@ def make_group(lengths):
     return Group(id=str(lengths), prompt_ids=ids(5), samples=samples)
 
 
+def make_groups(model, step):
+    """A vision-language model has an image in its shortest group, which goes to the second of two ranks."""
+    groups = [make_group(lengths) for lengths in STEPS[step]]
+    if Path(model).name in VLMS:
+        shown = image_group(model, [text(1), RED if step == 1 else BLUE, text(1)], [text(2)], [text(3, 1)])
+        return [groups[0], shown] if step == 1 else [shown]
+    return groups
+
+
+def policy_of(root, case, ranks=None, **options):
+    trains = case[0] == "trained towers"
+    return new_policy(root / case[0], ranks, lora_rank=case[1], train_towers=trains, **options)
+
+
 def train(policy, step, out):
     """Take a step on groups that all come to the first rank, and save it with some of its metrics."""
-    groups = [make_group(lengths) for lengths in STEPS[step] if policy.ranks.first]
+    groups = make_groups(policy.settings.model, step) if policy.ranks.first else []
     metrics = update(policy, groups, 5e-5)
     choices = {name: metrics[name] for name in ("grad_norm", "entropy", "tokens")}
     state = checkpoint_state(step).model_copy(update={"choices": choices})
@@ -68,10 +89,9 @@ def train(policy, step, out):
 
 def train_both_steps(root, case, ranks):
     """The first step is from the model, and the second from a single rank's checkpoint of the first."""
-    model, lora_rank = root / case[0], case[1]
     for step in STEPS:
         resume = Folder(out_of(root, single(case), 1, 1)) if step > 1 else None
-        policy = new_policy(model, ranks, resume=resume, lora_rank=lora_rank, micro_batch_tokens=32)
+        policy = policy_of(root, case, ranks, resume=resume, micro_batch_tokens=32)
         train(policy, step, out_of(root, case, ranks.count, step))
 
 
@@ -109,7 +129,10 @@ def run_rank(root, cases):
 
 def launch(root, cases, count):
     for name in {case[0] for case in cases}:
-        save(MODELS[name](), root / name)
+        if name in VLMS:
+            shutil.copytree(tiny_vlm(VLMS[name]), root / name)
+        else:
+            save(MODELS[name](), root / name)
     for case in set(map(single, cases)):
         train_both_steps(root, case, Ranks())
     torchrun = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"
@@ -137,9 +160,7 @@ def assert_as_one_rank(root, case, count):
         assert many.saved().choices == pytest.approx(one.saved().choices, rel=1e-4)
         torch.testing.assert_close(stored(many.checkpoint), stored(one.checkpoint), atol=1e-5, rtol=0)
         # Adam hides a gradient's scale from the weights, and its first moment does not.
-        expected, resumed = (
-            new_policy(root / case[0], resume=saved, lora_rank=case[1]) for saved in (one, many)
-        )
+        expected, resumed = (policy_of(root, case, resume=saved) for saved in (one, many))
         states = [list(policy.optimizer.state.values()) for policy in (resumed, expected)]
         torch.testing.assert_close(*states, atol=1e-7, rtol=1e-3)
         assert all(state["step"] == step for state in states[0])
