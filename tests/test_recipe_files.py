@@ -1,6 +1,7 @@
 """Each recipe under examples/ trains a tiny model, with flags that make its steps small."""
 
 import asyncio
+import runpy
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from pipeline.outputs.steps import EVALUATION_METRICS, METRICS, read_metrics
 from tests.support.commands import COMMANDS
 from tests.support.serving import episodes, rewarder, serving
 from tests.support.training import train_on_two_ranks
+from tests.support.vision import tiny_vlm
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.roles.generate import Generate
@@ -60,7 +62,7 @@ def test_the_page_has_every_recipe():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in RECIPES if name not in ("distill", "tasks")])
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in ("distill", "tasks", "images")])
 async def test_a_recipe_with_a_reward(name, train, tiny):
     recipe = RECIPES[name]
     is_first = name in ("grpo", "code")  # math_verify is slow to load, so only one recipe runs it
@@ -80,6 +82,21 @@ async def test_distillation(train, tiny):
     teacher = tiny("qwen3")
     lines = await train("distill", tiny(), [Reference(engine(teacher), "teacher")], f"--teacher={teacher}")
     assert all(line.grad_norm > 0 and line.teacher_kl["teacher"] > 0 for line in lines)
+
+
+@pytest.mark.slow
+async def test_images_with_towers_that_train(train, tmp_path_factory):
+    shapes, folder = runpy.run_path(str(ROOT / "examples/shapes.py")), tmp_path_factory.mktemp("shapes")
+    answers = [[{"content": text}] for text in ("A red circle.", "Red", "red blue circle", "a square")]
+    assert shapes["score"](answers, ["red"] * 4, ["circle"] * 4) == [1, 0.5, 0.5, 0]
+
+    shapes["write"](folder, "rows", copies=1)
+    rewards = ["tests.support.rewards:first_id", *RECIPES["images"]["reward"]]
+    flags = [str(folder / "rows.jsonl"), f"--eval={folder}/rows.jsonl", "--train-towers", "--beta=0.1"]
+    flags += ["--learning-rate=1e-3", *(f"--reward={reward}" for reward in rewards)]
+    first, second = await train("images", tiny_vlm("idefics3"), [rewarder(rewards, processes=1)], *flags)
+    assert first.kl < 1e-6 < 1e-3 < second.kl
+    assert second.logprob_gap < 1e-3
 
 
 @pytest.mark.slow
