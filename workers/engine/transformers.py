@@ -6,8 +6,7 @@ After running out of memory it runs fewer at once, so its step size counts seque
 
 import logging
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from pipeline.protocol.status import WorkerInfo
 from workers.engine import model_runner
 from workers.engine.local import LocalEngine
 from workers.engine.model_thread import ModelThread, OutOfMemory, detect_out_of_memory
-from workers.engine.protocol import refuse_images
+from workers.engine.protocol import TokenOutput, TokenStream, refuse_images
 from workers.engine.samples import SampledToken
 from workers.engine.sequences import EngineSequence, processors_of
 from workers.model.backends.hardware import hardware_of
@@ -64,9 +63,11 @@ class TransformersEngine(LocalEngine[EngineSequence]):
         """Return 1 if another request would start in the next step, and else 0."""
         return int(len(self._running) + len(self._waiting) + self._num_preparing < self._step_size.limit)
 
-    def _queued(self, sequences: Sequence[EngineSequence]) -> AbstractContextManager[None]:
+    def _serve(
+        self, sequences: Sequence[EngineSequence], stream: TokenStream
+    ) -> AsyncGenerator[list[TokenOutput], None]:
         refuse_images("the transformers engine", *(sequence.model_input.images for sequence in sequences))
-        return super()._queued(sequences)
+        return super()._serve(sequences, stream)
 
     def _schedule(self) -> EngineSequence | None:
         while self._waiting and len(self._running) < self._step_size.limit:

@@ -90,8 +90,9 @@ class Layout(BaseModel):
 
 
 def _stem(name: str) -> str:
-    """Return what a tower weight's name in a model has in common with its name in the original files."""
-    return name.removeprefix("model.").replace(".vision_model.", ".")
+    from workers.model.checkpoint.wrappers import stem  # imports torch
+
+    return stem(name)
 
 
 def _fit(update: Mapping[str, "Tensor"], own_names: dict[str, str], shapes: Shapes) -> dict[str, "Tensor"]:

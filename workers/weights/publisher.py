@@ -38,7 +38,7 @@ from workers.weights.layout import Layout
 from workers.weights.snapshot import Snapshot, snapshot
 from workers.weights.spool import Spooled, chunks
 from workers.weights.store import Version, WeightStore, read
-from workers.weights.towers import TowerChooser, tower_source
+from workers.weights.towers import DroppedTowers, TowerChooser
 
 _SLOW_WRITE_SECONDS = 5.0  # from then on a write is shown in `status`
 _CLAIM_POLL_SECONDS = 0.1
@@ -54,7 +54,7 @@ class _Draft(NamedTuple):
 
     policy: Snapshot
     layout: Layout | None  # which its names fit, if a worker was up
-    tower_source: str | None  # the checkpoint whose towers the trainer's model has dropped
+    dropped: DroppedTowers | None
 
 
 class PublisherReport:
@@ -250,8 +250,8 @@ class Publisher:
             return 0
         if layout:
             policy = policy._replace(tensors=layout.fit(policy.tensors) | layout.fit_towers(policy.tensors))
-        source = tower_source(weights if isinstance(weights, nn.Module) else model)
-        return self._thread.block_on(self._enqueue(_Draft(policy, layout, source)))
+        dropped = DroppedTowers.of(weights if isinstance(weights, nn.Module) else model)
+        return self._thread.block_on(self._enqueue(_Draft(policy, layout, dropped)))
 
     async def _start(self) -> None:
         await self._connection.__aenter__()
@@ -312,7 +312,7 @@ class Publisher:
         workers = await self._generate_workers()
         parent = None if any(worker.refused for worker in workers) else previous
         tensors, towers = await asyncio.to_thread(
-            self._towers.choose, draft.policy.tensors, draft.tower_source, draft.layout, workers
+            self._towers.choose, draft.policy.tensors, draft.dropped, draft.layout, workers
         )
         policy = draft.policy._replace(tensors=tensors)
         self._store.adopt(previous, await self._versions.experiment() or _location(self._connection.url))

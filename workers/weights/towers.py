@@ -1,80 +1,90 @@
 """Decides whether a version carries a wrapper's towers: it does unless every worker's model has the same.
 
-So frozen towers are never sent, and trained ones are. Their values decide, since a state dict does not say
-what is frozen, and a trainer may start from another checkpoint than the workers.
+So frozen towers are not sent, and trained ones are. Their values decide, since a state dict does not say what
+is frozen, and a trainer may start from another checkpoint than the workers.
 """
 
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from pipeline.protocol.errors import ImagesRefused, PipelineError
+from pipeline.protocol.errors import PipelineError
 from pipeline.protocol.status import WorkerInfo
 from workers.model.checkpoint import architecture, loading, towers, wrappers
-from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.devices import DTYPES
 from workers.weights.layout import Layout
 from workers.weights.spool import chunks
 
 
-def tower_source(model: nn.Module | None) -> str | None:
-    """Return the checkpoint that has the towers of a wrapper which was loaded without them."""
-    if model is None or wrappers.has_towers(model):
+class DroppedTowers(NamedTuple):
+    """The towers of a wrapper that `loading.load` left in its checkpoint."""
+
+    checkpoint: str
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: nn.Module | None) -> Self | None:
+        """Return those of a model, which may lie inside PEFT's or another."""
+        for part in model.modules() if model is not None else ():
+            if "tower_source" in vars(part) and not wrappers.has_towers(part):
+                names = tuple(name for tied, _ in wrappers.tower_shapes(part) for name in tied)
+                return cls(str(part.tower_source), names)
         return None
-    return next(
-        (vars(part)["tower_source"] for part in model.modules() if "tower_source" in vars(part)), None
-    )
 
 
 class TowerChooser:
     """Chooses for one publisher, which reads each checkpoint once."""
 
     def __init__(self) -> None:
-        self._workers_digest = cache(_workers_digest)
-        self._source_digest = cache(_source_digest)
-        self._source_weights = cache(_source_weights)
+        self._stored_digest = cache(_stored_digest)
+        self._load = cache(_load)
 
     def choose(
-        self, tensors: dict[str, Tensor], source: str | None, layout: Layout | None, workers: list[WorkerInfo]
+        self,
+        tensors: dict[str, Tensor],
+        dropped: DroppedTowers | None,
+        layout: Layout | None,
+        workers: list[WorkerInfo],
     ) -> tuple[dict[str, Tensor], str | None]:
         """Return the tensors to write, and the digest of the towers if they are left out.
 
-        `source` has the towers if `tensors` lack them. With no worker up, they are written if they are at
-        hand, or if an adapter is merged into them.
+        With no worker up, towers are written if the trainer holds them.
         """
         dtype = DTYPES[(layout and layout.dtype) or "float32"]
         held = {name: one for name, one in tensors.items() if layout and not layout.own_name(name)}
+        digest: str | None
         if held:
-            digest = towers.digest(held, dtype, chunks)
-        elif not source or not (digest := self._source_digest(source, dtype)):
+            names, digest = tuple(held), towers.digest(held, dtype, chunks)
+        elif dropped:
+            names, digest = dropped.names, self._stored_digest(*dropped, dtype, None)
+        else:
             return tensors, None
 
-        if layout:
-            models = {(one.model, one.fingerprint) for one in workers if one.model} or {(layout.model, None)}
-            workers_have_them = all(self._workers_digest(*model, dtype) == digest for model in models)
-        else:
-            workers_have_them = not AdapterFolder.find(source)
-        if workers_have_them:
+        models = {(one.model, one.fingerprint) for one in workers if one.model and layout}
+        if layout and layout.model and not models:  # its worker has not reported yet
+            models = {(layout.model, None)}
+        if digest and all(self._stored_digest(model, names, dtype, one) == digest for model, one in models):
             return {name: one for name, one in tensors.items() if name not in held}, digest
-        return tensors | (held or self._source_weights(source, dtype)), None
+        return tensors | (self._load(dropped.checkpoint) if dropped else {}), None
 
 
-def _workers_digest(model: str, fingerprint: str | None, dtype: torch.dtype) -> str | None:
-    """Return the digest of a worker's towers, or None if this host does not have its checkpoint."""
+def _stored_digest(
+    checkpoint: str, names: tuple[str, ...], dtype: torch.dtype, fingerprint: str | None
+) -> str | None:
+    """Return the digest of a checkpoint's towers, unless this host lacks them or has another of that name."""
     with suppress(PipelineError, OSError):
-        config = architecture.load_config(model)
-        if (found := architecture.fingerprint(config, download=False)) and fingerprint in (found, None):
-            return towers.checkpoint_digest(towers.without_lora(config)[0], dtype)
+        config = architecture.load_config(checkpoint)
+        is_same = not fingerprint or architecture.fingerprint(config, download=False) == fingerprint
+        if is_same and (weights := towers.read_stored(checkpoint, names)):
+            return towers.digest(weights, dtype)
     return None
 
 
-def _source_digest(source: str, dtype: torch.dtype) -> str | None:
-    with suppress(ImagesRefused):  # it was saved without towers
-        return towers.checkpoint_digest(architecture.load_config(source), dtype)
-    return None
-
-
-def _source_weights(source: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    return dict(loading.load_towers(architecture.load_config(source), dtype).state_dict())
+def _load(checkpoint: str) -> dict[str, Tensor]:
+    """Load a checkpoint's towers. Where that is refused, the trainer has none to compute with either."""
+    with suppress(PipelineError):
+        return dict(loading.load_towers(architecture.load_config(checkpoint), torch.float32).state_dict())
+    return {}

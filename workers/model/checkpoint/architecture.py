@@ -148,6 +148,14 @@ def stop_ids(config: Any) -> set[int]:
     return ids
 
 
+def weight_files(name: str, download: bool = True) -> list[Path]:
+    """Return the safetensors files of a model that is no adapter."""
+    folder = Path(cached_file(name, "config.json")).parent
+    if download and not any(folder.glob("*.safetensors")) and not Path(name).is_dir():
+        folder = Path(snapshot_download(name, allow_patterns="model*.safetensors"))
+    return list(folder.glob("model*.safetensors"))
+
+
 def fingerprint(config: Any, download: bool = True) -> str | None:
     """Hash the first values of each weight, or return None if the weights are not at hand.
 
@@ -155,12 +163,8 @@ def fingerprint(config: Any, download: bool = True) -> str | None:
     An adapter's covers its base model and all of the adapter.
     """
     adapter = AdapterFolder.find(config.name_or_path)
-    base = adapter.base if adapter else config.name_or_path
-    folder = Path(cached_file(base, "config.json")).parent
-    if download and not any(folder.glob("*.safetensors")) and not Path(base).is_dir():
-        folder = Path(snapshot_download(base, allow_patterns="model*.safetensors"))
     first_values = {}
-    for file in folder.glob("model*.safetensors"):
+    for file in weight_files(adapter.base if adapter else config.name_or_path, download):
         with safe_open(file, "pt") as weights:
             for name in weights.keys():  # noqa: SIM118
                 weight = weights.get_slice(name)

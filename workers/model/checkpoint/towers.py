@@ -9,7 +9,6 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ class Towers:
         self._fingerprint = architecture.fingerprint(config) if wrappers.wrapper_class(config) else None
         self._model: Any = None
         self._saved_adapter: lora.Adapter = {}
-        self._own_digest = cache(lambda dtype: checkpoint_digest(without_lora(config)[0], dtype))
+        self._matched_digest: str | None = None
         self._latest = TowerUpdate()
         self._is_current = False  # whether `_model` computes what `_latest` says
         self._held_key = ""  # of the weights in `_model`
@@ -47,12 +46,15 @@ class Towers:
         from workers.model.model import linear  # which imports this module
 
         update = self._latest
-        self._check_own_weights()
+        if not (update.key or update.digest) and (self._model is None or self._held_key):
+            self._check_files_unchanged()
         if self._model is None:
-            base, adapter = without_lora(self._config)
+            base, adapter = _without_lora(self._config)
             self._model = loading.load_towers(base, self._dtype, self._device)
             weights = self._model.state_dict()
             self._saved_adapter = {name: one for name, one in adapter.items() if f"{name}.weight" in weights}
+        if update.digest and update.digest != self._matched_digest:
+            self._check_digest(update.digest)
         if update.key != self._held_key:
             self._copy_weights()
         kept = {} if update.key or update.digest else self._saved_adapter
@@ -80,23 +82,24 @@ class Towers:
             self._copy_weights()
         return self._model is not None
 
-    def _check_own_weights(self) -> None:
-        """Refuse images if the version needs the towers of a checkpoint that this worker does not have."""
-        name, digest = self._config.name_or_path, self._latest.digest
-        if digest and digest != self._own_digest(getattr(torch, digest.partition(":")[0])):
+    def _check_files_unchanged(self) -> None:
+        if self._fingerprint and architecture.fingerprint(self._config) != self._fingerprint:
+            raise ImagesRefused(f"the files of {self._config.name_or_path} have changed since loading")
+
+    def _check_digest(self, expected: str) -> None:
+        name, dtype = self._config.name_or_path, getattr(torch, expected.partition(":")[0])
+        if digest(read_stored(name, self._model.state_dict()), dtype) != expected:
             raise ImagesRefused(
                 f"the policy's towers are not those of {name}; publish again while this worker is up"
             )
-        trusts_files = not (digest or self._latest.key) and (self._model is None or self._held_key)
-        if trusts_files and self._fingerprint and architecture.fingerprint(self._config) != self._fingerprint:
-            raise ImagesRefused(f"the files of {name} have changed since this worker loaded them")
+        self._matched_digest = expected
 
     @torch.inference_mode()
     def _copy_weights(self) -> None:
         """Give the loaded towers the latest version's weights, or the checkpoint's if it has none."""
         weights = self._latest.weights
         if not self._latest.key:
-            weights = loading.load_towers(without_lora(self._config)[0], self._dtype).state_dict()
+            weights = loading.load_towers(_without_lora(self._config)[0], self._dtype).state_dict()
         state = self._model.state_dict()
         for name, weight in weights.items():
             state[name].copy_(weight)
@@ -104,7 +107,7 @@ class Towers:
         self._latest = replace(self._latest, weights={})
 
 
-def without_lora(config: Any) -> tuple[Any, lora.Adapter]:
+def _without_lora(config: Any) -> tuple[Any, lora.Adapter]:
     """Return the config of the weights that a worker loads, and the plain LoRA that it serves on them."""
     folder = AdapterFolder.find(config.name_or_path)
     if folder and (adapter := loading.plain_lora(folder, config)):
@@ -126,9 +129,24 @@ def digest(
     return f"{str(dtype).removeprefix('torch.')}:{hashlib.sha256(repr(checksums).encode()).hexdigest()}"
 
 
-def checkpoint_digest(config: Any, dtype: torch.dtype) -> str:
-    """Return the digest of a checkpoint's towers, which are in memory only meanwhile."""
-    return digest(loading.load_towers(config, dtype).state_dict(), dtype)
+def read_stored(name: str, weight_names: Iterable[str]) -> dict[str, Tensor]:
+    """Map these tower weights from a checkpoint's files. Returns none unless the files hold all as they are.
+
+    No model is built, so a trainer may call it on any thread, and on one rank alone.
+    """
+    stems = {wrappers.stem(weight): weight for weight in weight_names}
+    if adapter := AdapterFolder.find(name):
+        towers = {stem.partition(".")[0] for stem in stems}
+        if any(towers.intersection(key.split(".")) for key in load_file(adapter.weights_file())):
+            return {}
+        name = adapter.base
+    found = {
+        stems[stem]: tensor
+        for file in architecture.weight_files(name, download=False)
+        for key, tensor in load_file(file).items()
+        if (stem := wrappers.stem(key)) in stems
+    }
+    return found if len(found) == len(stems) else {}
 
 
 def _on_disk(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -145,6 +145,11 @@ def tower_names(model: Any) -> list[str]:
     return getattr(model, "tower_names", None) or [name for name, _ in _tower_parts(model)]
 
 
+def stem(name: str) -> str:
+    """Return what a tower weight's name in a model has in common with its name in the original files."""
+    return name.removeprefix("model.").replace(".vision_model.", ".")
+
+
 def name_of(model: nn.Module, part: nn.Module) -> str:
     """Return the name of a model's submodule."""
     return next(name for name, module in model.named_modules() if module is part)
