@@ -33,7 +33,7 @@ from workers.roles.split import Split
 
 RUN = "--redis --run"
 SAMPLING = "--max-tokens --temperature --top-p --top-k --seed --stop --ignore-eos"
-TEMPLATE = "--chat-template --chat-template-kwargs"
+TEMPLATE = "--chat-template --chat-template-kwargs --processor-kwargs"
 PROMPTS = f"--prompt-column --encoding --chat --system --system-column {TEMPLATE}"
 ENGINE = """--model --engine --dtype --deterministic --threads --memory-share --cache-gib --cache-share
     --max-sequences --step-tokens --step-seconds --engine-python --engine-args"""

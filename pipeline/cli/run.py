@@ -18,7 +18,7 @@ from pipeline.cli.report import short_form
 from pipeline.client.jobs import check_score_top_logprobs, make_job
 from pipeline.config import WorkerConfig, parse_teachers, reward_identity
 from pipeline.inputs.images import image_sources
-from pipeline.inputs.prompts import Rows
+from pipeline.inputs.prompts import Row, Rows
 from pipeline.launch.launcher import plan_here
 from pipeline.launch.placement import PROMPT_TOKENS, Job, stage_workers
 from pipeline.launch.rollout import (
@@ -33,11 +33,12 @@ from pipeline.launch.rollout import (
 from pipeline.outputs.jsonl import Output, Settings
 from pipeline.outputs.reading import Rollouts
 from pipeline.protocol.errors import InvalidRequest, PipelineError
+from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Sampling
 from pipeline.protocol.stages import Stage, after_sampling, has_kind
 from pipeline.protocol.status import WorkerInfo
-from pipeline.rows import outcome_of
+from pipeline.rows import Fields, outcome_of
 from pipeline.stats.summary import Summary
 
 _SHOWN_FAILURES = 5
@@ -247,19 +248,24 @@ def _refuse_own_input(file: str, output: Path) -> None:
 
 def _refuse_changed_images(rows: Rows, out: Output) -> None:
     """Refuse to go on if a finished row's image was replaced. The input's fingerprint has only its path."""
-    earlier = {str(row["id"]): row["image_hashes"] for row in out.earlier_rows() if row.get("image_hashes")}
+    earlier = {str(row["id"]): hashes for row in out.earlier_rows() if (hashes := _given_images(row))}
     for row in rows if earlier else ():
-        if isinstance(row, Failure) or row.id not in earlier:
-            continue
-        if any(isinstance(source, Path) for source in image_sources(row.job)):
-            with suppress(InvalidRequest):  # a picture that cannot be read is in no later result
-                if make_job(**row.job).image_hashes != earlier[row.id]:
-                    break
-    else:
-        return
-    raise InvalidRequest(
-        f"{out.path} was begun with another image in {row.where}; delete it or choose another output"
-    )
+        if isinstance(row, Row) and row.id in earlier and _has_other_images(row, earlier[row.id]):
+            raise InvalidRequest(
+                f"{out.path} was begun with another image in {row.where}; delete it or choose another output"
+            )
+
+
+def _given_images(row: Fields) -> list[str]:
+    prompt = row.get("prompt")
+    return chat_image_hashes(prompt) if isinstance(prompt, list) else row.get("image_hashes", [])
+
+
+def _has_other_images(row: Row, hashes: list[str]) -> bool:
+    has_paths = any(isinstance(source, Path) for source in image_sources(row.job))
+    with suppress(InvalidRequest):  # an image that cannot be read is in no later result
+        return has_paths and make_job(**row.job).image_hashes != hashes
+    return False
 
 
 def _refuse_left_out(

@@ -18,10 +18,12 @@ from pipeline.launch.launcher import open_launcher, read_sizes
 from pipeline.launch.placement import Job, Plan, named_devices, plan_beside_trainer, stage_workers
 from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.limits import PROMPT_IMAGE_BYTES
 from pipeline.runtime.child import url_of
 from pipeline.streams.transport.connection import DEFAULT_URL, Connection, check_reachable
 
 _DEFAULT_MAX_BODY = 16 << 20
+_IMAGE_ROOM = PROMPT_IMAGE_BYTES * 4 // 3  # as base64
 
 
 def listen(host: str, port: int, *, refusal: str | None) -> socket.socket:
@@ -56,8 +58,11 @@ def serve(
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who can reach the port.")] = False,
     max_jobs: Annotated[int, typer.Option(min=1, help="Jobs in flight before it answers 429.")] = 4096,
     max_body: Annotated[
-        int, typer.Option(min=1, help="Bytes in a request before it answers 413.")
-    ] = _DEFAULT_MAX_BODY,
+        int | None,
+        typer.Option(
+            min=1, help="Bytes in a request before it answers 413. Default: 16 MiB, besides images."
+        ),
+    ] = None,
     weight_store: Annotated[
         str | None, typer.Option(metavar="DIR_OR_URL", help="Where /update_weights publishes checkpoints.")
     ] = None,
@@ -86,7 +91,13 @@ def serve(
     chat_options = prompts.chat_options
     asyncio.run(check_reachable(redis, run))
     terminal.say(f"rollstream: serving run {run!r} on {url_of(listener, host)}")
-    config = GatewayConfig(max_body=max_body, tokenizer=tokenizer, api_key=api_key, weight_updates=updates)
+    config = GatewayConfig(
+        max_body=max_body or _DEFAULT_MAX_BODY,
+        image_room=0 if max_body else _IMAGE_ROOM,
+        tokenizer=tokenizer,
+        api_key=api_key,
+        weight_updates=updates,
+    )
     app = create(RunClient(redis, run, max_jobs=max_jobs, chat_options=chat_options), config)
     uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=20)).run([listener])
 

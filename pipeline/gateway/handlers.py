@@ -1,6 +1,7 @@
 """What the routes share: the types of their requests, and cancelling a job when its client hangs up."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,8 +14,10 @@ from starlette.requests import Request
 from pipeline.gateway.replies import ReplyEncoder
 from pipeline.gateway.run_client import RunClient
 from pipeline.protocol import limits
-from pipeline.protocol.errors import InvalidRequest, explain
+from pipeline.protocol.errors import InvalidRequest, TooLarge, explain
 from pipeline.runtime.http_server import BodyReader, json_object
+
+_BASE64 = re.compile(rb'(?:"|base64,)[\w+/=\\-]{256,}')  # JSON may escape a slash or a line end
 
 
 class JsonRequest(BaseModel):
@@ -79,6 +82,7 @@ class GatewayConfig:
     """The options of `rollstream serve` that concern HTTP."""
 
     max_body: int  # bytes
+    image_room: int = 0  # bytes of base64 that a body may have on top of those
     tokenizer: str | None = None  # names the tokens in logprobs; by default, the workers' model does
     api_key: str | None = field(default=None, repr=False)
     weight_updates: WeightUpdates | None = None
@@ -91,10 +95,21 @@ class Gateway:
         self.client = client
         self.config = config
         self.encoder = ReplyEncoder()
-        self.bodies = BodyReader(config.max_body)
+        self._bodies = BodyReader(config.max_body + config.image_room)
+
+    async def read(self, request: Request) -> bytes:
+        """Return a request's body. Only base64 may take it past `max_body`: other JSON is slow to parse."""
+        body = await self._bodies.read(request)
+        limit = self.config.max_body
+        if (
+            len(body) > limit
+            and len(body) - sum(run.end() - run.start() for run in _BASE64.finditer(body)) > limit
+        ):
+            raise TooLarge(f"the body is larger than {limit:,} bytes, without its images")
+        return body
 
     async def read_json(self, request: Request) -> dict[str, object]:
-        return json_object(await self.bodies.read(request))
+        return json_object(await self.read(request))
 
 
 def session_of(request: Request) -> str | None:

@@ -47,7 +47,7 @@ class _Upload:
 
 async def upload(gateway: Gateway, http: Request) -> Response:
     """Queue a batch of rollouts for the reference model."""
-    parts = _split_parts(await gateway.bodies.read(http))
+    parts = _split_parts(await gateway.read(http))
     batch = await asyncio.to_thread(_decode_upload, parts, gateway.config.max_body)
     await gateway.client.workers("reference")
     await gateway.client.pipe.submit(

@@ -30,7 +30,7 @@ InputRow = Row | Rollout | Failure
 
 _MAX_IN_FLIGHT = 4096  # jobs
 _MAX_TOKENS_IN_FLIGHT = 1 << 23  # of rollouts that are graded or scored again
-_MAX_IMAGE_BYTES_IN_FLIGHT = 1 << 30
+_MAX_IMAGE_BYTES_IN_FLIGHT = 1 << 29
 _OPTION_OF_STAGE = {
     "generate": "--model",
     "episode": "--agent",
@@ -162,7 +162,8 @@ async def _run_all(
     """Keep a bounded number of rows in flight, and report the outcomes in the order that they finish."""
     in_flight: dict[asyncio.Task[Group | Failure], InputRow] = {}
     finished: asyncio.Queue[asyncio.Task[Group | Failure]] = asyncio.Queue()
-    tokens = image_bytes = 0
+    tokens = 0
+    image_bytes = 0
 
     async def collect_one() -> None:
         nonlocal tokens, image_bytes

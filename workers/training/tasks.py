@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from pipeline import Failure, InvalidRequest, Sampling
+from pipeline import Failure, Group, InvalidRequest, Sampling
 from pipeline.cli import terminal
 from pipeline.cli.flags import PromptFlags
 from pipeline.client.jobs import check_final_turn, make_job
 from pipeline.config import OPTIONS, WorkerConfig, reward_identity
-from pipeline.inputs.images import image_sources
+from pipeline.inputs.images import ImageSpool, image_sources
 from pipeline.inputs.prompts import Row
 from pipeline.launch.placement import stage_workers
 from pipeline.protocol.errors import explain
@@ -177,25 +177,29 @@ class Task:
     def _read(self, file: str) -> PromptSet:
         """Read a file, and print why any row is skipped."""
         rows = self.chat_format.rows(file, self.sampling)
+        spool = ImageSpool()
         jobs = []
         for row in rows:
             if isinstance(row, Failure):
                 terminal.say(f"{file}: skipped {row.message}")
-            elif problem := self._problem(row):
-                terminal.say(f"{file}: skipped {row.where}: {problem}")
-            else:
-                jobs.append(self._named(row.job, file) if self.name else row.job)
+            elif built := self._built(row, file):
+                job = spool.keep(row.job, built)
+                jobs.append(self._named(job, file) if self.name else job)
         if not jobs:
             raise InvalidRequest(f"{rows.source.name} has no usable prompt")
-        return PromptSet(jobs, rows.source.fingerprint)
+        return PromptSet(jobs, spool.fingerprint(rows.source.fingerprint))
 
-    def _problem(self, row: Row) -> str | None:
+    def _built(self, row: Row, file: str) -> Group | None:
+        """Return a row's job, or print why it cannot be trained on."""
         try:
             job = make_job(**row.job)
             check_final_turn(job, self.stages)
+            if job.samples:
+                raise InvalidRequest("it has completions, and training draws its own")
         except InvalidRequest as error:
-            return str(error)
-        return "it has completions, and training draws its own" if job.samples else None
+            terminal.say(f"{file}: skipped {row.where}: {error}")
+            return None
+        return job
 
     def _named(self, job: dict[str, Any], file: str) -> dict[str, Any]:
         """Put the task's name into a job's `meta`, and into its id, which other tasks may have too."""

@@ -139,9 +139,11 @@ def test_a_system_column_is_used_without_a_flag(read, column):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"prompt": QUESTION, "images": [{"bytes": "", "path": "a.png"}]}, "images: only text"),
-        ({"prompt": "What is this?", "Image": "a.png"}, "image: only text"),
-        ({"prompt_ids": [1], "videos": ["a.mp4"]}, "videos: only text"),
+        ({"prompt": QUESTION, "images": [{"bytes": "", "path": "a.png"}]}, "images: cannot read .*a.png"),
+        ({"prompt": QUESTION, "Image": "tasks/django:latest"}, "Image: .*django:latest.* rename it"),
+        ({"prompt": QUESTION, "image": 7}, "image: .* not int.* rename it"),
+        ({"prompt": "What is this?", "image": "data:image/png;base64,AAAA"}, "images needs --chat"),
+        ({"prompt_ids": [1], "videos": ["a.mp4"]}, "videos: not supported"),
         ({"prompt_ids": [1], "system": "Be brief."}, "system: it needs a chat"),
         ({"prompt_ids": [1], "tools": [tool("add")]}, "tools: it needs a chat"),
         ({"prompt": "3 + 4?", "system": "Be brief."}, "system: it needs --chat"),
