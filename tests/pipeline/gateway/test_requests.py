@@ -16,8 +16,8 @@ from pipeline.gateway.openai_completions import CompletionRequest
         (dialects.SGLangRequest, {"logprob_start_len": -2}, "logprob_start_len: expected a whole number"),
         (CompletionRequest, {"prompt_logprobs": 0, "stream": True}, "prompt_logprobs: not supported"),
         (ChatRequest, {}, "messages: "),
-        (ChatRequest, {"messages": [{"content": [{"type": "image_url"}]}]}, "messages: only text"),
-        (ChatRequest, {"messages": [{"content": [{"type": "image", "text": ""}]}]}, "messages: .*'image'"),
+        (ChatRequest, {"messages": [{"content": [{"type": "video_url"}]}]}, "messages: .*'video_url'"),
+        (ChatRequest, {"messages": [{"content": [{"type": "audio", "text": ""}]}]}, "messages: .*'audio'"),
     ],
 )
 def test_an_error_starts_with_the_field(kind, body, message):
