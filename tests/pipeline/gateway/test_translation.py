@@ -107,7 +107,7 @@ def test_a_schema_a_budget_and_a_prefill_are_translated():
 @pytest.mark.parametrize(
     ("route", "fields", "named"),
     [
-        ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        ("messages", {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
         ("messages", {"messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}, "tool_use"),
         ("messages", {"tools": [{"type": "web_search_20250305", "name": "web"}]}, "web_search"),
         ("messages", {"mcp_servers": [{"name": "m"}]}, "mcp_servers"),
@@ -115,7 +115,7 @@ def test_a_schema_a_budget_and_a_prefill_are_translated():
         ("messages", {"n": 2}, "n:"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
-        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ("responses", {"input": [{"type": "item_reference", "id": "i"}]}, "item_reference"),
         ("responses", {"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "encrypted_content"),
         ("responses", {"truncation": "auto"}, "truncation"),
