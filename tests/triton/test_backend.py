@@ -13,9 +13,11 @@ from tests.support.adapters import lora, train
 from tests.support.models import build, ids, oracle, save
 from tests.support.serving import running
 from tests.support.unmerged import MIXED_RANKS, adapter_of
+from tests.support.vision import chat, oracle_ids, oracle_logprobs, picture, tiny_vlm
 from tests.triton.replay import RecordedGraph, RecordingPool
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
+from workers.engine.protocol import EngineRequest, ModelInput
 from workers.model.backends import selection
 from workers.model.backends.cuda import attention, graphs, layers, matmul, sampler
 from workers.model.backends.cuda.attention import TritonAttention
@@ -48,7 +50,7 @@ def pools():
 
 @pytest.fixture
 def load(device, half, pools, monkeypatch, tmp_path):
-    """Loads a transformers model on the CUDA backend: in float32 in the interpreter, unless `in_half`."""
+    """Loads a model or a folder on the CUDA backend: in float32 in the interpreter, unless `in_half`."""
 
     def new_pool(device):
         pools.append(GraphPool(device) if device.type == "cuda" else RecordingPool())
@@ -67,7 +69,8 @@ def load(device, half, pools, monkeypatch, tmp_path):
             if device.type == "cpu" and not checked:  # it takes the interpreter seconds
                 patch.setattr(LoadCheck, "__call__", lambda *_: None)
                 patch.setattr(sampler, "check", lambda *_: None)
-            model = build_model(save(reference, tmp_path), device.type, dtype, cache_gib=0.002, **options)
+            folder = reference if isinstance(reference, str) else save(reference, tmp_path)
+            model = build_model(folder, device.type, dtype, cache_gib=0.002, **options)
         assert model.backend.name == "cuda", model.backend.slow_path
         return model
 
@@ -156,6 +159,27 @@ async def test_the_engine_generates_through_graphs(load, pools, tmp_path):
     assert model.backend.slow_path is None
     if model.device.type == "cpu":
         assert len(pools[-1].graphs) == 2  # for the loader's one token, and for the three samples
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])  # fused, and in its own loop
+async def test_images_are_served_and_leave_decode_steps_in_graphs(load, family):
+    model = load(tiny_vlm(family))
+    with mock.patch("workers.engine.model_runner.build_model", return_value=model):
+        runner = ModelRunner(model.name)
+    messages, files = chat(picture(), "?")
+    prompt_ids = oracle_ids(model.name, messages, files)
+    async with running(NativeEngine(runner, step_tokens=16)) as engine:
+        spans = engine.tokenizer.images.spans(prompt_ids, list(files.values()), None)
+        request = EngineRequest(
+            ModelInput(prompt_ids, spans), Sampling(max_tokens=3, ignore_eos=True), {0: []}
+        )
+        engine._images._encoder._passed = model.device.type == "cpu"  # the check takes the interpreter long
+        with mock.patch.object(model.backend, "_replay", wraps=model.backend._replay) as replay:
+            sampled = [output.sampled async for step in engine.generate(request) for output in step]
+    expected = oracle_logprobs(model.name, prompt_ids, [one.token for one in sampled], files)
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.2
+    assert [one.logprob for one in sampled] == pytest.approx(expected, abs=tolerance)
+    assert replay.call_count == (2 if family == "qwen3_vl" else 0)
 
 
 def test_joined_weights_are_held_once(load):

@@ -1,13 +1,15 @@
 """A slow worker hands its jobs to faster ones, with the same tokens as if it had kept them."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
 from pipeline import Pipeline, Sampling
 from pipeline.protocol.errors import CacheTooSmall
+from pipeline.protocol.status import WorkerInfo
 from pipeline.serving import stragglers
-from pipeline.serving.stragglers import SpeedMeter
+from pipeline.serving.stragglers import SpeedMeter, StragglerWatch
 from pipeline.streams.queue_consumer import Speed
 from tests.support.processes import until
 from tests.support.serving import serving, state, stub_tokens
@@ -68,6 +70,16 @@ async def test_equal_workers_with_unequal_loads_keep_their_jobs(real_url, run):
     async with Pipeline(real_url, run) as pipe, serving(real_url, run, *roles):
         await generate_all(pipe, 33, 250)
         assert "handed_over" not in (await state(real_url, run))["counts"]
+
+
+def test_a_worker_is_not_measured_while_it_encodes_an_image():
+    role, jobs = mock.Mock(batch_size=lambda held: held), [mock.Mock(started_at=0)]
+    watch = StragglerWatch(None, role, jobs, lambda: True)
+    for now, tokens, encoding in [(1, 0, False), (2, 0, True), (9, 0, True), (10, 0, False), (11, 50, False)]:
+        role.report.return_value = WorkerInfo(tokens=tokens, encoding=encoding)
+        with mock.patch.object(stragglers, "time", mock.Mock(monotonic=mock.Mock(return_value=now))):
+            watch._read_meter()
+    assert watch._meter.average().tokens_per_second == 50
 
 
 class SmallCache(Generate):
