@@ -10,6 +10,7 @@ from benchmarks import (
     episodes,
     grammar,
     host,
+    images,
     many_workers,
     planned_memory,
     plumbing,
@@ -32,7 +33,7 @@ USUAL += [weights.large_update, weights.frequent_versions, size.size, stragglers
 USUAL += [bfloat16.bfloat16_small, bfloat16.bfloat16_large, bfloat16.bfloat16_scoring]
 USUAL += [bfloat16.drafts, bfloat16.experts, bfloat16.hybrid, bfloat16.gemma]
 USUAL += [host.host, episodes.episode_prefill, episodes.episode_bytes, episodes.episode_time]
-USUAL += [plumbing.history, viewer.viewer, grammar.schema]
+USUAL += [plumbing.history, viewer.viewer, grammar.schema, images.images]
 USUAL += [many_workers.many_workers, training.train]
 BY_NAME_ONLY = [
     plumbing.soak,

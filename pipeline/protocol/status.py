@@ -39,7 +39,7 @@ class WorkerInfo(ConsumerInfo):
     model: str | None = None
     fingerprint: str | None = None  # of the model's weights as it loaded them
     tokenizer: str | None = None  # the fingerprint of the vocabulary
-    chat_template: str | None = None  # a hash of it, and of the special tokens
+    chat_template: str | None = None  # a hash of it, of the special tokens and of the processor's settings
     response_template: str | None = None  # a hash of its fields
     stop_tokens: str | None = None
     device: str | None = None

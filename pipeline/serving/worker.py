@@ -43,7 +43,7 @@ _MUST_MATCH = {
     "reward_digest": "reward, as its code differs",
     "agent_digest": "agent, agent's code or --max-turns",
     "hidden_dtype": "dtype",
-    "chat_template": "chat template",
+    "chat_template": "chat template or image processor",
     "response_template": "response template",
     "stop_tokens": "set of stop tokens",
 }
