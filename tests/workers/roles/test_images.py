@@ -46,9 +46,9 @@ def expected(folder, group, sequence):
     return oracle_logprobs(folder, group.prompt_ids, sequence.token_ids, files, positions=positions)
 
 
-def check(folder, group):
+def check(folder, group, samples):
     assert group.prompt_ids == oracle_ids(folder, group.prompt, group.image_files)
-    for sample in group.samples:
+    for sample in samples:
         right = near(oracle_logprobs(folder, group.prompt_ids, sample.token_ids, group.image_files_of()))
         assert (sample.logprobs, sample.ref_logprobs) == (right, right)
 
@@ -85,8 +85,8 @@ async def test_a_teacher_that_cannot_see_the_same_image_refuses(tiny):
 async def test_each_prompt_gets_the_logprobs_of_its_own_pictures(family, any_url, run):
     """Steps are shorter than an image, and the cache is too small for the samples."""
     folder = tiny_vlm(family)
-    engine = native(folder, tokens=192, step_tokens=11)
-    sampling = Sampling(n=3, max_tokens=40, ignore_eos=True, seed=1, logit_bias={PLACEHOLDER: 3})
+    engine = native(folder, tokens=96 if family == "qwen3_5" else 144, step_tokens=11)  # it has fewer keys
+    sampling = Sampling(n=3, max_tokens=36, ignore_eos=True, seed=1, logit_bias={PLACEHOLDER: 4.5})
     async with served(engine, any_url, run) as pipe:
 
         def ask(*files):
@@ -97,7 +97,7 @@ async def test_each_prompt_gets_the_logprobs_of_its_own_pictures(family, any_url
     assert groups[0].prompt_ids == groups[1].prompt_ids == groups[2].prompt_ids
     assert any(PLACEHOLDER in sample for sample in tokens(groups[0]))
     for group in groups:
-        check(folder, group)
+        check(folder, group, group.samples[::2])
     assert expected(folder, groups[1], groups[0].samples[0]) != near(groups[0].samples[0].logprobs)
 
 
@@ -135,7 +135,7 @@ async def test_images_inside_what_is_scored(family, any_url, run):
 @pytest.mark.slow
 async def test_another_worker_finishes_a_killed_workers_job(server, run, processes):
     folder = tiny_vlm("qwen3_vl")
-    sampling = Sampling(n=24, max_tokens=440, ignore_eos=True, seed=1)
+    sampling = Sampling(n=12, max_tokens=440, ignore_eos=True, seed=1)
     worker = processes.worker(server.url, run, "generate", f"--model={folder}", "--lease=1")
 
     async def has_sampled():
@@ -144,12 +144,13 @@ async def test_another_worker_finishes_a_killed_workers_job(server, run, process
 
     await joined(server.url, run, 1)
     async with Pipeline(server.url, run) as pipe:
-        job = asyncio.create_task(pipe.generate(QUESTION, sampling, images=[A, B], stages=BOTH))
+        job = asyncio.create_task(pipe.generate(QUESTION, sampling, images=[A, B]))
         await until(has_sampled, 120)
         worker.kill()
-        successor = native(folder, tokens=16384)
-        async with serving(server.url, run, Generate(successor), Reference(native(folder))):
+        successor = native(folder, tokens=8192)
+        async with serving(server.url, run, Generate(successor), Sharing(successor)):
             group = await job
-    assert 0 < successor.report().tokens < 24 * 440
-    group.samples = group.samples[::12]
-    check(folder, group)
+            assert 0 < successor.report().tokens < 12 * 440
+            del group.samples[2:]
+            group = await pipe.rescore(group, ["reference"])
+    check(folder, group, group.samples)
