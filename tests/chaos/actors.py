@@ -79,6 +79,7 @@ async def train(url, folder, rank, lease):
                 with suppress(JobTimeout):
                     batch = await anext(results)
                     failures = batch.failures + batch.dropped
+                    assert all(len(group.images) == len(group.image_hashes) for group in batch.groups)
                     for outcome in batch.groups + failures:
                         log.write(f"{outcome.id} {json.dumps(outcome.row())}\n".encode())
                     counts["outcomes"] += len(batch.groups) + len(failures)

@@ -10,7 +10,7 @@ from pipeline.serving.role import JobContext
 from tests.chaos import actors
 from tests.chaos.agent import reward_of
 from tests.support.serving import running, stub_tokens
-from workers.engine.stub import logprob_of
+from workers.engine.stub import ByteTokenizer, logprob_of
 from workers.roles.generate import Generate
 
 CLEAN = {"lost": [], "repeated": [], "wrong": [], "failed": [], "left_in_redis": [], "tracebacks": 0}
@@ -24,7 +24,13 @@ def keys_with_jobs(client):
         for name, key in keys.items()
         if name.startswith(("stage:", "reply:", "backlog")) and client.xlen(key)
     ]
-    return streams + [name for name in keys if name.startswith(("ledger:", "load:", "saved:", "moved:"))]
+    # An image with an expiry is the history's, or one whose sender was killed before it sent the job.
+    images = [name for name, key in keys.items() if name.startswith("image") and client.ttl(key) == -1]
+    return (
+        streams
+        + images
+        + [name for name in keys if name.startswith(("ledger:", "load:", "saved:", "moved:"))]
+    )
 
 
 async def tokens_without_faults(workload, model):
@@ -73,6 +79,7 @@ def is_right(row, workload, model, expected_tokens):
     """True if a result has its job's prompt, and the right tokens, logprobs, rewards and version spans."""
     number = int(row["id"])
     prompt, sampling = workload.job(number)
+    prompt, seen = as_the_stub_reads(prompt) if isinstance(prompt[0], dict) else (prompt, prompt)
     samples = [Sample(**sample) for sample in row["samples"]]
     lengths = [len(sample.token_ids) for sample in samples]
     if row["prompt_ids"] != prompt or lengths != [sampling.max_tokens] * sampling.n:
@@ -82,10 +89,18 @@ def is_right(row, workload, model, expected_tokens):
     if any(sample.reward != reward_of(sample.token_ids) for sample in samples):
         return False
     if not model:
-        return matches_stub(samples, Group(id=row["id"], prompt_ids=prompt, sampling=sampling))
+        return matches_stub(samples, Group(id=row["id"], prompt_ids=seen, sampling=sampling))
     if [sample.token_ids for sample in samples] != expected_tokens[number]:
         return False
     return all(matches_forward_pass(sample, prompt, model) for sample in samples)
+
+
+def as_the_stub_reads(chat):
+    """Return the ids of a chat with a picture, and those with the picture's key, which decide the tokens."""
+    job, tokenizer = make_job(chat), ByteTokenizer()
+    ids = tokenizer.encode_prompt(job.prompt, files=job.image_files)
+    [span] = tokenizer.images.spans(ids, job.image_files_of(), None)
+    return ids, [*ids, *span.key]
 
 
 def has_valid_spans(sample):

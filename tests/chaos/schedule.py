@@ -28,7 +28,9 @@ def plan_workload(plan, jobs, large, native):
     poison = [(step + 1) * share for step, fault in enumerate(plan) if fault == "poison generate"]
     spread = [1 + jobs * index // large for index in range(large)]
     large = [number + (number in poison) for number in spread]
-    return Workload(jobs=jobs, long_tokens=40 if native else 200, large=large, poison=poison)
+    return Workload(
+        jobs=jobs, long_tokens=40 if native else 200, large=large, poison=poison, pictures=not native
+    )
 
 
 class Schedule:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from pipeline import Sampling
+from tests.support.noise import noise
 
 RUN = "chaos"
 GROUP_EPISODES = 4
@@ -13,12 +14,16 @@ POISON_PROMPT = [1, 1, 1]  # kills the worker that generates from it
 
 @dataclass(frozen=True)
 class Workload:
-    """Jobs with the numbers up to `jobs`. Most are tiny, and every fiftieth has `long_tokens` a sample."""
+    """Jobs with the numbers up to `jobs`. Most are tiny, and every fiftieth has `long_tokens` a sample.
+
+    With `pictures`, every twentieth has a picture, which a few others share.
+    """
 
     jobs: int
     long_tokens: int
     large: list[int]  # the numbers of the groups of 16 samples of 8,192 tokens
     poison: list[int]
+    pictures: bool = False
     episodes: bool = False  # each job is a group of episodes instead
     paced: bool = False  # one rank takes full batches with `max_staleness=1`, and a version follows each
 
@@ -39,6 +44,9 @@ class Workload:
             n, tokens = 16, 8192
         elif number % 50 == 0:
             tokens = self.long_tokens
+        if self.pictures and number % 20 == 10 and number not in self.poison:
+            parts = [{"type": "image", "image": noise(number // 60)}, {"type": "text", "text": str(number)}]
+            prompt = [{"role": "user", "content": parts}]
         return prompt, Sampling(n=n, max_tokens=tokens, seed=number, ignore_eos=True)
 
 
