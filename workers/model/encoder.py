@@ -29,7 +29,10 @@ def encode_image(wrapper: Any, token_ids: Sequence[int], inputs: Mapping[str, Te
     """
     hidden_size = wrapper.config.get_text_config().hidden_size
     keywords = decoder_keywords(
-        wrapper, token_ids, inputs, lambda ids: torch.full((*ids.shape, hidden_size), _TEXT)
+        wrapper,
+        token_ids,
+        inputs,
+        lambda ids: torch.full((*ids.shape, hidden_size), _TEXT, device=ids.device),
     )
     given = [name for name, value in keywords.items() if not isinstance(value, bool | int | None)]
     if unknown := [name for name in given if name not in _KNOWN_KEYWORDS]:

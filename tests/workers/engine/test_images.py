@@ -19,7 +19,7 @@ from tests.support.wrappers import perturb
 from workers.engine import images
 from workers.engine.drafts import Drafter
 from workers.engine.model_runner import ModelRunner
-from workers.engine.model_thread import ModelThread
+from workers.engine.model_thread import ModelThread, StepSize
 from workers.engine.native import NativeEngine
 from workers.engine.protocol import EngineRequest, ModelInput
 from workers.model import checks
@@ -90,14 +90,14 @@ async def test_logprobs_are_the_wrappers_own_with_the_same_bits_in_any_batch(fam
         assert engine.report().preemptions
         assert engine.report().slow_path is None
         assert together[0] != together[1]
+        engine._step_size = StepSize(512)
         for one, samples in zip(prompts, together, strict=True):
             completion, logprobs = samples[-1]
             assert logprobs == expected(folder, one, completion)
-            engine._step_size.limit = engine._step_size._full_size = 512
             [scored] = await engine.score(one, [completion], Sampling())
             assert scored.logprobs == logprobs
 
-        # An image in a completion, and one whose last token is the last that is scored.
+        # An image that lies in a completion, as a tool's does.
         whole, start = prompts[0], prompts[0].images[1].start - 2
         head = ModelInput(whole.token_ids[:start], whole.images[:1])
         [scored] = await engine.score(head, [whole.token_ids[start:]], Sampling(), [whole.images[1:]])
@@ -151,16 +151,19 @@ async def test_an_update_encodes_again_only_if_it_changes_the_towers(encoded):
         for version, changed in enumerate([model.get_decoder(), model.model.connector], 1):
             before = encoded.call_count or 1
             tokens = engine.report().tokens
-            running_on = asyncio.create_task(draw(engine, one, n=1, max_tokens=100))
-            await until(lambda tokens=tokens: engine.report().tokens > tokens)
-            async with engine._step_lock:
-                perturb(changed)
-                state, towers = model.state_dict(), wrappers.tower_weights(model)
-                weights = Weights({name: state[name] for name in state.keys() - towers.keys()})
-                weights.towers = TowerUpdate(key="new", weights=towers) if version == 2 else TowerUpdate()
-            await engine.swap(weights, set(weights), version)
+            running_on = asyncio.create_task(draw(engine, one, n=1, max_tokens=20))
+            while engine.report().tokens == tokens and not running_on.done():
+                await asyncio.sleep(0)
+            perturb(changed)
+            state, towers = model.state_dict(), wrappers.tower_weights(model)
+            weights = Weights({name: state[name] for name in state.keys() - towers.keys()})
+            weights.towers = TowerUpdate(key="new", weights=towers) if version == 2 else TowerUpdate()
+            async with engine._step_lock:  # so that the swap is next, however slow the machine is
+                swap = asyncio.create_task(engine.swap(weights, set(weights), version))
+                await until(lambda: engine._swap_is_waiting)
+            await swap
             [(completion, logprobs)] = await running_on
-            assert logprobs[-3:] == expected(model, one, completion, len(one.token_ids) + 97)
+            assert logprobs[-3:] == expected(model, one, completion, len(one.token_ids) + 17)
             assert encoded.call_count == before + (version == 2)
 
 
@@ -212,6 +215,17 @@ async def test_a_family_that_fails_the_check_is_refused_for_images_and_serves_te
         one = prompt(engine, text(30))
         [(completion, logprobs)] = await draw(engine, one, n=1)
         assert logprobs == expected(tiny_vlm(family), one, completion)
+
+
+@pytest.mark.slow
+async def test_a_wrapper_with_cross_attention_is_refused_for_images():
+    async with native(tiny_vlm("llava")) as engine:
+        engine.model.towers.load().get_decoder().register_forward_pre_hook(
+            lambda _, args, keywords: (args, keywords | {"cross_attention_states": torch.zeros(1)}),
+            with_kwargs=True,
+        )
+        with pytest.raises(ImagesRefused, match="its language model takes cross_attention_states"):
+            await draw(engine, prompt(engine, FIRST))
 
 
 @pytest.mark.slow
