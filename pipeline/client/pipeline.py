@@ -157,15 +157,23 @@ class Pipeline:
         *,
         name: str | None = None,
         temperature: float = 1.0,
+        images: Sequence[Any] | None = None,
+        processor_kwargs: dict[str, Any] | None = None,
         timeout: float | None = None,
     ) -> list[list[float]]:
         """Return a reference model's logprob of each token of each completion, given as token ids.
 
-        With a `name`, that is the model of the stage `reference:NAME`.
+        With a `name`, that is the model of the stage `reference:NAME`. `JobOptions` describes `images`.
         """
         sampling = Sampling(temperature=temperature)
         group = await self.generate(
-            prompt, sampling, stages=[reference_stage(name)], completion_ids=completions, timeout=timeout
+            prompt,
+            sampling,
+            stages=[reference_stage(name)],
+            completion_ids=completions,
+            images=images,
+            processor_kwargs=processor_kwargs,
+            timeout=timeout,
         )
         if name is None:
             return [sample.ref_logprobs or [] for sample in group.samples]
@@ -188,7 +196,7 @@ class Pipeline:
 
         Args:
             prompts: Each is a prompt, or a dict with `prompt` and any of these keywords of `submit`: `meta`,
-                `id`, `sampling` and the chat's options. The default id is the position in the list.
+                `id`, `sampling`, `images` and the chat's options. The default id is its position.
             sampling: For the prompts that have none of their own.
             stages: The stages to visit, as for `submit`.
             version: What `publish` returned. If a later version replaces it before the last token is drawn,

@@ -1,6 +1,7 @@
 """The gateway as a real process, called as its clients call it, and the executor."""
 
 import asyncio
+import base64
 import io
 import json
 import os
@@ -15,6 +16,7 @@ import httpx
 import openai
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoTokenizer
 
 from pipeline import Executor, PromptTooLong
@@ -271,6 +273,16 @@ def test_an_oversized_body_is_refused_before_it_is_sent(gateway):
     with socket.create_connection(("127.0.0.1", gateway.port)) as raw:
         raw.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n\r\n")
         assert b" 413 " in raw.recv(99)
+
+
+def test_a_large_picture_reaches_the_worker_by_default(gateway):
+    Image.new("RGB", (3000, 2000)).save(file := io.BytesIO(), "BMP")  # 23 MiB as base64
+    part = {
+        "type": "image_url",
+        "image_url": f"data:image/bmp;base64,{base64.b64encode(file.getvalue()).decode()}",
+    }
+    reply = gateway.http.post("/tokenize", json={"messages": [{"role": "user", "content": [part]}]})
+    assert (reply.status_code, "takes no images" in reply.text) == (400, True), reply.text
 
 
 def frame(parts):

@@ -139,9 +139,9 @@ def test_a_system_column_is_used_without_a_flag(read, column):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"prompt": QUESTION, "images": [{"bytes": "", "path": "a.png"}]}, "images: cannot read .*a.png"),
-        ({"prompt": QUESTION, "Image": "tasks/django:latest"}, "Image: .*django:latest.* rename it"),
-        ({"prompt": QUESTION, "image": 7}, "image: .* not int.* rename it"),
+        ({"prompt": QUESTION, "images": [{"bytes": "", "path": "a.png"}]}, "a.png': No such file"),
+        ({"prompt": QUESTION, "Image": "tasks/django:latest"}, "need not see this column, rename it"),
+        ({"prompt": QUESTION, "image": 7}, "not int; if the model need not see this column, rename it"),
         ({"prompt": "What is this?", "image": "data:image/png;base64,AAAA"}, "images needs --chat"),
         ({"prompt_ids": [1], "videos": ["a.mp4"]}, "videos: not supported"),
         ({"prompt_ids": [1], "system": "Be brief."}, "system: it needs a chat"),
