@@ -22,8 +22,7 @@ from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.protocol import EngineRequest, ModelInput
 from workers.engine.remote.engine import RemoteEngine
-from workers.engine.remote.launch import Launch
-from workers.engine.remote.server import Server
+from workers.engine.remote.server import Launch, Server
 from workers.engine.transformers import TransformersEngine
 from workers.model.checkpoint import architecture, loading, wrappers
 from workers.model.checkpoint.towers import Towers
