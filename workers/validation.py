@@ -9,16 +9,18 @@ from functools import partial
 from pipeline.protocol.arrays import as_list
 from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong, UniformRewards
-from pipeline.protocol.images import ImagePosition
+from pipeline.protocol.image_sources import PLACEHOLDER
+from pipeline.protocol.images import ImagePosition, image_part
 from pipeline.protocol.messages import EncodeOnly, Group
-from pipeline.protocol.samples import Sample
+from pipeline.protocol.samples import DEFAULT_CHAT_OPTIONS, Sample
 from pipeline.protocol.status import WorkerInfo
 from workers.engine.protocol import ModelInput
 from workers.engine.samples import new_sample
-from workers.text.images import files_of
+from workers.text.images import files_of, image_mark
 from workers.text.protocol import ImageSpan, TokenizerLike, check_text_size
 from workers.text.response_templates import ResponseTemplate
 
+_EDGE = "rollstreamedge"  # text on both sides of an image, to find what a template writes for it
 _MAX_TOKEN_CHARS = 256  # text that is only encoded need not fit the context, but for one of such tokens
 
 
@@ -57,7 +59,7 @@ def _encode(
     prompt, is_bare = job.prompt or "", encode_only == "bare"
     text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, job.chat_options, not is_bare)
     if job.image_hashes:
-        text = tokenizer.images.mark(text, job.image_hashes) if isinstance(prompt, str) else text
+        text = _mark_images(tokenizer, text, job.image_hashes) if isinstance(prompt, str) else text
         return tokenizer.images.expand(text, job.image_files, job.processor_kwargs, whole=not is_bare)
     context = tokenizer.max_model_len
     if not encode_only:
@@ -66,6 +68,17 @@ def _encode(
         raise PromptTooLong(f"{len(text)} characters; the model's context is {context} tokens")
     encode = tokenizer.encode_prompt if isinstance(prompt, str) and not is_bare else tokenizer.encode
     return encode(text), []
+
+
+def _mark_images(tokenizer: TokenizerLike, text: str, hashes: list[str]) -> str:
+    """Mark a text's images. `<image>` may stand for what the model's chat template writes for one."""
+    token = tokenizer.images.image_token
+    if token not in text and PLACEHOLDER in text:
+        edge = {"type": "text", "text": _EDGE}
+        chat = [{"role": "user", "content": [edge, image_part(hashes[0]), edge]}]
+        written = tokenizer.render_chat(chat, DEFAULT_CHAT_OPTIONS).split(_EDGE)[1]
+        text = text.replace(PLACEHOLDER, written.replace(image_mark(hashes[0]), token))
+    return tokenizer.images.mark(text, hashes)
 
 
 async def prompt_input(tokenizer: TokenizerLike, job: Group) -> ModelInput:
@@ -89,7 +102,7 @@ async def _image_spans(
         return ()
     files = files_of(owner.image_hashes, job.image_files)
     return await asyncio.to_thread(
-        tokenizer.images.spans, ids, files, job.processor_kwargs, owner.image_positions
+        tokenizer.images.spans, ids, files, job.processor_kwargs, owner.image_positions, owner.image_hashes
     )
 
 

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong
-from pipeline.protocol.images import ImagePosition, check_image, decode_image
+from pipeline.protocol.images import ImagePosition, check_image, decode_image, image_hash
 from workers.text.protocol import ImageSpan, check_text_size
 
 ProcessorKwargs = dict[str, Any] | None
@@ -108,7 +108,7 @@ class Images:
         if len(rest) != len(hashes):
             raise InvalidRequest(
                 f"a text for {self._name} needs {self.image_token} once for each image, and has it "
-                f"{len(rest)} times for {len(hashes)}; a chat gets it from the model's template"
+                f"{len(rest)} times for {len(hashes)}"
             )
         return first + "".join(image_mark(hash) + after for hash, after in zip(hashes, rest, strict=True))
 
@@ -118,7 +118,8 @@ class Images:
         """Return the ids of a rendered chat, and where its images lie. A later piece is not `whole`."""
         check_text_size(self._tokenize, _MARK.sub("", text), self._max_model_len)
         pieces = _MARK.split(text)
-        layouts = [layout for _, layout in self._lay_out(files_of(pieces[1::2], files), processor_kwargs)]
+        hashes = pieces[1::2]
+        layouts = [layout for _, layout in self._lay_out(files_of(hashes, files), processor_kwargs, hashes)]
         pieces[1::2] = [layout.text for layout in layouts]
         ids = self._tokenize("".join(pieces), whole)
         placeholders = self._find_placeholders(ids)
@@ -140,14 +141,16 @@ class Images:
         files: Sequence[bytes],
         processor_kwargs: ProcessorKwargs,
         positions: Sequence[ImagePosition] | None = None,
+        hashes: Sequence[str] = (),
     ) -> tuple[ImageSpan, ...]:
         """Return the spans of a sequence's images, or refuse ids that are not the processor's for them.
 
-        Without `positions`, each placeholder in `ids` must belong to an image.
+        Without `positions`, each placeholder in `ids` must belong to an image. Without `hashes`, each file
+        is hashed, which a long episode cannot afford at every turn.
         """
         if not files:
             return ()
-        layouts = self._lay_out(files, processor_kwargs)
+        layouts = self._lay_out(files, processor_kwargs, hashes)
         positions = positions or self._locate(ids, [layout for _, layout in layouts])
         if len(positions) != len(files):
             raise InvalidRequest(f"there are {len(files)} images and {len(positions)} image_positions")
@@ -200,12 +203,14 @@ class Images:
         placeholder_ids = self.placeholder_ids
         return [position for position, id in enumerate(ids) if id in placeholder_ids]
 
-    def _lay_out(self, files: Sequence[bytes], kwargs: ProcessorKwargs) -> list[tuple[bytes, Layout]]:
+    def _lay_out(
+        self, files: Sequence[bytes], kwargs: ProcessorKwargs, hashes: Sequence[str] = ()
+    ) -> list[tuple[bytes, Layout]]:
         """Return each image's key and layout. It stops at the first image that passes the context."""
         options = hashlib.sha256(json.dumps(kwargs or {}, sort_keys=True, default=repr).encode()).digest()
         layouts, num_tokens = [], 0
-        for file in files:
-            key = hashlib.sha256(hashlib.sha256(file).digest() + options).digest()
+        for file, hash in zip(files, hashes or map(image_hash, files), strict=True):
+            key = hashlib.sha256(hash.encode() + options).digest()
             layouts.append((key, layout := self._layout(key, file, kwargs)))
             if (num_tokens := num_tokens + len(layout.ids)) > self._max_model_len:
                 raise PromptTooLong(

@@ -112,13 +112,13 @@ async def test_images_inside_what_is_scored(family, any_url, run):
         assert prompt_scores(group).logprobs == near(oracle_logprobs(folder, [first], rest, [A, B]))
 
         image = engine.tokenizer.images.ids_of(C)
-        ids = [7, *image, 8, *image, 9, 10]  # the policy sampled the first run of placeholders
+        ids = [*image, 8, *image, 9, 10]  # the policy sampled the second run of placeholders
         episode = Sample(
             token_ids=ids,
-            loss_mask=[0, *[1] * (len(ids) - 1)],
+            loss_mask=[int(at >= len(image)) for at in range(len(ids))],
             messages=[],
             image_hashes=[image_hash(C)],
-            image_positions=[(len(image) + 2, len(ids) - 2)],
+            image_positions=[(0, len(image))],
         )
         group.samples = [episode, Sample(token_ids=[7, 8], messages=[])]
         group.image_files[image_hash(C)] = C

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from pipeline import InvalidRequest, PromptTooLong
+from pipeline.client.jobs import make_job
 from pipeline.protocol.images import decode_image, image_hash
 from pipeline.protocol.samples import ChatOptions
 from tests.support.vision import FAMILIES, chat, oracle_ids, picture, processor_of, tiny_vlm
 from tests.workers.text.test_chat import calling, template, turn
 from workers.text import images
 from workers.text.tokenizer import Tokenizer
+from workers.validation import encode_prompt
 
 A, B = picture(1), picture(2, (40, 70))
 FILES = {image_hash(file): file for file in (A, B)}
@@ -82,6 +84,14 @@ def test_an_image_in_a_tools_reply(qwen):
     options = {"chat_template": template("qwen3_vl")}
     oracle = [{"content": "", **{k: v for k, v in message.items() if v}} for message in messages]
     assert expand(qwen, messages, **options)[0] == oracle_ids(tiny_vlm(QUICK), oracle, FILES, **options)
+
+
+@pytest.mark.parametrize("image", ["<image>", "<|vision_start|><|image_pad|><|vision_end|>"])
+async def test_a_text_has_the_usual_placeholder_or_the_models_own(qwen, image):
+    job = make_job(f"{image}?", images=[A], processor_kwargs={"min_pixels": 1})
+    await encode_prompt(qwen, job)
+    assert job.prompt_ids == [1, 261, *[PLACEHOLDER] * 12, 262, *qwen.encode("?")]
+    assert job.image_positions == [(2, 14)]
 
 
 def test_a_template_that_drops_an_image_is_refused(qwen):
