@@ -218,7 +218,9 @@ def _batch_images(rows: Sequence[Row], processor: Images | None) -> BatchImages 
         if not part.image_hashes:
             return ()
         files = files_of(part.image_hashes, group.image_files)
-        found = processor.spans(as_list(ids), files, group.processor_kwargs, part.image_positions)
+        found = processor.spans(
+            as_list(ids), files, group.processor_kwargs, part.image_positions, part.image_hashes
+        )
         return tuple(replace(one, start=one.start + offset, end=one.end + offset) for one in found)
 
     groups = {id(row.group): row.group for row in rows}
