@@ -24,13 +24,9 @@ def keys_with_jobs(client):
         for name, key in keys.items()
         if name.startswith(("stage:", "reply:", "backlog")) and client.xlen(key)
     ]
+    jobs = streams + [name for name in keys if name.startswith(("ledger:", "load:", "saved:", "moved:"))]
     # An image with an expiry is the history's, or one whose sender was killed before it sent the job.
-    images = [name for name, key in keys.items() if name.startswith("image") and client.ttl(key) == -1]
-    return (
-        streams
-        + images
-        + [name for name in keys if name.startswith(("ledger:", "load:", "saved:", "moved:"))]
-    )
+    return jobs or [name for name, key in keys.items() if name.startswith("image") and client.ttl(key) == -1]
 
 
 async def tokens_without_faults(workload, model):

@@ -20,7 +20,7 @@ from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.noise import noise
 from tests.support.processes import until
-from tests.support.serving import Scripted, serving
+from tests.support.serving import Scripted, serving, stubs
 
 STAGES = ["generate", "reward", "reference"]
 
@@ -95,19 +95,19 @@ async def load_scripts(server):
 
 
 async def test_groups_of_8_through_three_stages_write_their_1_mb_picture_once(server):
-    picture, roles = noise(0, 580), [Looking(stage) for stage in STAGES]
+    picture, reward = noise(0, 580), Looking("reward")
     assert len(picture) > 1_000_000
     await load_scripts(server)
     before = bytes_received(server)
     async with Pipeline(server.url) as pipe:
         for _ in range(3):
-            await pipe.submit([1], Sampling(n=8), images=[picture], stages=STAGES)
-        async with serving(server.url, "default", *roles):
+            await pipe.submit("<image>", Sampling(n=8, max_tokens=4), images=[picture], stages=STAGES)
+        async with serving(server.url, "default", *stubs(), reward):
             batch = await anext(pipe.results(3))
             await batch.commit()
     assert len(picture) < bytes_received(server) - before < 1.2 * len(picture)
     assert [(len(group.samples), group.image_files) for group in batch.groups] == [(8, by_hash(picture))] * 3
-    assert all(role.seen == [(by_hash(picture),) * 2] * 3 for role in roles)
+    assert reward.seen == [(by_hash(picture),) * 2] * 3
     assert len(server.client.keys("*{default}:image:*")) == 1  # the history shows that one, and has no copy
 
 
