@@ -19,6 +19,7 @@ from workers import Recipe, completion_logprobs, policy_loss, to_tensors
 from workers.model.checkpoint import loading, wrappers
 from workers.training import logprobs, packing, towers
 from workers.training.folder import Folder
+from workers.training.ranks import Ranks
 from workers.training.tasks import parse_tasks
 from workers.training.update import update
 
@@ -89,6 +90,19 @@ def test_padded_rows_and_a_full_cache_give_the_same_gradient(monkeypatch):
     logprobs._can_pack[policy.model] = False
     assert updated(policy, groups, monkeypatch)[1] > 3 * 2
     assert max(map(distance, gradients(policy.model), expected)) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"train_towers": True}, {"lora_rank": 2}])
+def test_autocast_gives_nearly_the_same_gradient(options, monkeypatch):
+    monkeypatch.setattr(Ranks, "has_bfloat16", True)
+    folder, found = tiny_vlm("qwen3_vl"), []
+    group = image_group(folder, [text(2), RED, text(2)], [text(2)], [text(3, 1)])
+    for dtype in torch.bfloat16, torch.float32:
+        policy = new_policy(folder, served_dtype=dtype, beta=0, objective="cispo", **options)
+        updated(policy, [group], monkeypatch)
+        found.append(take_gradient(policy.model))
+    assert 1e-3 < distance(*found) < 0.2
 
 
 def test_frozen_towers_load_at_the_first_image_and_encode_it_once(monkeypatch):

@@ -18,8 +18,9 @@ from pipeline.runtime.child import free_port
 from tests.support.image_groups import BLUE, RED, image_group, text
 from tests.support.models import build, ids, oracle, save
 from tests.support.policies import checkpoint_state, new_policy
-from tests.support.vision import tiny_vlm
+from tests.support.vision import processor_of, tiny_vlm
 from tests.support.wrappers import build_wrapper
+from workers import completion_logprobs, to_tensors
 from workers.training import checkpoint
 from workers.training.folder import Folder
 from workers.training.ranks import Ranks, deal
@@ -111,6 +112,11 @@ def run_rank(root, cases):
     ranks = Ranks()
     groups = ranks.balance([make_group([50]), make_group([40])] if ranks.first else [make_group([20])])
     assert ranks.gather([group.id for group in groups]) == [["[50]"], ["[40]", "[20]"]]
+
+    vlm = tiny_vlm("llava")
+    batch = to_tensors([image_group(vlm, [RED, text(1)], [text(2)])], processor=processor_of(vlm))
+    with pytest.raises(InvalidRequest, match="takes no images under FSDP"):
+        completion_logprobs(new_policy(vlm, ranks).model, batch)
 
     policy = new_policy(RELEASED / "step-1", ranks, resume=Folder(RELEASED))
     Folder(root / "released").save(checkpoint_state(), policy, keep=1)
