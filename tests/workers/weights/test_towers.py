@@ -75,6 +75,7 @@ def stored_towers(store, version):
     return {name for file in files for name in load_file(file) if "vision" in name or "projector" in name}
 
 
+@pytest.mark.slow
 async def test_frozen_towers_stay_out_of_versions_and_trained_ones_reach_workers(any_url, run, tmp_path):
     model = trainer()
     with Publisher(tmp_path, any_url, run) as publisher:
@@ -125,10 +126,11 @@ async def test_an_adapter_of_the_towers_is_served_and_published(use_dora, any_ur
     with Publisher(store, any_url, run) as publisher:
         async with worker(folder, any_url, run) as pipe:
             await assert_sees_as(pipe, adapted)
+            await assert_sees_as(pipe, trainer("gemma3"), await publish(publisher, trainer("gemma3")))
+        async with worker(base, any_url, run) as pipe:
             version = await publish(publisher, perturb(adapted, 2))
             assert all("lora" in name for name in stored_towers(store, version)) != use_dora
             await assert_sees_as(pipe, adapted, version)
-            await assert_sees_as(pipe, trainer("gemma3"), await publish(publisher, trainer("gemma3")))
 
 
 @pytest.mark.slow
