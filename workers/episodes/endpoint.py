@@ -36,9 +36,10 @@ from pipeline.runtime.http_server import (
     require_key,
     while_connected,
 )
+from workers.episodes.turns import MAX_TEXT_BYTES
 from workers.text.protocol import TokenizerLike
 
-_MAX_BODY = (64 << 20) + limits.PROMPT_IMAGE_BYTES * 4 // 3  # bytes: text, and images in base64
+_MAX_BODY = MAX_TEXT_BYTES + limits.PROMPT_IMAGE_BYTES * 4 // 3  # images come in base64
 _BACKLOG = 4096  # connections: all the episodes of a worker may call at once
 _KEEP_ALIVE_SECONDS = 3600  # longer than clients keep an idle connection, so that none closes under a request
 
@@ -156,7 +157,7 @@ class Endpoint:
         try:
             body = json_object(raw, from_json)  # unlike `json.loads`, it refuses half of a surrogate pair
             # `Turns` checks the messages that are new.
-            limits.check_plain({**body, "messages": None, "input": None}, limits.MESSAGE_BYTES)
+            limits.check_plain({**body, "messages": None, "input": None}, MAX_TEXT_BYTES)
             return await while_connected(http, handler(http, episode, body))
         except PipelineError as error:
             return error_for(http, error, 400)  # SDKs do not retry this status

@@ -29,6 +29,8 @@ from workers.text.template_process import TemplateOverLimit
 from workers.text.tool_grammar import constrain_calls
 from workers.validation import check_length
 
+MAX_TEXT_BYTES = 64 << 20  # of a request, beside its images
+
 _GENERATE_ATTEMPTS = 3
 _FIXED_BY_THE_JOB = ("ignore_eos", "skip_special_tokens")
 
@@ -95,7 +97,7 @@ class Turns:
         self._recorder_lock = asyncio.Lock()  # a prompt is built on a thread
         self._numbers = {turn.key: number for number, turn in enumerate(saved.turns)}
         self._min_version = job.min_version
-        self._hashes = RunningValues(hashlib.sha256(b"[["), _check_and_hash)
+        self._hashes = RunningValues((hashlib.sha256(b"[["), 0), _check_and_hash)
         for turn in saved.turns:
             self._recorder.restore(turn.turn)
             self._note_versions(turn.turn.drawn)
@@ -107,7 +109,7 @@ class Turns:
         messages are checked and hashed.
         """
         messages = self._images.take(request.messages)
-        hashed = self._hashes.of(messages)[-1].copy()
+        hashed = self._hashes.of(messages)[-1][0].copy()
         turn = TurnRequest.of(request, messages, self._job)
         options = turn.options.tools, turn.options.chat_template_kwargs, turn.options.continue_final_message
         ends = turn.sampling.max_tokens, turn.sampling.stop, turn.sampling.stop_token_ids
@@ -119,12 +121,11 @@ class Turns:
 
     async def count_tokens(self, request: ChatRequest) -> int:
         """Count a prompt's tokens as the tokenizer encodes it. That is no turn."""
-        messages = self._images.take(request.messages)
-        options = request.chat_options.over(self._job.chat_options)
+        turn, _ = self.read(request)
 
         def count() -> int:
-            text = self._tokenizer.render_chat(messages, options)
-            return len(encode_chat(self._tokenizer, text, options, self._images.files, whole=True).ids)
+            text = self._tokenizer.render_chat(turn.messages, turn.options)
+            return len(encode_chat(self._tokenizer, text, turn.options, self._images.files, whole=True).ids)
 
         return await asyncio.to_thread(count)
 
@@ -215,13 +216,18 @@ def _processors(sampling: Sampling) -> dict[str, Any]:
     return {name: getattr(sampling, name) for name in sampling.processors}
 
 
-def _check_and_hash(before: "hashlib._Hash", message: dict[str, Any], index: int) -> "hashlib._Hash":
-    """Refuse a malformed message. Returns the hash of a request's JSON up to that message's end."""
-    limits.check_plain({"messages": [message]}, limits.MESSAGE_BYTES)
+def _check_and_hash(
+    before: tuple["hashlib._Hash", int], message: dict[str, Any], index: int
+) -> tuple["hashlib._Hash", int]:
+    """Refuse a malformed message. Returns the hash and the length of a request's JSON up to its end."""
+    limits.check_plain({"messages": [message]}, MAX_TEXT_BYTES)
     normalize([message], index)
-    hashed = before.copy()
-    hashed.update((", " * bool(index) + _as_json(message)).encode())
-    return hashed
+    text = ", " * bool(index) + _as_json(message)
+    hashed, length = before[0].copy(), before[1] + len(text)
+    if length > MAX_TEXT_BYTES:
+        raise TooLarge(f"the messages are larger than {MAX_TEXT_BYTES:,} bytes, beside their images")
+    hashed.update(text.encode())
+    return hashed, length
 
 
 def _as_json(value: Any) -> str:

@@ -169,6 +169,14 @@ async def test_a_bad_image_is_refused_and_not_saved(tmp_path, monkeypatch):
     assert (played.asked, played.context.image_files) == ([], {})
 
 
+async def test_images_do_not_count_as_text(monkeypatch):
+    monkeypatch.setattr("workers.episodes.turns.MAX_TEXT_BYTES", 500)
+    played, words = Played(), {"type": "text", "text": "word " * 50}
+    await played.ask(user(words, inline(FILES["a"] + bytes(1000))))
+    with pytest.raises(InvalidRequest, match="larger than 500 bytes"):
+        await played.ask(user(words), user(words))
+
+
 def test_once_tells_pictures_apart():
     colours = ["red", "red", "blue"]
     digests = {call_digest(print, [Image.new("RGB", (2, 2), one)], {}, opaque=Episode) for one in colours}
