@@ -22,7 +22,10 @@ def with_data_urls(chat: Chat, files: Mapping[str, bytes]) -> Chat:
     def inline(part: dict[str, Any]) -> dict[str, Any]:
         if (file := files.get(part["sha256"])) is None:
             return part
-        url = f"data:{open_image(file).get_format_mimetype()};base64,{base64.b64encode(file).decode()}"
+        kind = (
+            str(open_image(file).format).lower().replace("mpo", "jpeg")
+        )  # PIL's name for some phones' JPEGs
+        url = f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
 
     return map_image_parts(chat, inline)
