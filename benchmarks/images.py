@@ -12,6 +12,7 @@ from redis.asyncio import Redis
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.harness import Line, fleet, gap_line, rates, run_contender, speedup
+from benchmarks.peers import generate_group
 from benchmarks.rollout import Ours
 from pipeline import Sampling
 from pipeline.config import WorkerConfig
@@ -54,21 +55,8 @@ class Peer:
             processor_kwargs=dict(ONE_TILE),
         ).to(self.model.dtype)
 
-    @torch.inference_mode()
     def __call__(self, jobs):
-        [(file, sampling)] = jobs
-        out = self.model.generate(
-            **self.inputs(file),
-            do_sample=True,
-            top_k=0,
-            num_return_sequences=sampling.n,
-            max_new_tokens=sampling.max_tokens,
-            eos_token_id=None,
-            return_dict_in_generate=True,
-            output_logits=True,
-        )
-        steps = zip(out.logits, out.sequences[:, -len(out.logits) :].T, strict=True)
-        return sum(logits.log_softmax(-1).gather(1, sampled[:, None]).numel() for logits, sampled in steps)
+        return sum(generate_group(self.model, sampling, **self.inputs(file)) for file, sampling in jobs)
 
     @torch.inference_mode()
     def gap(self, group):

@@ -13,26 +13,30 @@ def model():
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
 
 
-@torch.inference_mode()
 def generate(jobs):
-    """One `generate` call for each group, with the logprobs of what was sampled."""
+    """One `generate` call for each group."""
     tokens, policy = 0, model()
     for prompt, sampling in jobs:
         inputs = torch.tensor([prompt], device=policy.device)
-        out = policy.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            do_sample=True,
-            top_k=0,
-            num_return_sequences=sampling.n,
-            max_new_tokens=sampling.max_tokens,
-            eos_token_id=None,
-            return_dict_in_generate=True,
-            output_logits=True,
-        )
-        for logits, sampled in zip(out.logits, out.sequences[:, len(prompt) :].T, strict=True):
-            tokens += logits.log_softmax(-1).gather(1, sampled[:, None]).numel()
+        tokens += generate_group(policy, sampling, input_ids=inputs, attention_mask=torch.ones_like(inputs))
     return tokens
+
+
+@torch.inference_mode()
+def generate_group(policy, sampling, **inputs):
+    """Sample a group with the logprobs of its tokens, and count those."""
+    out = policy.generate(
+        **inputs,
+        do_sample=True,
+        top_k=0,
+        num_return_sequences=sampling.n,
+        max_new_tokens=sampling.max_tokens,
+        eos_token_id=None,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    steps = zip(out.logits, out.sequences[:, -len(out.logits) :].T, strict=True)
+    return sum(logits.log_softmax(-1).gather(1, sampled[:, None]).numel() for logits, sampled in steps)
 
 
 @torch.inference_mode()

@@ -79,7 +79,7 @@ class ByteTokenizer:
             label = "" if turn["role"] == "assistant" else f"{turn['role']}: "
             content = turn.get("content") or ""
             if chat_image_hashes([turn]):
-                content = "".join(image_mark(p["sha256"]) if is_image_part(p) else p["text"] for p in content)
+                content = "".join(map(_part_text, turn["content"]))
             lines.append(f"{label}{content}{calls}\n")
         text = "".join(lines)
         return text.removesuffix("\n") if add_generation_prompt and options.continue_final_message else text
@@ -98,6 +98,10 @@ class ByteTokenizer:
 
     def use_response_template(self, template: ResponseTemplate) -> None:
         self._response_template = template
+
+
+def _part_text(part: dict[str, Any]) -> str:
+    return image_mark(part["sha256"]) if is_image_part(part) else part["text"]
 
 
 def token_at(rng_key: int, position: int) -> int:
