@@ -135,7 +135,7 @@ class LocalEngine(ABC, Generic[ScheduledT]):
         """
         towers = self.model.towers
         tower_update = weights.towers if isinstance(weights, Weights) else TowerUpdate()
-        if towers:
+        if towers and (tower_update.weights or tower_update.adapter):
             tower_update = await asyncio.to_thread(towers.prepare, tower_update)
         self._swap_is_waiting = True
         async with self._step_lock:

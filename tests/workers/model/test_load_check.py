@@ -8,12 +8,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from pipeline.protocol.errors import ModelRefused
 from tests.support.models import SMOL, SUPPORTED, ids, plain
+from workers.model import checks
 from workers.model.attention import IMPLEMENTATION
 from workers.model.backends import plain as paged_attention
 from workers.model.backends.plain import PlainBackend
 from workers.model.builder import build_model
 from workers.model.checkpoint import architecture
-from workers.model.checks import LoadCheck
 from workers.model.forward_batch import ForwardBatch
 from workers.model.model import float32_linear
 from workers.model.step import Chunk
@@ -39,8 +39,8 @@ def test_tiny_models_load_in_bfloat16(tiny, kind):
 
 @pytest.mark.parametrize(("spoiled", "loads"), [(2, True), (3, False)])
 def test_half_precision_is_refused_only_if_every_sequence_differs(tiny, spoiled, loads, monkeypatch):
-    run, factors = LoadCheck._run, iter([2] * spoiled + [1])
-    monkeypatch.setattr(LoadCheck, "_run", lambda *args: next(factors) * run(*args))
+    run, factors = checks._Trial.run, iter([2] * spoiled + [1])
+    monkeypatch.setattr(checks._Trial, "run", lambda *args: next(factors) * run(*args))
     with nullcontext() if loads else pytest.raises(ModelRefused, match="differs"):
         load(tiny(), "bfloat16", plain=True)
 
