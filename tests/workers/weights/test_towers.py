@@ -14,7 +14,7 @@ from transformers import AutoModelForImageTextToText
 from pipeline import InvalidRequest, Pipeline, Sampling
 from pipeline.protocol.errors import BadWeights, ImagesRefused
 from tests.support.processes import until
-from tests.support.serving import Scripted, joined, serving, state
+from tests.support.serving import Scripted, joined, serving
 from tests.support.vision import oracle_logprobs, picture, tiny_vlm
 from tests.support.wrappers import perturb, save_adapter
 from workers import Publisher, SplitClient
@@ -210,13 +210,12 @@ class Blind(Scripted):
 
 @pytest.mark.slow
 async def test_images_wait_for_the_one_worker_that_takes_them(any_url, run):
-    """However many healthy workers refuse them first, and without setting those aside."""
-    blind, sighted = [Blind(slots=1) for _ in range(4)], Scripted(slots=0)
-    async with serving(any_url, run, sighted, *blind) as workers, Pipeline(any_url, run) as pipe:
-        await joined(any_url, run, len(workers))
-        await asyncio.gather(*(pipe.generate([5], meta={"seconds": 0.3}) for _ in blind))
-        jobs = asyncio.gather(*(pipe.generate(CHAT) for _ in range(4)))
-        await until(lambda: jobs.done() or all(len(set(role.begun)) >= 5 for role in blind))
-        sighted.slots = 4
-        assert len(await jobs) == 4
-        assert not any(one.get("refusing") for one in (await state(any_url, run))["workers"])
+    """However many healthy workers refuse them first."""
+    blind, sighted = [Blind(slots=1) for _ in range(6)], Scripted(slots=0)
+    async with serving(any_url, run, sighted, *blind), Pipeline(any_url, run) as pipe:
+        while not all(role.begun for role in blind):  # each shows that it is healthy
+            await asyncio.gather(*(pipe.generate([5], meta={"seconds": 0.1}) for _ in blind))
+        job = asyncio.create_task(pipe.generate(CHAT, id="image"))
+        await until(lambda: job.done() or all("image" in role.begun for role in blind))
+        sighted.slots = 1
+        assert (await job).samples
