@@ -19,11 +19,14 @@ SIZE = 256
 
 
 def score(completions, color, shape, **_):
-    """Give half a point each for the colour and the shape. To name several earns nothing."""
+    """Give 1 to an answer that names the colour and the shape, and no others.
+
+    With half a point for each, the model would learn to say only the colour.
+    """
     rewards = []
     for completion, its_color, its_shape in zip(completions, color, shape, strict=True):
         words = set(re.findall("[a-z]+", completion[-1]["content"].lower()))
-        rewards.append(0.5 * (words & {*COLORS} == {its_color}) + 0.5 * (words & {*SHAPES} == {its_shape}))
+        rewards.append(float(words & {*COLORS, *SHAPES} == {its_color, its_shape}))
     return rewards
 
 

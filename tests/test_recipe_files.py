@@ -88,7 +88,7 @@ async def test_distillation(train, tiny):
 async def test_images_with_towers_that_train(train, tmp_path_factory):
     shapes, folder = runpy.run_path(str(ROOT / "examples/shapes.py")), tmp_path_factory.mktemp("shapes")
     answers = [[{"content": text}] for text in ("A red circle.", "Red", "red blue circle", "a square")]
-    assert shapes["score"](answers, ["red"] * 4, ["circle"] * 4) == [1, 0.5, 0.5, 0]
+    assert shapes["score"](answers, ["red"] * 4, ["circle"] * 4) == [1, 0, 0, 0]
 
     shapes["write"](folder, "rows", copies=1)
     rewards = ["tests.support.rewards:first_id", *RECIPES["images"]["reward"]]
