@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from pipeline.protocol.codec import strict_json
 from pipeline.protocol.errors import InvalidRequest
+from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import CHAT_OPTION_NAMES, CONSTRAINTS, Sampling
 
@@ -125,13 +126,22 @@ def outcome_of(row: object) -> Group | Failure:
 
 
 def job_of(row: object) -> Group | None:
-    """Return an error row's prompt and `meta` as a job, or None if it has no valid ones."""
+    """Return a row's prompt as it was given and its `meta` as a job, or None if it has no valid ones."""
     try:
         row = _checked(row)
         columns = {name: row[name] for name in _OUTPUT_PROMPT_COLUMNS if name in row}
+        columns["image_hashes"] = given_image_hashes(row)
         return Group.checked(id=str(row["id"]), meta=meta_of(row), **columns)
     except InvalidRequest:
         return None
+
+
+def given_image_hashes(row: Fields) -> list[str]:
+    """Return the `Group.given_image_hashes` of a row, without reading its samples' tokens."""
+    if isinstance(prompt := row.get("prompt"), list):
+        return chat_image_hashes([message for message in prompt if isinstance(message, dict)])
+    has_episodes = any(isinstance(one, dict) and "messages" in one for one in row.get("samples") or ())
+    return [] if prompt and has_episodes else row.get("image_hashes", [])
 
 
 def lacks_sampling(row: Fields) -> bool:

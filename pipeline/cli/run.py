@@ -33,12 +33,11 @@ from pipeline.launch.rollout import (
 from pipeline.outputs.jsonl import Output, Settings
 from pipeline.outputs.reading import Rollouts
 from pipeline.protocol.errors import InvalidRequest, PipelineError
-from pipeline.protocol.images import chat_image_hashes
 from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.samples import Sampling
 from pipeline.protocol.stages import Stage, after_sampling, has_kind
 from pipeline.protocol.status import WorkerInfo
-from pipeline.rows import Fields, outcome_of
+from pipeline.rows import given_image_hashes, outcome_of
 from pipeline.stats.summary import Summary
 
 _SHOWN_FAILURES = 5
@@ -248,17 +247,12 @@ def _refuse_own_input(file: str, output: Path) -> None:
 
 def _refuse_changed_images(rows: Rows, out: Output) -> None:
     """Refuse to go on if a finished row's image was replaced. The input's fingerprint has only its path."""
-    earlier = {str(row["id"]): hashes for row in out.earlier_rows() if (hashes := _given_images(row))}
+    earlier = {str(row["id"]): hashes for row in out.earlier_rows() if (hashes := given_image_hashes(row))}
     for row in rows if earlier else ():
         if isinstance(row, Row) and row.id in earlier and _has_other_images(row, earlier[row.id]):
             raise InvalidRequest(
                 f"{out.path} was begun with another image in {row.where}; delete it or choose another output"
             )
-
-
-def _given_images(row: Fields) -> list[str]:
-    prompt = row.get("prompt")
-    return chat_image_hashes(prompt) if isinstance(prompt, list) else row.get("image_hashes", [])
 
 
 def _has_other_images(row: Row, hashes: list[str]) -> bool:

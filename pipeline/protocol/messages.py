@@ -169,10 +169,12 @@ class Group(Message):
     def _check_prompt(self) -> Self:
         if not self._has_prompt():
             raise ValueError("the prompt is empty")
-        has_episodes = any(sample.messages is not None for sample in self.samples)
-        if not has_episodes and self.given_image_hashes != self.image_hashes:
+        if not self._has_episodes() and self.given_image_hashes != self.image_hashes:
             raise ValueError("image_hashes does not list the images of the chat's parts")
         return self
+
+    def _has_episodes(self) -> bool:
+        return any(sample.messages is not None for sample in self.samples)
 
     def _has_prompt(self) -> bool:
         return bool(self.prompt or self.num_prompt_tokens)
@@ -210,7 +212,10 @@ class Group(Message):
     @property
     def given_image_hashes(self) -> list[str]:
         """The images of the prompt as it was submitted, in order."""
-        return chat_image_hashes(self.prompt) if isinstance(self.prompt, list) else self.image_hashes
+        if isinstance(self.prompt, list):
+            return chat_image_hashes(self.prompt)
+        # Episodes make a chat of a text that has images. So any others came from their environment.
+        return [] if self.prompt and self.image_hashes and self._has_episodes() else self.image_hashes
 
     @property
     def all_image_hashes(self) -> list[str]:
@@ -242,7 +247,7 @@ class Group(Message):
     def prompt_columns(self) -> dict[str, Any]:
         """Return the prompt as it was given, its images' hashes, and the options of its chat that are set."""
         prompt = {"prompt": self.prompt} if self.prompt else {"prompt_ids": self.prompt_ids}
-        images = {"image_hashes": self.image_hashes} if self.image_hashes else {}
+        images = {"image_hashes": given} if (given := self.given_image_hashes) else {}
         return {**prompt, **images, **self.chat_options.given()}
 
     def row(self) -> dict[str, Any]:
@@ -258,6 +263,10 @@ class Group(Message):
             "meta": self.meta,
             "samples": samples,
         }
+        if (
+            self.image_hashes or "image_hashes" in row
+        ):  # as `prompt_ids`, they may be those that episodes share
+            row["image_hashes"] = self.image_hashes
         if self.image_positions:
             row["image_positions"] = self.image_positions
         if self.tokenizer:

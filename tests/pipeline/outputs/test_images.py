@@ -63,6 +63,24 @@ def test_an_error_row_keeps_the_images_of_its_prompt(tmp_path):
     assert list(make_job(**again.job).image_files.values()) == [RED]
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_an_environments_first_picture_is_no_part_of_the_prompt(tmp_path, name):
+    reset = {"image_hashes": [image_hash(GREEN)]}  # in the ids that the episodes share
+    chat = GROUPS[0].model_copy(update=reset)
+    text = chat.model_copy(
+        update={"id": "text", "prompt": "Play.", "image_files": {image_hash(GREEN): GREEN}}
+    )
+    old = write(tmp_path / "old" / name, [chat, text])
+    assert [row.outcome for row in rollouts(old)] == [chat, text]
+    with open_output(tmp_path / name, {}, retry_failed=False) as output:
+        for row in rollouts(old):
+            failure = Failure(row.id, "worker_error", "no", {})
+            output.write(output_row(row, failure), output_images(row, failure))
+        output.finish()
+    for path in old, tmp_path / name:
+        assert [list(make_job(**row.job).image_files.values()) for row in rows_of(path)] == [[RED], []]
+
+
 def test_a_lost_or_changed_image_fails_only_its_row(tmp_path):
     packed = tmp_path / "renamed.jsonl.gz"
     packed.write_bytes(gzip.compress(write(tmp_path / "out.jsonl", GROUPS).read_bytes()))

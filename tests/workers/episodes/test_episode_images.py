@@ -14,6 +14,8 @@ from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol import image_sources, limits
 from pipeline.protocol.images import chat_image_hashes, image_hash, image_part
 from pipeline.serving.role import JobContext
+from pipeline.streams.transport.connection import Connection
+from pipeline.streams.versions import Announcement, VersionRegistry
 from tests.support.agents import notes
 from tests.support.episodes import Counting
 from tests.support.processes import until
@@ -218,6 +220,36 @@ async def test_a_group_comes_back_with_what_its_episodes_were_shown(fake_url, ru
     assert (images_of(apis.samples[0]), apis.samples[0].reward) == ([[B], [A]], 1)
     for group in looked, apart, apis:
         assert group.image_files == {A: FILES["a"], B: FILES["b"], C: FILES["c"]}
+
+
+@pytest.mark.slow
+async def test_stale_episodes_start_again_from_the_given_prompt_and_can_be_rescored(
+    any_url, run, play, tmp_path
+):
+    class Outdated(Counting):
+        async def handle(self, job, context):
+            job = await super().handle(job, context)
+            job.samples[0].versions[0].version = job.min_version
+            return job
+
+    meta = {"do": "ignores_the_prompt", "folder": str(tmp_path), "pictures": ["a"]}
+    roles = Outdated(), Reference(stub.StubEngine(0.0)), episodes(AGENT)
+    async with serving(any_url, run, *roles) as workers, Pipeline(any_url, run) as pipe:
+        for id, images in ("text", []), ("shown", [FILES["c"]]):
+            await pipe.submit(
+                "Go.", Sampling(max_tokens=2), id=id, images=images, stages=["episode"], meta=meta
+            )
+        await until(lambda: workers[2]._jobs.finished == 2, 80)
+        async with Connection(any_url, run) as connection:
+            await VersionRegistry(connection).announce(Announcement(version=2, base=2, url="", digest=""))
+        batch = await anext(pipe.results(groups=2, max_staleness=0, timeout=20))
+        shown, text = sorted(batch.groups, key=lambda group: group.id)
+        await batch.commit()
+        assert (batch.regenerated, text.prompt, chat_image_hashes(shown.prompt)) == (2, "Go.", [C])
+        assert (text.all_image_hashes, shown.all_image_hashes) == ([A], [C, A])
+        for group in text, shown:
+            scored = await pipe.rescore(group, ["reference"])
+            assert (scored.image_files, len(scored.samples[0].ref_logprobs)) == (group.image_files, 2)
 
 
 def check_logprobs(folder, group):
