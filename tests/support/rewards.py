@@ -152,3 +152,7 @@ async def red_in_one_sample(solution_str, images):
 def saves_chats(prompts, completions, path, **columns):
     Path(path[0]).write_text(json.dumps([prompts[0], completions[0]]))
     return [len(one) for one in columns["images"]]
+
+
+def names_its_container(completions, image="python:3.12"):
+    return [len(image)]

@@ -147,6 +147,7 @@ class RewardFunction:
         self._timeout = timeout
         parameters = inspect.signature(self._function).parameters
         self._names = set(parameters)
+        self._required = {name for name, one in parameters.items() if one.default is one.empty}
         self._takes_any_keyword = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         is_trl = "completions" in parameters
         self._is_verl_batch = not is_trl and "solution_strs" in parameters
@@ -175,6 +176,7 @@ class RewardFunction:
         pictures = {  # also for a row without any, as a dataset may mix both kinds
             name: columns.get(name) or [[] if name == "images" else None for _ in columns["completions"]]
             for name in self._names.intersection(PICTURE_COLUMNS)
+            if name in columns or name in self._required
         }
         if self._is_verl_single:
             keywords = sample_arguments(columns, 0, self._names)

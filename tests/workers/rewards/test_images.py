@@ -11,6 +11,7 @@ from pipeline.serving.role import JobContext
 from tests.support.serving import rewarder, running
 from tests.support.viewer import plain_image, with_images
 from workers.rewards.function import RewardFunction, columns
+from workers.rewards.grades import CallLog
 from workers.rewards.images import Arguments
 from workers.usercode import Link
 
@@ -29,6 +30,12 @@ async def test_each_sample_has_its_own_pictures_and_a_row_may_have_none():
     assert looked.rewards == {"score": 200, "0": 200, "1": 30}
     assert guessed.rewards == {"score": 200, "0": 200}
     assert text.rewards == {"score": -1}
+
+
+def test_a_parameter_keeps_its_default_in_a_row_without_images():
+    job = make_job("q", completions=["a"])
+    function = RewardFunction(f"{MODULE}:names_its_container", 1)
+    assert function.start(columns(job, job.samples), CallLog()) == [len("python:3.12")]
 
 
 @pytest.mark.slow
