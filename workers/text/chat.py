@@ -190,6 +190,8 @@ class ChatRenderer:
             marked_text = self._apply(marked.messages, marked.options, conventions, add_generation_prompt)
             if lost := marked.first_lost(marked_text):
                 raise InvalidRequest(f"{subject} would leave out {lost}")
+            if marked.swaps_images(marked_text):
+                raise InvalidRequest(f"{subject} would put the messages that have images in another order")
             apply = partial(self._apply, conventions=conventions, add_generation_prompt=add_generation_prompt)
             text = (
                 _with_marks(apply, messages, options, images, subject) if images else apply(messages, options)
@@ -308,6 +310,7 @@ class _MarkedChat:
 
     def __init__(self, messages: Chat, options: ChatOptions) -> None:
         self._descriptions: dict[str, str] = {}  # by marker
+        self._image_markers: list[str] = []  # one for each message that has images
         tools = [self._mark_function(tool, "tool", "tools, such as") for tool in options.tools or []]
         self.options = replace(options, tools=tools)
         self.messages = [self._mark_message(message, index) for index, message in enumerate(messages)]
@@ -324,6 +327,11 @@ class _MarkedChat:
                 return f"the role {role!r:.80} of messages[{index}]"
         return None
 
+    def swaps_images(self, text: str) -> bool:
+        """True if the text has the messages with images in another order. Their placeholders are alike."""
+        places = [text.find(marker) for marker in self._image_markers if marker in text]
+        return places != sorted(places)
+
     def _mark_message(self, message: dict[str, Any], index: int) -> dict[str, Any]:
         if calls := message.get("tool_calls"):
             where = f"the tool_calls of messages[{index}], such as"
@@ -334,6 +342,10 @@ class _MarkedChat:
         content, where = message["content"], f"messages[{index}], whose role is {message['role']!r:.80}"
         if isinstance(content, list):
             parts = [_text_part(self._mark(where)) if part.get("text") else part for part in content]
+            if chat_image_hashes([message]):
+                if not any(part.get("text") for part in parts):
+                    parts.append(_text_part(self._mark(f"an image of {where}")))
+                self._image_markers.append(_MARKER.format(len(self._descriptions) - 1))
             return {**message, "content": parts}
         return {**message, "content": self._mark(where)} if content else message
 

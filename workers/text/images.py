@@ -23,7 +23,8 @@ ProcessorKwargs = dict[str, Any] | None
 _MARK = re.compile("\ufdd0([0-9a-f]{64})\ufdd1")  # between two code points that are no characters
 _LAYOUT_TOKENS = 1 << 21  # of the layouts that are remembered
 _TENSOR_BYTES = 256 << 20  # of the processed images that are remembered
-_THREADS = 4  # that process images at once, since each may take a gigabyte
+_THREADS = 4  # that process small images at once
+_LARGE_PIXELS = 1 << 25  # above this, images wait for a thread of their own, since each may take gigabytes
 _MAX_ASPECT_RATIO = 200  # a processor that enlarges the shorter edge would need gigabytes beyond it
 _MAX_EDGE, _MAX_AREA, _MAX_TILES = 1 << 12, 1 << 24, 64
 _SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
@@ -80,6 +81,7 @@ class Images:
         self._processor: Any = None
         self._loading = threading.Lock()
         self._processing = [threading.Lock() for _ in range(_THREADS)]  # an image always takes the same one
+        self._processing_large = threading.Lock()
         self._layouts = _Cache[Layout](_LAYOUT_TOKENS, lambda layout: len(layout.ids))
         self._outputs = _Cache[dict[str, Any]](_TENSOR_BYTES, _tensor_bytes)
 
@@ -237,7 +239,8 @@ class Images:
         """Run the processor on these images with no text around them."""
         processor, text, key = self.processor, self.image_token * len(files), b"".join(keys)
         sizing = _sizing(processor.image_processor, kwargs or {}, self._name)
-        with self._processing[key[0] % _THREADS]:
+        is_large = sum(width * height for width, height in map(check_image, files)) > _LARGE_PIXELS
+        with self._processing_large if is_large else self._processing[key[0] % _THREADS]:
             if known := self._outputs.get(key):
                 return known
             pictures = [read_picture(file) for file in files]

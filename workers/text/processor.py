@@ -1,4 +1,4 @@
-"""Loads a checkpoint's transformers processor, and checks the options by which a job sizes its images."""
+"""Loads a checkpoint's transformers processor."""
 
 import importlib
 import json

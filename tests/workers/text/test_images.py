@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -100,6 +102,34 @@ def test_a_template_that_drops_an_image_is_refused(qwen):
         expand(qwen, messages, chat_template=template("qwen3_vl"))
     with pytest.raises(InvalidRequest, match=r"leave out messages\[0\]"):
         expand(qwen, messages, chat_template="{% for turn in messages %}{{ turn.content }}{% endfor %}")
+
+
+def test_a_template_that_would_swap_images_is_refused(qwen):
+    parts = "{% for part in turn.content %}{{ part.text or '<|image_pad|>' }}{% endfor %}"
+    system_last = "{% for turn in messages | sort(true, attribute='role') %}" + parts + "{% endfor %}"
+    for messages in [*shown(A, role="system"), *shown(B)], [*shown("So", A, role="system"), *shown(B, "?")]:
+        with pytest.raises(InvalidRequest, match="another order"):
+            expand(qwen, messages, chat_template=system_last)
+    _, positions = expand(
+        qwen, [*shown("So", role="system"), *shown(B), *shown(A)], chat_template=system_last
+    )
+    assert len(positions) == 2
+
+
+def test_large_pictures_are_decoded_one_at_a_time(qwen, monkeypatch):
+    def decode(file):
+        active.append(file)
+        time.sleep(0.02)
+        counts.append(len(active))
+        active.remove(file)
+        return decode_image(file)
+
+    active, counts = [], []
+    monkeypatch.setattr(images, "_LARGE_PIXELS", 64 * 48 - 1)
+    monkeypatch.setattr(images, "decode_image", decode)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(qwen.images.ids_of, map(picture, range(10, 14))))
+    assert counts == [1] * 4
 
 
 def test_text_that_spells_a_placeholder_is_text(qwen):
