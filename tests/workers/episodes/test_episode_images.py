@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from pipeline import Group, InvalidRequest, Pipeline, Sample, Sampling, Span
+from pipeline.client.sessions import Sessions
 from pipeline.config import WorkerConfig
 from pipeline.gateway.openai_chat import ChatRequest
 from pipeline.protocol import image_sources, limits
@@ -29,6 +30,7 @@ from workers.episodes.recorder import share_prompt
 from workers.episodes.turns import Turns
 from workers.roles.generate import Generate
 from workers.roles.reference import Reference
+from workers.text.tokenizer import Tokenizer
 
 AGENT = "tests.support.image_agents:by_name"
 FILES = {"a": picture(1), "b": picture(2), "c": picture(3, (40, 80)), "cut": picture(4)[:-60]}
@@ -271,10 +273,30 @@ LETTERS = {"regex": "[a-z]{4}"}  # a random model's other tokens do not survive 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-async def test_a_picture_in_a_tools_reply_has_the_models_own_ids_and_logprobs(family, fake_url, run, play):
-    folder = tiny_vlm(family)
-    async with serving(fake_url, run, *model_roles(folder), episodes(AGENT)):
-        group = await play(fake_url, "looks", [["a", "c"], ["b"]], fields=LETTERS)
+async def test_a_picture_in_a_tools_reply_has_the_models_own_ids_and_logprobs(family, fake_url, run):
+    """The test is the agent, which saves a process for each family."""
+    folder, context = tiny_vlm(family), JobContext()
+    group = Group(id="a", prompt="Hi", sampling=Sampling(max_tokens=4, temperature=0.8, seed=1))
+    tokenizer = Tokenizer(folder)
+
+    async def look(index, saved, names):
+        turns = Turns(group, index, saved, tokenizer=tokenizer, session=sessions.open(str(index)))
+        chat = []
+        for message in [user("c"), *({**user(name), "role": "tool"} for name in names)]:
+            request = ChatRequest.parse({"messages": [*chat, message], **LETTERS})
+            number = await turns.answer(*turns.read(request))
+            chat += [message, {"role": "assistant", "content": saved.turns[number].turn.drawn.text}]
+        return turns.sample(None, list(range(number + 1)))
+
+    async with serving(fake_url, run, *model_roles(folder)), Connection(fake_url, run) as connection:
+        sessions = Sessions(connection)
+        group.samples = await asyncio.gather(*map(look, (0, 1), read_episodes(context, 2), ("ac", "b")))
+        await sessions.close()
+        shared = share_prompt(group.samples)
+        group.prompt_ids, group.image_files = shared.ids, context.image_files
+        group.image_hashes, group.image_positions = shared.image_hashes, shared.image_positions
+        async with Pipeline(fake_url, run) as pipe:
+            group = await pipe.rescore(group, ["reference"])
     assert [images_of(sample) for sample in group.samples] == [[[A, C]], [[B]]]
     for sample in group.samples:
         prompt_ids = oracle_ids(folder, sample.messages[:-1], group.image_files)
