@@ -1,5 +1,7 @@
 """Builds a `Model`: loads its weights, chooses and checks a backend, and allocates the KV cache."""
 
+import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ import torch
 from pipeline.protocol.errors import InvalidRequest
 from workers.model.backends.selection import choose_backend
 from workers.model.cache import size_cache
-from workers.model.checkpoint import architecture
+from workers.model.checkpoint import architecture, wrappers
 from workers.model.checks import LoadCheck
 from workers.model.decoder import Decoder
 from workers.model.devices import choose_devices, choose_dtype
@@ -51,7 +53,9 @@ def build_model(
 
     specs = decoder.cache_specs.values()
     states = decoder.mixer_states.values()
-    size = size_cache(specs, states, backend.block_size, gib=cache_gib, share=cache_share)
+    tower_parameters = sum(math.prod(shape) for _, shape in wrappers.tower_shapes(decoder.module))
+    towers = Counter({decoder.device: tower_parameters * decoder.dtype.itemsize})
+    size = size_cache(specs, states, backend.block_size, gib=cache_gib, share=cache_share, late_bytes=towers)
     model = Model(decoder, head, backend, size.num_blocks, size.num_state_slots)
     model.update_weights({}, decoder.saved_adapter)
     # A cache that leaves no memory for a step fails now, not under load.

@@ -255,11 +255,17 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(
-    specs: Iterable[KVCacheSpec], states: Iterable[State], block_size: int, *, gib: float | None, share: float
+    specs: Iterable[KVCacheSpec],
+    states: Iterable[State],
+    block_size: int,
+    *,
+    gib: float | None,
+    share: float,
+    late_bytes: Counter[torch.device],
 ) -> CacheSize:
     """Divide `gib` on each device or, without it, a share of its spare memory.
 
-    `states` has what each mixer keeps for one sequence.
+    `states` has what each mixer keeps for one sequence, and `late_bytes` the weights that load later.
     """
     bytes_per_token: Counter[torch.device] = Counter()
     for spec in specs:
@@ -268,7 +274,9 @@ def size_cache(
     for tensor in (tensor for state in states for tensor in state.tensors()):
         bytes_per_slot[tensor.device] += tensor.nbytes
     budgets = {
-        device: share * hardware_of(device).spare_bytes(device) if gib is None else gib * 2**30
+        device: share * hardware_of(device).spare_bytes(device, late_bytes[device])
+        if gib is None
+        else gib * 2**30
         for device in bytes_per_token | bytes_per_slot
     }
 

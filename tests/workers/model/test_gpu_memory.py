@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,12 @@ import torch
 
 from pipeline.config import WorkerConfig
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
+from tests.support.vision import tiny_vlm
 from workers.cli import build
 from workers.engine.remote.server import Launch, Server, find_cause
 from workers.model import devices
-from workers.model.backends.hardware import CUDA
+from workers.model.backends.hardware import CPU, CUDA
+from workers.model.builder import build_model
 
 GIB = 2**30
 GPU = torch.device("cuda:0")
@@ -32,7 +35,7 @@ def script(path, text):
     return str(path)
 
 
-def native_cache_gib(monkeypatch, share, weights_gib, neighbour_gib):
+def native_cache_gib(monkeypatch, share, weights_gib, neighbour_gib, towers_gib=0):
     """Load a mock model on a GPU of 80 GiB, and return the size of its cache."""
     limit = {GPU: 1.0}
     free = (80 - weights_gib - neighbour_gib) * GIB
@@ -45,7 +48,7 @@ def native_cache_gib(monkeypatch, share, weights_gib, neighbour_gib):
     def load(*_, **__):
         if weights_gib > 80 * limit[GPU]:
             raise torch.OutOfMemoryError
-        return CUDA.spare_bytes(GPU) / GIB
+        return CUDA.spare_bytes(GPU, towers_gib * GIB) / GIB
 
     monkeypatch.setattr("workers.engine.model_runner.ModelRunner", load)
     return build._model_runner(WorkerConfig(model="m", device="cuda:0", memory_share=share))
@@ -57,6 +60,21 @@ def test_a_native_worker_gets_the_same_cache_whoever_loads_first(monkeypatch):
     assert native_cache_gib(monkeypatch, None, 16, 10) == pytest.approx(0.8 * (80 - 16 - 10 - 2))
     with pytest.raises(InvalidRequest, match="15%; give it a larger --memory-share"):
         native_cache_gib(monkeypatch, 0.15, 16, 0)
+
+
+def test_the_cache_shrinks_only_if_its_margin_would_not_hold_the_towers(monkeypatch):
+    assert native_cache_gib(monkeypatch, None, 16, 0, towers_gib=1) == pytest.approx(0.8 * (80 - 16 - 2))
+    assert native_cache_gib(monkeypatch, None, 62, 0, towers_gib=11) == pytest.approx(80 - 62 - 2 - 11)
+    assert native_cache_gib(monkeypatch, None, 75, 0, towers_gib=11) == pytest.approx(1)  # text still runs
+
+
+@pytest.mark.slow
+def test_the_cache_is_sized_with_the_towers_in_mind(monkeypatch):
+    asked = []
+    hardware = replace(CPU, spare_bytes=lambda _, late_bytes: asked.append(late_bytes) or 1 << 20)
+    monkeypatch.setattr("workers.model.cache.hardware_of", lambda _: hardware)
+    towers = build_model(tiny_vlm("llava")).towers.load()
+    assert asked == [sum(weight.nbytes for weight in towers.parameters())]
 
 
 async def failed_start(name, python, device="cuda:0", arguments="", share=0.45):

@@ -16,7 +16,8 @@ class Hardware:
     asynchronous: bool  # whether the host is free while the device computes
     step_tokens: int  # the default for the tokens in one step
     max_sequences: Callable[[int], int]  # the default for the sequences in one step, given the threads
-    spare_bytes: Callable[[torch.device], float]  # the memory that a KV cache may take by default
+    # The memory that a KV cache may take by default, given the bytes of the weights that load after it
+    spare_bytes: Callable[[torch.device, int], float]
     logit_bytes: int  # the most logits that are held at once
     tile_keys: int  # the most keys that plain attention gathers at once, which bounds a step's memory
     state_bytes: int  # the most recurrent state that one mixer gathers at once
@@ -25,17 +26,18 @@ class Hardware:
     check_tokens: int  # the length of the load-time check's sequence, which must fill more than a block
 
 
-def _spare_host_bytes(_: torch.device) -> float:
+def _spare_host_bytes(_: torch.device, __: int) -> float:
     return float(min(psutil.virtual_memory().available / 4, 4 << 30))
 
 
-def _spare_cuda_bytes(device: torch.device) -> float:
+def _spare_cuda_bytes(device: torch.device, late_bytes: int) -> float:
     """Size a cache by what is left of this process's share of the GPU, or by the free memory if less."""
     torch.cuda.empty_cache()
     free_on_gpu, total = torch.cuda.mem_get_info(device)
     share = torch.cuda.get_per_process_memory_fraction(device)
     free = max(0.0, min(free_on_gpu, share * total - torch.cuda.memory_reserved(device)))
-    return 0.8 * max(free - (2 << 30), free / 4)  # the rest is for a step's activations and logits
+    usable = free - (2 << 30)  # the rest is for a step's activations and logits, or an image's
+    return max(min(0.8 * usable, usable - late_bytes), free / 5)
 
 
 CPU = Hardware(
