@@ -62,19 +62,19 @@ def trainer_bytes(
     """
     embedding = size.vocabulary * size.hidden
     root = embedding * (1 if size.is_tied else 2)
-    layer = (size.parameters - root) / size.layers
+    sharded = size.parameters - size.towers
+    layer = (sharded - root) / size.layers
     # A weight that trains has a gradient and two moments, all in float32.
     if lora_rank:
         adapter = (
             lora_rank * size.layers * (7 * size.hidden + 2 * size.queries + 2 * size.keys + 3 * size.mlp)
         )
-        state = (width * size.parameters + 16 * adapter) / ranks
+        state = (width * sharded + 16 * adapter) / ranks
         gradients = 8.0 * adapter * (ranks > 1)
     else:
-        state = 16 * size.parameters / ranks
+        state = 16 * sharded / ranks
         gradients = 4 * (2 * embedding + (2 * layer if ranks > 1 else 0))  # before they are added or reduced
-    if train_towers:  # they are not sharded
-        state += 16 * size.towers * (1 - 1 / ranks)
+    state += (16 if train_towers else width) * size.towers  # every rank holds them whole
     gathered = width * (root + 2 * layer) if ranks > 1 else 0
 
     # What a layer keeps of one token for the backward pass. A frozen matrix needs no input.

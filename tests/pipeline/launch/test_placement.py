@@ -346,7 +346,7 @@ def test_a_size_is_read_from_the_files(family, tiny, tmp_path):
     assert read_size(str(tmp_path)) is None
 
 
-def test_towers_that_train_count_whole_on_each_rank():
+def test_towers_count_whole_on_each_rank():
     model = plain_vlm(tiny_vlm("llava"))
     towers = model.model.vision_tower.num_parameters() + sum(
         one.numel() for one in model.model.multi_modal_projector.parameters()
@@ -356,7 +356,13 @@ def test_towers_that_train_count_whole_on_each_rank():
         plan(cluster(2), Job([], Training("m", 2, train_towers=flag)), sizes).ranks[0].needs
         for flag in (False, True)
     )
-    assert trained - frozen == pytest.approx(8 * towers)
+    assert trained - frozen == pytest.approx((16 - 2) * towers)
+
+    with_towers = sizes["m"]
+    without = replace(with_towers, parameters=with_towers.parameters - towers, towers=0)
+    job = Job([], Training("m", 2, lora_rank=8))
+    more, less = (plan(cluster(2), job, {"m": size}).ranks[0].needs for size in (with_towers, without))
+    assert more - less == pytest.approx(2 * towers)
 
 
 @pytest.mark.parametrize(("ranks", "measured"), [(1, 9.54e9), (4, 3.17e9)])
