@@ -17,7 +17,8 @@ from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, TooLarge, explain
 from pipeline.runtime.http_server import BodyReader, json_object
 
-_BASE64 = re.compile(rb'(?:"|base64,)[\w+/=\\-]{256,}')  # JSON may escape a slash or a line end
+_BASE64 = re.compile(rb"[\w+/=\\-]*")  # JSON may escape a slash or a line end
+_BASE64_START = re.compile(rb'(?:"|base64,)[\w+/=\\-]{256}')
 
 
 class JsonRequest(BaseModel):
@@ -101,15 +102,24 @@ class Gateway:
         """Return a request's body. Only base64 may take it past `max_body`: other JSON is slow to parse."""
         body = await self._bodies.read(request)
         limit = self.config.max_body
-        if (
-            len(body) > limit
-            and len(body) - sum(run.end() - run.start() for run in _BASE64.finditer(body)) > limit
-        ):
+        if not _fits_without_base64(body, limit):
             raise TooLarge(f"the body is larger than {limit:,} bytes, without its images")
         return body
 
     async def read_json(self, request: Request) -> dict[str, object]:
         return json_object(await self.read(request))
+
+
+def _fits_without_base64(body: bytes, limit: int) -> bool:
+    """Whether the rest of a body has at most `limit` bytes. It searches no more, since that is slow."""
+    end = 0
+    while len(body) - end > limit:
+        start = _BASE64_START.search(body, end, end + limit)
+        if not (start and (rest := _BASE64.match(body, start.end()))):
+            return False
+        limit -= start.start() - end
+        end = rest.end()
+    return True
 
 
 def session_of(request: Request) -> str | None:
