@@ -86,22 +86,27 @@ async def images(options):
     peer = await fastest([exact, Peer(torch.bfloat16)])
     workers = [WorkerConfig(role=role, model=MODEL) for role in ("generate", "reference")]
     workers.append(WorkerConfig(role="reward", reward="exact_match"))
-    async with fleet(*workers) as pipe, Redis.from_url(pipe.url, protocol=2) as redis:
+    # Workers of one fleet share the cores, so generation alone has its own, as the peer does.
+    async with (
+        fleet(workers[0]) as alone,
+        fleet(*workers) as pipe,
+        Redis.from_url(pipe.url, protocol=2) as redis,
+    ):
 
-        def generate(stages, file, sampling):
+        def generate(pipe, stages, file, sampling):
             keywords = {"stages": stages, "processor_kwargs": ONE_TILE, "meta": {"answer": "Noise."}}
             return pipe.generate(question(file), sampling, **keywords)
 
         def workload(_):
             return [(new_picture(), SAMPLING)]
 
-        ours, staged = (Ours(partial(generate, stages)) for stages in (STAGES[:1], STAGES))
+        ours, staged = Ours(partial(generate, alone, STAGES[:1])), Ours(partial(generate, pipe, STAGES))
         contenders = {"ours": ours, "three stages": staged, "generate": peer}
         found = await rates(contenders, workload, options.rounds, [(new_picture(), WARM_UP)])
 
         await redis.config_set("auto-aof-rewrite-percentage", 0)  # a rewrite would shrink the file
         before, file = (await redis.info("persistence"))["aof_current_size"], new_picture()
-        await generate(STAGES, file, SAMPLING)
+        await generate(pipe, STAGES, file, SAMPLING)
         written = (await redis.info("persistence"))["aof_current_size"] - before
 
     measure = f"A group of 8 with a picture against `generate` in {str(peer.model.dtype).split('.')[1]}"
