@@ -1,18 +1,39 @@
 // Writes numbers, times and ranges. A missing value is a dash.
 
 const NONE = "–";
-const PLAIN = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const DIGITS = 3; // significant ones, unless more are needed
+const SHORT_DIGITS = 6;
+const MAX_DIGITS = 15; // values that differ only after these differ by a float's rounding
+const PLAIN = Array.from(
+  { length: MAX_DIGITS },
+  (_, index) => new Intl.NumberFormat("en", { maximumSignificantDigits: index + 1 }),
+);
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 
 export function number(value) {
-  if (value == null) return NONE;
-  const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e12)) return value.toExponential(1);
-  return (size >= 1000 ? WHOLE : PLAIN).format(value || 0);
+  return rounded(value, DIGITS);
 }
 
-export function signed(value) {
-  return (value > 0 ? "+" : "") + number(value);
+/** Return a function that writes these values with the digits that tell them apart. It rounds no short one. */
+export function numbers(values) {
+  const known = values.filter((value) => value != null);
+  const distinct = (digits) => new Set(known.map((value) => rounded(value, digits))).size;
+  const all = distinct(MAX_DIGITS);
+  let digits = DIGITS;
+  while (distinct(digits) < all) digits++;
+  const isShort = (value) => Number(value?.toPrecision(SHORT_DIGITS)) === value;
+  return (value) => rounded(value, isShort(value) ? MAX_DIGITS : digits);
+}
+
+function rounded(value, digits) {
+  if (value == null) return NONE;
+  const size = Math.abs(value);
+  if (size && (size < 1e-3 || size >= 1e12)) return Number(value.toPrecision(digits)).toExponential();
+  return (size >= 10 ** digits ? WHOLE : PLAIN[digits - 1]).format(value || 0);
+}
+
+export function signed(value, write = number) {
+  return (value > 0 ? "+" : "") + write(value);
 }
 
 export function percent(share) {
