@@ -1,10 +1,44 @@
 """What workers and trainers report to a run, and the run status that `rollstream status` shows."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
 RELEASE = 3  # counts the releases; the workers of a run are all of one
+
+# The kinds of problem, the gravest first. They are labels in `/metrics`, so their names stay.
+ProblemKind = Literal[
+    "redis_unreachable",
+    "redis_full",
+    "no_worker",
+    "jobs_failing",
+    "trainer_gone",
+    "trainer_stalled",
+    "publisher_gone",
+    "producer_gone",
+    "weight_store",
+    "weights_unavailable",
+    "service_away",
+    "stalled",
+    "redis_lost_data",
+    "redis_interrupted",
+    "worker_silent",
+    "worker_sick",
+    "worker_slow",
+    "dead_letters",
+]
+
+
+class Problem(BaseModel):
+    """One thing that is wrong with a run."""
+
+    kind: ProblemKind
+    text: str  # plain sentences; if there is a command, the last one says what that does
+    command: str | None = None  # a line for a shell
+    stage: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text} `{self.command}`" if self.command else self.text
 
 
 class ConsumerInfo(BaseModel):
@@ -97,11 +131,12 @@ class PublisherInfo(BaseModel):
 
 
 class WorkerStatus(WorkerInfo):
-    """A live worker: its own report, and what Redis knows of it."""
+    """A worker: its own report, and what Redis knows of it."""
 
     name: str
     role: str  # its stage
     jobs: int  # held now
+    heard_seconds: float = 0.0  # since its last heartbeat
 
     @property
     def reported_tokens_per_second(self) -> float | None:
@@ -119,6 +154,7 @@ class StageStatus(BaseModel):
     jobs_per_second: float
     finished: int
     failed: int
+    still_seconds: float = 0.0  # for which it has had jobs to do, and has given no token and ended no job
 
 
 class ResultsStatus(BaseModel):
@@ -128,6 +164,7 @@ class ResultsStatus(BaseModel):
     uncommitted: int
     consumers: int
     staleness: int | None
+    wait_share: float | None = None  # of the trainers' recent time, spent waiting for a batch
 
 
 class RunStatus(BaseModel):
@@ -136,12 +173,15 @@ class RunStatus(BaseModel):
     run: str
     version: int
     stages: dict[str, StageStatus]
-    bottleneck: str | None  # a stage, or `trainer` if pacing holds back all the jobs that wait
-    workers: list[WorkerStatus]
+    bottleneck: str | None  # where the time goes: a stage, or `trainer`
+    workers: list[WorkerStatus]  # the live ones
+    silent_workers: list[WorkerStatus] = []  # those whose lease ran out lately, with their last reports
     results: ResultsStatus
     dead_letters: int
     counts: dict[str, int]
-    problems: list[str] = []  # of the trainers and publishers; each worker has its own
+    time: float = 0.0  # on Redis's clock, in seconds since 1970
+    diagnosis: list[Problem] = []  # the gravest first
+    problems: list[str] = []  # the same, as text
 
     @property
     def all_problems(self) -> list[str]:
