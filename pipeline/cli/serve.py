@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -103,8 +104,12 @@ def serve(
 
 
 def view(
-    path: Annotated[
-        Path | None, typer.Argument(help="An output, or a training folder. Default: the live run at --redis.")
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[PATH]...",
+            help="An output or a training folder, or several to compare. Default: the live run at --redis.",
+        ),
     ] = None,
     host: Annotated[str, typer.Option(help="Beyond loopback, it needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8800,
@@ -116,24 +121,22 @@ def view(
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",
 ) -> None:
-    """Serve a web page to watch a run and read its rollouts."""
+    """Serve a web page to watch a run, read its rollouts, and compare runs."""
     # Imported here, so that the other commands start without the HTTP server.
     import uvicorn
 
     from pipeline.viewer.app import create
+    from pipeline.viewer.comparison import open_sources
     from pipeline.viewer.sources.live import LiveSource
-    from pipeline.viewer.sources.output import OutputSource
     from pipeline.viewer.sources.protocol import Source
-    from pipeline.viewer.sources.training import TrainingSource
 
-    source: Source
-    if path is None:
-        source = LiveSource(Connection(redis, run, outage_timeout=0))
-    else:
-        source = TrainingSource(path) if path.is_dir() else OutputSource(path)
-    app = create(source, key=api_key, vocabulary=require_vocabulary(tokenizer) if tokenizer else None)
+    sources: Sequence[Source] = (
+        open_sources(paths) if paths else [LiveSource(Connection(redis, run, outage_timeout=0))]
+    )
+    titles = ", ".join(source.about.title for source in sources)
+    app = create(*sources, key=api_key, vocabulary=require_vocabulary(tokenizer) if tokenizer else None)
     with listen(host, port, refusal=None if api_key else "set ROLLSTREAM_API_KEY") as listener:
-        terminal.say(f"rollstream: showing {source.about.title} on {url_of(listener, host)}")
+        terminal.say(f"rollstream: showing {titles} on {url_of(listener, host)}")
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
 
 

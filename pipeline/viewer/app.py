@@ -3,7 +3,7 @@
 import asyncio
 import ipaddress
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
 from pipeline.protocol.images import ImageHash, web_image
 from pipeline.runtime.http_server import create_app, error_response, require_key
 from pipeline.viewer.detail import GroupDetail, Tokens
-from pipeline.viewer.sources.protocol import Gone, Reading, Source
+from pipeline.viewer.sources.protocol import About, Gone, Reading, Source
 from pipeline.viewer.table import Outcome, TableQuery, TableRow
 
 _HEADERS = {
@@ -110,6 +110,12 @@ class TablePage(Reading):
     indexed: int  # of all rows that were read
 
 
+class Sources(BaseModel):
+    """What the page can show. The number of a run is its place here, from 1."""
+
+    sources: list[About]
+
+
 class Viewer:
     """Answers one request at a time from a source."""
 
@@ -118,9 +124,6 @@ class Viewer:
         self._vocabulary = vocabulary
         self._opened: dict[str, Outcome] = {}  # the last group, for the requests for its tokens
         self._lock = asyncio.Lock()
-
-    async def about(self, _: _NoQuery) -> Response:
-        return _json(self._source.about)
 
     async def overview(self, _: _NoQuery) -> Response:
         async with self._lock:
@@ -170,17 +173,21 @@ class Viewer:
         return self._vocabulary
 
 
-def create(source: Source, *, key: str | None = None, vocabulary: Vocabulary | None = None) -> Starlette:
-    """Build the app. Without a `vocabulary`, it looks for that of the source's model on this machine."""
-    viewer = Viewer(source, vocabulary)
+def create(*sources: Source, key: str | None = None, vocabulary: Vocabulary | None = None) -> Starlette:
+    """Build the app. Without a `vocabulary`, it looks for that of each source's model on this machine."""
+    viewers = [Viewer(source, vocabulary) for source in sources]
+
+    async def about(_: Request) -> Response:
+        return _json(Sources(sources=[source.about for source in sources]))
+
     app = create_app(
         [
-            _route(viewer.about, _NoQuery),
-            _route(viewer.overview, _NoQuery),
-            _route(viewer.groups, TableQuery),
-            _route(viewer.group, _GroupQuery),
-            _route(viewer.tokens, _TokensQuery),
-            _route(viewer.image, _ImageQuery),
+            Route("/api/about", about),
+            _route(viewers, Viewer.overview, _NoQuery),
+            _route(viewers, Viewer.groups, TableQuery),
+            _route(viewers, Viewer.group, _GroupQuery),
+            _route(viewers, Viewer.tokens, _TokensQuery),
+            _route(viewers, Viewer.image, _ImageQuery),
             Mount("/", StaticFiles(directory=_PAGE, html=True)),
         ]
     )
@@ -188,16 +195,24 @@ def create(source: Source, *, key: str | None = None, vocabulary: Vocabulary | N
     return app
 
 
-def _route(method: Callable[[Any], Awaitable[Response]], query_type: type[BaseModel]) -> Route:
-    """Serve a method of the viewer at `/api/` and its name."""
+def _route(
+    viewers: Sequence[Viewer],
+    method: Callable[[Viewer, Any], Awaitable[Response]],
+    query_type: type[BaseModel],
+) -> Route:
+    """Serve a method at `/api/` and its name. `run` chooses the viewer, by default the first."""
+    by_run = {str(number): viewer for number, viewer in enumerate(viewers, 1)}
 
     async def endpoint(request: Request) -> Response:
+        params = dict(request.query_params)
+        if not (viewer := by_run.get(params.pop("run", "1"))):
+            raise InvalidRequest(f"run: expected a number from 1 to {len(viewers)}")
         try:
-            query = query_type.model_validate(dict(request.query_params))
+            query = query_type.model_validate(params)
         except ValidationError as error:
             raise InvalidRequest(explain(error)) from None
         try:
-            return await method(query)
+            return await method(viewer, query)
         except Gone as error:
             return error_response(error, 404)
         except (InvalidRequest, OSError) as error:  # the source is at fault, not the request

@@ -27,7 +27,7 @@ export async function request(route, params) {
   const headers = hasKey() ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
   let response;
   try {
-    response = await fetch(`api/${route}${query(params)}`, { headers });
+    response = await fetch(`api/${route}${query({ run: here().run, ...params })}`, { headers });
   } catch (error) {
     throw new ApiError(0, error.message);
   }
@@ -36,9 +36,16 @@ export async function request(route, params) {
   throw new ApiError(response.status, body.error?.message ?? response.statusText);
 }
 
-/** Return the URL of a view: "", "groups" or "group". */
-export function link(view, params = {}) {
-  return `#/${view}${query(params)}`;
+/** Return what the page's URL names. With several sources, it starts with a run's number: `#/2/groups`. */
+export function here() {
+  const url = new URL(location.hash.slice(1) || "/", location.origin);
+  const [, run, view] = url.pathname.match(/^\/(?:(\d+)\/)?(.*)/);
+  return { run, view, params: Object.fromEntries(url.searchParams) };
+}
+
+/** Return the URL of a view: "", "groups" or "group". By default it stays in the run that is shown. */
+export function link(view, params = {}, run = here().run) {
+  return `#/${run ? `${run}/` : ""}${view}${query(params)}`;
 }
 
 export function groupLink(row, search) {

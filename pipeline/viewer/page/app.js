@@ -3,7 +3,8 @@
 // A view is {element, title, load(params)}. `load` fetches, and returns a function that draws. That returns
 // the milliseconds until the next load, or null for none. It is told if the reader comes back from a group.
 
-import { ApiError, REFRESH_MS, get, hasKey, link, setKey } from "./api.js";
+import { ApiError, REFRESH_MS, get, hasKey, here, link, setKey } from "./api.js";
+import { comparisonView, runMenu } from "./comparison.js";
 import { h, refresh, sentence } from "./dom.js";
 import { groupView } from "./group.js";
 import { groupsView } from "./groups.js";
@@ -19,28 +20,35 @@ const alertBox = document.getElementById("alert");
 const places = new Map(); // by URL: where the reader was, for the back button
 const views = new Map(); // by name, so that the table still has its rows after the back button
 
-let about;
+let sources; // what each one is
+let shownRun;
 let shown = { name: null, view: null };
 let latest = 0; // the number of the navigation that may draw
 
 async function navigate() {
   const navigation = ++latest;
-  const url = new URL(location.hash.slice(1) || "/", location.origin);
-  const name = url.pathname.slice(1);
-  const params = Object.fromEntries(url.searchParams);
+  const { run, view: name, params } = here();
   if (!VIEWS.has(name)) return location.replace(link(""));
+  if (run !== shownRun) views.clear();
+  shownRun = run;
 
   let delay = 0;
   while (delay != null && navigation === latest) {
     try {
-      about ??= showSource(await get("about"));
-      if (!views.has(name)) views.set(name, VIEWS.get(name)(about));
+      sources ??= (await get("about")).sources;
+      if (navigation !== latest) return;
+      const about = sources[(run ?? 1) - 1];
+      if (!about) return location.replace("#/");
+      const isComparison = sources.length > 1 && !run;
+      if (isComparison && name) return location.replace(link(name, params, 1));
+      showSource(about, run);
+      if (!views.has(name)) views.set(name, isComparison ? comparisonView(sources) : VIEWS.get(name)(about));
       const view = views.get(name);
       const draw = await whileBusy(view.load(params), view !== shown.view);
       if (navigation !== latest) return;
       refresh(alertBox);
       delay = view === shown.view ? draw() : open(name, view, draw);
-      document.title = `${view.title} · ${about.title} · Rollstream`;
+      document.title = [view.title, !isComparison && about.title, "Rollstream"].filter(Boolean).join(" · ");
     } catch (error) {
       if (navigation !== latest) return;
       if (!(error instanceof ApiError)) throw error;
@@ -58,8 +66,8 @@ function open(name, view, draw) {
   shown = { name, view };
   main.replaceChildren(view.element);
   const delay = draw(isBack);
-  document.getElementById("nav-run").ariaCurrent = name ? null : "page";
-  document.getElementById("nav-groups").ariaCurrent = name ? "page" : null;
+  const tab = name ? "nav-groups" : sources.length > 1 && !shownRun ? "nav-compare" : "nav-run";
+  document.querySelectorAll("header nav a").forEach((a) => (a.ariaCurrent = a.id === tab ? "page" : null));
   (document.getElementById(place?.focus) ?? main).focus({ preventScroll: true });
   scrollTo(0, place?.scroll ?? 0);
   return delay;
@@ -78,10 +86,14 @@ async function pause(delay) {
   }
 }
 
-function showSource(source) {
+/** Name the source in the header, and point the tabs at it. */
+function showSource(source, run) {
   const kinds = { live: "Live run", output: "Output", training: "Training folder" };
-  refresh(document.getElementById("source"), `${kinds[source.kind]} `, h("b", {}, source.title));
-  return source;
+  const title = [`${kinds[source.kind]} `, h("b", {}, source.title)];
+  refresh(document.getElementById("source"), sources.length > 1 ? run && runMenu(sources, run) : title);
+  document.getElementById("nav-compare").hidden = sources.length < 2;
+  document.getElementById("nav-run").href = link("", {}, run ?? (sources.length > 1 && 1));
+  document.getElementById("nav-groups").href = link("groups");
 }
 
 /** Say what went wrong and what to do. Returns when to try again. */
