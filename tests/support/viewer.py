@@ -1,18 +1,26 @@
-"""Groups for the viewer's tests."""
+"""Groups for the viewer's tests, and what the tests of its page share."""
 
 import io
 import json
 
+import pytest
 from PIL import Image
 
 from pipeline import Group, Sample
 from pipeline.protocol.images import image_hash, image_part
 from pipeline.rows import encode_row
 
+# The browser belongs to the event loop that started it, so its tests and their async fixtures run there.
+IN_CHROMIUM = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
+
 MARKUP = (
     '<img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
     "</div><b>bold</b> &amp; [a](javascript:1) ${1} {{1}} \u202e \x1b[31m"
 )
+
+
+def rows(page):
+    return page.locator(".groups tbody tr")
 
 
 def sample(text, reward=None, version=0, **fields):

@@ -3,67 +3,29 @@
 import asyncio
 import json
 import re
-import shutil
-import socket
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from transformers import AutoTokenizer
 
 from pipeline import Failure, Pipeline, Sampling
 from pipeline.outputs.steps import BatchSaver
-from pipeline.runtime.child import free_port
 from tests.support.outputs import write
-from tests.support.processes import ROLLSTREAM, rollstream, until
+from tests.support.processes import rollstream
 from tests.support.serving import Scripted, rewarder, serving, stubs_that_refuse_large_ids
-from tests.support.viewer import MARKUP, append, episode, group, plain_image, sample, with_images
+from tests.support.viewer import (
+    IN_CHROMIUM,
+    MARKUP,
+    append,
+    episode,
+    group,
+    plain_image,
+    rows,
+    sample,
+    with_images,
+)
 
-pytestmark = pytest.mark.slow
-expect.set_options(timeout=30_000)
-
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-]
-
-
-@pytest.fixture
-async def page():
-    """A page whose scripts must not fail, break its policy, or ask any other host."""
-    program = shutil.which("chromium") or pytest.skip("no chromium on PATH")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=OFFLINE)
-        page = await browser.new_page(viewport={"width": 1300, "height": 900})
-        errors, urls = [], []
-        page.on("pageerror", errors.append)
-        page.on("console", lambda message: "Policy" in message.text and errors.append(message.text))
-        page.on("request", lambda request: urls.append(request.url))
-        yield page
-        await browser.close()
-    assert errors == []
-    assert all(url.removeprefix("blob:").startswith("http://127.0.0.1:") for url in urls)
-
-
-@pytest.fixture
-def view(page, processes):
-    async def start(*arguments):
-        port = free_port()
-        processes.start(ROLLSTREAM, "view", *arguments, "--port", port)
-
-        def is_listening():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        await until(is_listening)
-        await page.goto(f"http://127.0.0.1:{port}/")
-
-    return start
-
-
-def rows(page):
-    return page.locator(".groups tbody tr")
+pytestmark = IN_CHROMIUM
 
 
 @pytest.mark.expect_log("no live reward worker")
@@ -323,7 +285,7 @@ async def test_the_folder_of_train(page, view, tiny, tmp_path):
     await expect(page.locator(".banner")).to_have_count(0)  # it found the model's own tokenizer
 
 
-def test_beyond_loopback_it_needs_a_key(hacked):
+async def test_beyond_loopback_it_needs_a_key(hacked):
     done = rollstream("view", hacked, "--host", "0.0.0.0")
     assert (done.returncode, "not loopback" in done.stderr) == (2, True)
 
