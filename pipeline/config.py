@@ -181,13 +181,13 @@ class WorkerConfig(BaseModel):
     name: Annotated[str | None, _model(roles=["reference", "reward", "episode"])] = None
     """Serve the stage ROLE:NAME, as a teacher or for one task."""
     engine: Annotated[EngineName, _model()] = "native"
-    """What generates."""
+    """What runs the model. The stub needs none, and is for tests."""
     layers: Annotated[str | None, _model(roles=["split"], metavar="A:B")] = None
     """A split worker's layers."""
     device: Annotated[str | None, _model()] = None
-    """cpu, cuda:1, or cuda:0,cuda:1 to spread one model."""
+    """The device: cpu, cuda:1, or cuda:0,cuda:1 to spread one model."""
     dtype: Annotated[str | None, _model()] = None
-    """Default: float32 on a CPU, and bfloat16 on CUDA, or float16 if the card lacks that."""
+    """The model's dtype. Default: float32 on a CPU; bfloat16 on CUDA, or float16 if the card lacks that."""
     response_template: Annotated[str | None, _model(roles=["generate", "episode"], metavar="FILE")] = None
     """A JSON file that says how replies mark reasoning and tool calls. Default: the model's."""
     # Passed on with any engine, so that one that cannot keep the promise refuses it.
@@ -201,7 +201,7 @@ class WorkerConfig(BaseModel):
     cache_gib: Annotated[float | None, _capacity(engines=["native"], min=0)] = None
     """The KV cache's size on each device."""
     cache_share: Annotated[float | None, _capacity(engines=["native"], min=0, max=1)] = None
-    """Or this share of the spare memory. Default: 1, shared by a command's workers on a CPU."""
+    """The cache's share of the spare memory. Default: 1, shared by a command's workers on a CPU."""
     max_sequences: Annotated[int | None, _capacity(min=1)] = None
     """The most samples at once."""
     step_tokens: Annotated[
@@ -221,9 +221,9 @@ class WorkerConfig(BaseModel):
     tp: Annotated[int | None, _server(min=1, metavar="N")] = None
     """Tensor parallelism: the GPUs of each server. Default: those of --device, or one."""
     engine_model: Annotated[str | None, _server()] = None
-    """That server's name for --model."""
+    """The attached server's name for --model."""
     engine_key: Annotated[str | None, _server(secret=True)] = None
-    """That server's API key."""
+    """The attached server's API key."""
     engine_python: Annotated[str | None, _server()] = None
     """Launch the server with this Python."""
     engine_args: Annotated[str, _server()] = ""
@@ -231,10 +231,10 @@ class WorkerConfig(BaseModel):
     engine_timeout: Annotated[float, _server(min=0)] = 900
     """Seconds that the server has to start."""
     engine_weights: Annotated[str | None, _server()] = None
-    """A folder that the server can read too."""
+    """A folder for weight updates, which the server can read too."""
 
     agent: Annotated[str | None, _episode(metavar="NAME")] = None
-    """file.py:function, or an environment class."""
+    """The agent: file.py:function, or an environment class."""
     max_episodes: Annotated[int, _episode(min=1)] = 256
     """Episodes at once, each in a process."""
     max_turns: Annotated[int, _episode(min=1)] = 100

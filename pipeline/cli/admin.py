@@ -121,7 +121,7 @@ def _cell(value: str | float | None, spec: str = "") -> Text:
 
 
 def dead(
-    action: Literal["list", "retry", "clear"],
+    action: Annotated[Literal["list", "retry", "clear"], typer.Argument(help="What to do with them.")],
     ids: Annotated[list[str] | None, typer.Argument(help="Only these jobs.")] = None,
     as_json: flags.Json = False,
     redis: flags.Redis = DEFAULT_URL,
@@ -155,7 +155,7 @@ def dead(
 
 
 def delete(
-    run: Annotated[str, typer.Option(metavar="NAME", help="The run to delete.")],
+    run: Annotated[str, flags.redis_option(metavar="NAME", help="The run to delete.")],
     force: Annotated[bool, typer.Option("--force", help="Even with jobs, results or workers in it.")] = False,
     redis: flags.Redis = DEFAULT_URL,
 ) -> None:

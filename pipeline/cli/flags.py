@@ -24,24 +24,38 @@ from pipeline.rows import json_cell
 
 T = TypeVar("T")
 
-Redis = Annotated[str, typer.Option(metavar="URL", help="The Redis server.")]
+# Options under a heading of `--help`
+redis_option = functools.partial(typer.Option, rich_help_panel="Redis")
+placement_option = functools.partial(typer.Option, rich_help_panel="Placement")
+access_option = functools.partial(typer.Option, rich_help_panel="Access")
+_teacher_option = functools.partial(typer.Option, rich_help_panel="Teachers")
+
+Redis = Annotated[str, redis_option(metavar="URL", help="The Redis server.")]
 RedisOrPrivate = Annotated[
-    str | None, typer.Option(metavar="URL", help="The Redis server. Default: a private one.")
+    str | None, redis_option(metavar="URL", help="The Redis server. Default: a private one.")
 ]
-Run = Annotated[str, typer.Option(metavar="NAME", help="The run. Runs on one server do not see each other.")]
-ApiKey = Annotated[str | None, typer.Option(help="Safer in the environment than here.")]
+Run = Annotated[str, redis_option(metavar="NAME", help="The run. Runs on one server do not see each other.")]
+Port = Annotated[int, access_option(min=0, max=65535, help="The port to listen on. 0 takes a free one.")]
+ApiKey = Annotated[
+    str | None, access_option(help="The key that clients must give. Safer in the environment than here.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Print each process with its devices and its memory, and stop.")
+    bool, placement_option("--dry-run", help="Print each process with its devices and its memory, and stop.")
 ]
-Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Start the processes on this Ray cluster.")]
+Ray = Annotated[
+    str | None,
+    placement_option(metavar="ADDRESS", help="Start the processes on this Ray cluster: auto, or HOST:PORT."),
+]
 
 Teacher = Annotated[
     list[str] | None,
-    typer.Option(metavar="[NAME=]MODEL", help="A model that scores in the stage reference:NAME. Repeatable."),
+    _teacher_option(
+        metavar="[NAME=]MODEL", help="A model that scores in the stage reference:NAME. Repeatable."
+    ),
 ]
 ScoreTopLogprobs = Annotated[
-    int, typer.Option(min=0, max=limits.TOP_LOGPROBS, help="How many top tokens each teacher gives.")
+    int, _teacher_option(min=0, max=limits.TOP_LOGPROBS, help="How many top tokens each teacher gives.")
 ]
 
 
@@ -79,7 +93,7 @@ ConfigFile = Annotated[
     typer.Option(
         "--config",
         metavar="TOML",
-        help="A file of flags. Flags here win.",
+        help="A recipe: a TOML file whose keys are flags. A flag here wins.",
         is_eager=True,
         callback=_read_config,
     ),
@@ -228,7 +242,7 @@ class PromptFlags(BaseModel, title="Prompts", use_attribute_docstrings=True):
     prompt_column: str | None = None
     """The column that holds the prompt."""
     encoding: str | None = None
-    """Default: UTF-8, or UTF-16 with a byte-order mark."""
+    """The file's text encoding. Default: UTF-8, or UTF-16 or UTF-32 with a byte-order mark."""
     chat: bool = False
     """Wrap text in the model's chat template."""
     system: str | None = None

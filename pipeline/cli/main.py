@@ -36,9 +36,11 @@ def _add_exec_command(name: str, *, module: str, help: str) -> None:
 for command in (run, report, view, up, serve, status, dead, delete):
     app.command(cls=terminal.GroupedHelp)(command)
 _add_exec_command("worker", module="workers", help="Serve one stage of a run.")
-_add_exec_command("train", module="workers.training", help="Train a model with GRPO.")
 _add_exec_command(
-    "split", module="workers.cli.split", help="Decode with the first layers here and the rest on workers."
+    "train", module="workers.training", help="Train a model with RL, or distil a teacher into it."
+)
+_add_exec_command(
+    "split", module="workers.cli.split", help="Decode with the first layers here, the rest on workers."
 )
 _add_exec_command(
     "publish", module="workers.cli.publish", help="Announce a checkpoint as the next policy version."

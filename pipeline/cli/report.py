@@ -38,14 +38,17 @@ def report(
         float | None, typer.Option(help="The least reward that passes. Default: 1.")
     ] = None,
     k: Annotated[
-        list[int] | None, typer.Option("-k", min=1, help="Repeatable. Default: the powers of two, and n.")
+        list[int] | None,
+        typer.Option("-k", min=1, help="The k of pass@k. Repeatable. Default: the powers of two, and n."),
     ] = None,
     by: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Split by `task`, or by a column of the input.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Print pass@k, rewards, lengths and errors of outputs, and compare each with the first."""
+    """Sum up and compare outputs. It prints pass@k, rewards, lengths and errors, and each output's
+    difference from the first.
+    """
     if pass_threshold is not None and not math.isfinite(pass_threshold):
         raise InvalidRequest("--pass-threshold: expected a finite number")
     mark = PassMark(pass_reward, pass_threshold)

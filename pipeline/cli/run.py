@@ -140,9 +140,10 @@ def run(
     config: Annotated[WorkerConfig, flags.stage_fields(without=["grace"])],  # its workers get no SIGTERM
     command_line: flags.CommandLine,
     file: Annotated[
-        str, typer.Argument(help="JSONL, JSON, CSV, TSV, Parquet, text, a dataset, an output, or -.")
+        str,
+        typer.Argument(help="The prompts: JSONL, JSON, CSV, TSV, Parquet, text, a dataset, an output, or -."),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="JSONL, Parquet, or -.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write: JSONL, Parquet, or -.")],
     model: Annotated[str | None, typer.Option(help="Start a generate worker on this model.")] = None,
     reference: Annotated[str | None, typer.Option(help="Start a reference worker on this model.")] = None,
     teacher: flags.Teacher = None,
@@ -150,10 +151,13 @@ def run(
     prompts_only: Annotated[
         bool,
         typer.Option(
-            "--prompts-only", help="Draw new samples for an output's prompts.", rich_help_panel="Prompts"
+            "--prompts-only", help="Sample anew from an output's prompts.", rich_help_panel="Prompts"
         ),
     ] = False,
-    stages: Annotated[str | None, typer.Option(help="Default: those whose workers it starts.")] = None,
+    stages: Annotated[
+        str | None,
+        typer.Option(help="A job's stages, such as generate,reward. Default: those whose workers it starts."),
+    ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run the output's error rows again.")
     ] = False,
@@ -162,7 +166,7 @@ def run(
     redis: flags.RedisOrPrivate = None,
     run: flags.Run = "default",
 ) -> None:
-    """Roll out a file of prompts, or grade an output again. Started again, it continues where it stopped."""
+    """Roll out a file of prompts, or grade an output again. Run it again to resume."""
     _refuse_own_input(file, output)
     teachers = parse_teachers(teacher)
     available = stage_workers(config, model=model, reference=reference, teachers=teachers)

@@ -49,14 +49,19 @@ def serve(
         PromptFlags, flags.Fields(["chat_template", "chat_template_kwargs", "processor_kwargs"])
     ],
     host: Annotated[
-        str, typer.Option(help="Beyond loopback, it needs --api-key or --no-auth.")
+        str,
+        flags.access_option(
+            help="The address to listen on. Beyond loopback, it needs --api-key or --no-auth."
+        ),
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    port: flags.Port = 8000,
     tokenizer: Annotated[
         str | None, typer.Option(help="Names tokens in logprobs. Default: the workers'.")
     ] = None,
     api_key: flags.ApiKey = None,
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Let in anyone who can reach the port.")] = False,
+    no_auth: Annotated[
+        bool, flags.access_option("--no-auth", help="Let in anyone who can reach the port.")
+    ] = False,
     max_jobs: Annotated[int, typer.Option(min=1, help="Jobs in flight before it answers 429.")] = 4096,
     max_body: Annotated[
         int | None,
@@ -74,7 +79,9 @@ def serve(
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",
 ) -> None:
-    """Serve the OpenAI, vLLM, SGLang, Atropos and simple_GRPO dialects, and Prometheus metrics."""
+    """Serve a run over HTTP. It has the APIs of OpenAI, Anthropic, vLLM, SGLang, Atropos and simple_GRPO,
+    and Prometheus metrics.
+    """
     # Imported here, so that the other commands start without the HTTP server.
     import uvicorn
 
@@ -111,8 +118,10 @@ def view(
             help="An output or a training folder, or several to compare. Default: the live run at --redis.",
         ),
     ] = None,
-    host: Annotated[str, typer.Option(help="Beyond loopback, it needs --api-key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8800,
+    host: Annotated[
+        str, flags.access_option(help="The address to listen on. Beyond loopback, it needs --api-key.")
+    ] = "127.0.0.1",
+    port: flags.Port = 8800,
     api_key: flags.ApiKey = None,
     tokenizer: Annotated[
         str | None,
@@ -148,14 +157,21 @@ def up(
     model: Annotated[str | None, typer.Option(help="The model of the generate workers.")] = None,
     reference: Annotated[str | None, typer.Option(help="The model of the reference workers.")] = None,
     teacher: flags.Teacher = None,
-    devices: Annotated[str | None, typer.Option(help="0,1,2 or cpu,cpu. Default: every GPU, or cpu.")] = None,
+    devices: Annotated[
+        str | None,
+        flags.placement_option(
+            help="The workers' devices, as in 0,1,2 or cpu,cpu. Default: every GPU, or cpu."
+        ),
+    ] = None,
     reference_workers: Annotated[
         int | None,
-        typer.Option(min=1, help="For each reference or teacher. Default: a quarter of the devices in all."),
+        flags.placement_option(
+            min=1, help="Workers for each reference or teacher. Default: a quarter of the devices in all."
+        ),
     ] = None,
     trainer_ranks: Annotated[
         int | None,
-        typer.Option(
+        flags.placement_option(
             min=0,
             metavar="N",
             help="Leave the first N GPUs to your trainer. Default: room beside the first GPU's worker.",

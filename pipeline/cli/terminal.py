@@ -55,12 +55,15 @@ class GroupedHelp(TyperCommand):
         for parameter in self.get_params(ctx):
             default = "Arguments" if parameter.param_type_name == "argument" else "Options"
             heading = getattr(parameter, "rich_help_panel", None) or default
+            vars(parameter)["show_envvar"] = False  # the last line says it for all
             if record := parameter.get_help_record(ctx):
                 sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             if records:
                 with formatter.section(heading):
                     formatter.write_dl(records)
+        formatter.write_paragraph()
+        formatter.write_text("Each option can come from a variable too: --NAME is ROLLSTREAM_NAME.")
 
 
 def new_app(help: str | None = None) -> typer.Typer:

@@ -139,11 +139,11 @@ class Sampling(Message):
     max_tokens: int = Field(default=256, ge=1, le=limits.TOKENS)
     """The most tokens that a sample may have."""
     temperature: float = Field(default=1.0, ge=0, le=1e6)
-    """0 means greedy."""
+    """Divides the logits. 0 means greedy."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Applied after `top_k`. 1 turns it off."""
+    """Keep the likeliest tokens up to this much probability. Applied after `top_k`. 1 turns it off."""
     top_k: int = Field(default=0, ge=0, lt=2**31)
-    """0, -1 and None turn it off."""
+    """Keep so many of the likeliest tokens. 0, -1 and None turn it off."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """A job without a seed gets a random one, which its result records."""
     stop: list[StopString] = Field(default_factory=list, max_length=limits.STOP_STRINGS)

@@ -12,5 +12,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError:
         raise InvalidRequest(
-            f"this needs {module}; in Rollstream's folder, run: pip install '.[{extra}]'"
+            f"this needs {module}. In a clone of Rollstream, run: pip install '.[{extra}]'. "
+            f"Without one: pip install 'rollstream[{extra}] @ git+ADDRESS'"
         ) from None

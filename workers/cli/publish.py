@@ -10,12 +10,17 @@ from pipeline.streams.transport.connection import DEFAULT_URL
 app = terminal.new_app()
 
 
-@app.command(no_args_is_help=True)
+@app.command(cls=terminal.GroupedHelp, no_args_is_help=True)
 def publish(
     checkpoint: Annotated[str, typer.Argument(help="A model, a PEFT adapter, or safetensors files.")],
-    store: Annotated[str, typer.Option(metavar="DIR_OR_URL", help="Where all generate workers can read.")],
+    store: Annotated[
+        str, typer.Option(metavar="DIR_OR_URL", help="The weight store, which all generate workers can read.")
+    ],
     dtype: Annotated[
-        str | None, typer.Option(help="Default: the workers' if half precision, else its own.")
+        str | None,
+        typer.Option(
+            help="The published dtype. Default: the workers' if half precision, else the checkpoint's."
+        ),
     ] = None,
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",

@@ -26,7 +26,7 @@ def split(
     sampling: Annotated[Sampling, flags.sampling_fields(without=["n"])],
     prompts: Annotated[PromptFlags, flags.Fields(["chat", "system"])],
     config: Annotated[WorkerConfig, flags.Fields(["device", "dtype"])],
-    prompt: str,
+    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     model: Annotated[str, typer.Option(help="A model's name on the hub, or a folder.")],
     layers: Annotated[str, typer.Option(metavar=":K", help="The layers that run here.")],
     as_json: flags.Json = False,

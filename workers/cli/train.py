@@ -47,19 +47,24 @@ def train(
     prompts: PromptFlags,
     config: Annotated[WorkerConfig, flags.stage_fields(without=["grace"])],  # its workers get no SIGTERM
     command_line: flags.CommandLine,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Started again, it resumes from here.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="The folder for checkpoints and metrics. A run resumes from it."),
+    ],
     file: Annotated[str | None, typer.Argument(help="The prompts. Default: single-digit sums.")] = None,
     config_file: flags.ConfigFile = None,
     tasks: Annotated[list[str] | None, typer.Option(hidden=True)] = None,  # the config's tables, as JSON
     teacher: flags.Teacher = None,
     score_top_logprobs: flags.ScoreTopLogprobs = 8,
-    store: Annotated[str | None, typer.Option(metavar="DIR_OR_URL", help="Default: DIR/weights.")] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="DIR_OR_URL", help="The weight store. Default: DIR/weights.")
+    ] = None,
     dry_run: flags.DryRun = False,
     ray: flags.Ray = None,
     redis: flags.RedisOrPrivate = None,
     run: flags.Run = "default",
 ) -> None:
-    """Train a model with GRPO, or distil a teacher into it. Without --redis it starts its own workers.
+    """Train a model with RL, or distil a teacher into it. Without --redis it starts its own workers.
 
     A --config file may have several [[tasks]] in place of FILE. --device and --dtype are the workers'.
     """

@@ -26,7 +26,7 @@ app = terminal.new_app()
 def worker(
     config: Annotated[WorkerConfig, flags.Fields(OPTIONS)],
     command_line: flags.CommandLine,
-    role: RoleName,
+    role: Annotated[RoleName, typer.Argument(help="The stage to serve.")],
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings.")] = False,
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",

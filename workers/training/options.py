@@ -38,7 +38,7 @@ class Recipe(BaseModel, frozen=True, use_attribute_docstrings=True):
     clip_high: Annotated[float, Flag("Loss", min=0)] = 0.2
     """The ratio is clipped at 1 plus this."""
     mean_over: Annotated[Literal["tokens", "sequences", "max_tokens"], Flag("Loss")] = "tokens"
-    """The step's tokens, each sequence and then all of them, or --max-tokens for each sequence."""
+    """What the loss is averaged over: the step's tokens, each sequence first, or --max-tokens for each."""
     scale_rewards: Annotated[bool, Flag("Loss", negatable=True)] = True
     """Divide advantages by their group's standard deviation."""
     importance: Annotated[Literal["none", "truncate", "mask"], Flag("Loss")] = "none"
@@ -56,7 +56,7 @@ class Recipe(BaseModel, frozen=True, use_attribute_docstrings=True):
     skip_uniform: Annotated[bool, Flag("Loss", negatable=True)] = False
     """Replace groups whose rewards are all equal."""
     skip_uniform_on: Annotated[str | None, Flag("Loss", metavar="NAME")] = None
-    """The same, comparing only this part of the reward."""
+    """Replace groups in which this part of the reward is all equal."""
 
     @model_validator(mode="before")
     @classmethod
@@ -72,6 +72,7 @@ class TrainOptions(Recipe, frozen=True, title="Training"):
     model: str
     """The model to start from, and the reference."""
     steps: Annotated[int, Flag(min=1)]
+    """The step at which the run ends."""
     groups: Annotated[int, Flag(min=1)] = 4
     """Prompts in a step, for each rank."""
     minibatches: Annotated[int, Flag(min=1)] = 1
@@ -93,8 +94,9 @@ class TrainOptions(Recipe, frozen=True, title="Training"):
     n: Annotated[int, Flag("Sampling", min=1)] = 8
     """Samples for each prompt."""
     max_tokens: Annotated[int | None, Flag("Sampling", min=1)] = None
-    """Default: 256, and 16 for the sums."""
+    """The most tokens that a sample may have. Default: 256, and 16 for the sums."""
     learning_rate: Annotated[float, Flag(min=0)] = 2e-5
+    """AdamW's learning rate."""
     warmup_steps: Annotated[int, Flag(min=0)] = 0
     """Steps over which the learning rate rises to its full value."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -110,6 +112,7 @@ class TrainOptions(Recipe, frozen=True, title="Training"):
     report_to: Annotated[list[str] | None, Flag(metavar="tensorboard|wandb")] = None
     """Send the metrics there too. Repeatable."""
     seed: Annotated[int, Flag(min=0, max=2**20)] = 0
+    """Seeds the order of the prompts and the sampling."""
     eval: Annotated[str | None, Flag(metavar="FILE")] = None
     """Held-out prompts, for before and after training."""
     eval_every: Annotated[int | None, Flag(min=1, metavar="N")] = None

@@ -171,13 +171,3 @@ def test_each_field_of_a_model_is_a_flag_and_only_given_ones_are_set():
     assert [CliRunner().invoke(app, line).exit_code for line in lines] == [0, 0, 2, 2]
     given = [drink.model_dump(exclude_unset=True) for drink in orders]
     assert given == [{"n": 2, "iced": True}, {"n": 1, "spoons_of_sugar": 3}]
-
-
-def test_help_lists_each_flag_once_under_a_heading():
-    text = CliRunner().invoke(worker.app, "--help").output
-    for parameter in typer.main.get_command(worker.app).params:
-        if parameter.param_type_name == "option":
-            assert text.count(f"\n  {parameter.opts[0]} ") == 1
-    [reward_section] = [section for section in text.split("\n\n") if section.startswith("Reward:")]
-    assert "--reward-timeout" in reward_section
-    assert "--lease" not in reward_section

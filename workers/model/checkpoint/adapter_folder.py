@@ -101,7 +101,7 @@ class AdapterFolder:
 
     def attach(self, model: Any) -> Any:
         """Wrap a model in the adapter, unless a tensor would go unused or keep its initial value."""
-        peft = require("peft", "trl")
+        peft = require("peft", "lora")
         self.weights_file()  # PEFT would fall back to a pickle
         with warnings.catch_warnings(action="ignore"):  # of tied weights, and of the keys checked below
             config = peft.PeftConfig.from_pretrained(self.name)

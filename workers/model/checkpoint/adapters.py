@@ -66,7 +66,7 @@ class Rounding:
 
 
 def _peft() -> Any:
-    return require("peft", "trl")
+    return require("peft", "lora")
 
 
 def has_adapters(model: nn.Module) -> bool:
