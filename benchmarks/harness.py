@@ -15,7 +15,7 @@ import psutil
 from pipeline import Pipeline
 from pipeline.client.admin import run_status
 from pipeline.launch.launcher import plan_here
-from pipeline.launch.placement import Job
+from pipeline.launch.plan import Job
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
 from pipeline.runtime.tasks import cancel, first_of

@@ -20,7 +20,7 @@ from pipeline.config import WorkerConfig, parse_teachers, reward_identity
 from pipeline.inputs.images import image_sources
 from pipeline.inputs.prompts import Row, Rows
 from pipeline.launch.launcher import plan_here
-from pipeline.launch.placement import PROMPT_TOKENS, Job, stage_workers
+from pipeline.launch.plan import PROMPT_TOKENS, Job, stage_workers
 from pipeline.launch.rollout import (
     InputRow,
     choose_route,

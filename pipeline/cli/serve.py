@@ -16,7 +16,8 @@ from pipeline.cli.flags import PromptFlags
 from pipeline.config import WorkerConfig, parse_teachers
 from pipeline.inputs.vocabulary import require_vocabulary
 from pipeline.launch.launcher import open_launcher, read_sizes
-from pipeline.launch.placement import Job, Plan, named_devices, plan_beside_trainer, stage_workers
+from pipeline.launch.placement import plan_beside_trainer
+from pipeline.launch.plan import Job, Plan, named_devices, stage_workers
 from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.limits import PROMPT_IMAGE_BYTES

@@ -11,7 +11,8 @@ import psutil
 
 from pipeline.config import variable_name
 from pipeline.launch.memory import read_size
-from pipeline.launch.placement import Device, Host, Job, Plan, Process, Sizes, plan
+from pipeline.launch.placement import Sizes, plan
+from pipeline.launch.plan import Device, Host, Job, Plan, Process
 from pipeline.runtime.child import Child, Running, cores, python, scratch_folder
 
 RENDEZVOUS = variable_name("rendezvous")  # where ranks meet, as torch's `init_method`

@@ -1,8 +1,7 @@
-"""The plan: from hosts, devices and the models' sizes to the processes of a run. It reads and starts nothing.
+"""Places a run's processes on hosts and devices, given the models' sizes. It reads and starts nothing.
 
 Trainer ranks take the first GPUs. The others form groups of `--tp` on each host, one for each worker.
-If ranks leave no group free, workers run beside them. Processes that share a GPU each get what they need, and
-an equal part of the rest. What the user gave always stays.
+If ranks leave no group free, workers run beside them. What the user gave always stays.
 """
 
 import math
@@ -10,190 +9,44 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from pipeline.config import (
-    LOCAL_ENGINES,
-    MODEL_ROLES,
     REMOTE_ENGINES,
     WorkerConfig,
-    parse_rewards,
     variable_name,
 )
 from pipeline.launch.memory import ModelSize, trainer_bytes, worker_bytes
+from pipeline.launch.plan import (
+    Device,
+    DoesNotFit,
+    Host,
+    Job,
+    Plan,
+    Process,
+    Training,
+    default_dtype,
+    models_of,
+    named_devices,
+    runs_model,
+)
+from pipeline.launch.shares import is_busy, share_memory, with_shares
 from pipeline.protocol.errors import InvalidRequest
 
-PROMPT_TOKENS = 1024  # assumed, since only a worker counts them
-
-_PLANNED_SHARE = 0.9  # of a GPU; the rest is for each process's CUDA context
-_TRAINER_SHARE = 0.6  # if the sizes are unknown: a trainer holds 16 bytes for each parameter, and a worker 2
-_MIN_SHARE = 0.01
 _MICRO_BATCH_TOKENS = (4096, 2048, 1024, 512)  # the first that fits is taken
 _STEP_TOKENS = {True: 8192, False: 512}  # a worker's default, on a GPU and on a CPU
 _ADVISED_LORA_RANK = 32
-_SERVER_SHARE_FLAG = re.compile(r"--(?:gpu.memory.utilization|mem.fraction.static)[= ]+(\d*\.?\d+)")
 _SERVER_CONTEXT = re.compile(r"--max.model.len")
 _SERVER_SAVES_MEMORY = re.compile(r"quant|offload|--dtype|(?<!\S)-q\b")
-
-
-@dataclass(frozen=True)
-class Device:
-    """A GPU, or the CPU."""
-
-    name: str  # on its host, such as `cuda:3` or `cpu`
-    memory: float | None = None  # bytes, if known
-    has_bfloat16: bool = True
-    taken: float = 0  # the bytes that other programs hold
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.name.startswith("cuda")
-
-
-@dataclass(frozen=True)
-class Host:
-    """A machine. Without `devices`, it has one place for workers, and they choose its CPU."""
-
-    name: str
-    devices: Sequence[Device]
-    cores: int
-    memory: float | None = None  # bytes, if known
-
-
-@dataclass(frozen=True)
-class Training:
-    """What the plan must know of a trainer. It chooses what is None."""
-
-    model: str
-    ranks: int | None = None
-    lora_rank: int = 0
-    micro_batch_tokens: int | None = None
-    earlier_ranks: int | None = None  # of the run that it resumes, which keep its batch
-    multiple: int = 1  # the ranks are a multiple of it
-    dtype: str | None = None  # the workers'
-    overlaps: bool = False  # whether workers generate while it trains
-    shares_gpus: bool = False  # whether workers run beside its ranks even if other GPUs are free
-    train_towers: bool = False
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to place: one config for each stage, and perhaps a trainer."""
-
-    stages: Sequence[WorkerConfig]
-    training: Training | None = None
-    sample_tokens: int = 4096  # of the longest sample, with its prompt
-    reference_workers: int | None = None  # for each reference stage
-    caches_hold_context: bool = False  # whether a worker must have room for the longest sample of its model
-
-    @property
-    def models(self) -> set[str]:
-        """The models whose sizes count."""
-        held = {model for stage in self.stages for model in _models_of(stage)}
-        return held | {self.training.model} if self.training else held
-
-
-@dataclass(frozen=True)
-class Process:
-    """A worker, or without `worker` a trainer rank."""
-
-    host: str
-    devices: Sequence[Device]
-    worker: WorkerConfig | None = None
-    needs: float | None = None  # the least bytes on each device, if known
-    share: float | None = None  # of each GPU, if that is limited
-    flags: Sequence[str] = ()  # beyond the worker's own
-    variables: Mapping[str, str] = field(default_factory=dict)  # beyond the worker's own
-
-    @property
-    def name(self) -> str:
-        return self.worker.stage if self.worker else "trainer"
-
-    @property
-    def arguments(self) -> list[str]:
-        """The module to run and its arguments, as `child.python` takes them."""
-        return [
-            *(["workers", *self.worker.arguments()] if self.worker else ["workers.training"]),
-            *self.flags,
-        ]
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """The variables to add to those of its host. They may hold secrets."""
-        return {**(self.worker.environment() if self.worker else {}), **self.variables}
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The processes of a run."""
-
-    workers: Sequence[Process]
-    ranks: Sequence[Process] = ()
-    training: Training | None = None  # with the plan's choices
-    rank_threads: int | None = None  # for each rank, if it shares the cores
-
-    @property
-    def workers_load_first(self) -> bool:
-        """Whether a server shares a GPU with a rank. It would count what that loads meanwhile as its own."""
-        held = {(rank.host, gpu) for rank in self.ranks for gpu in rank.devices if gpu.is_gpu}
-        servers = (one for one in self.workers if one.worker and one.worker.engine in REMOTE_ENGINES)
-        return any((one.host, device) in held for one in servers for device in one.devices)
-
-    def table(self) -> str:
-        """Return a line for each process, with its devices and its memory on each."""
-        rows = [("process", "host", "devices", "dtype", "needs", "gets")]
-        for number, one in enumerate([*self.ranks, *self.workers]):
-            total = min((device.memory or 0 for device in one.devices if device.is_gpu), default=0)
-            gets = _gb(total * (one.share or 1)) if total else f"{one.share:.0%}" if one.share else "-"
-            devices = ",".join(device.name for device in one.devices) or "-"
-            name = one.name if one.worker else f"trainer rank {number}"
-            dtype = _dtype(one.worker.dtype, one.devices) if one.worker and one.devices else "-"
-            rows.append((name, one.host, devices, dtype, _gb(one.needs) if one.needs else "-", gets))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-class DoesNotFit(InvalidRequest):
-    """The processes need more memory than their devices have."""
-
 
 Sizes = Mapping[str, ModelSize | None]
 _Place = tuple[Host, Sequence[Device]]
 _CPU = Device("cpu")
 
 
-def stage_workers(
-    options: WorkerConfig,
-    *,
-    model: str | None,
-    reference: str | None,
-    teachers: Mapping[str, str] | None = None,
-) -> list[WorkerConfig]:
-    """Return one worker for each stage that is asked for, in the order of a job's route.
-
-    Each gets those of `options` that it uses. `teachers` has the model of each named reference.
-    """
-    references: list[tuple[str | None, str]] = [(None, reference)] if reference else []
-    references += (teachers or {}).items()
-    workers = []
-    if options.agent:
-        workers.append(options.for_role("episode", model=None if options.engine == "stub" else model))
-    if model or options.engine not in LOCAL_ENGINES:
-        workers.append(options.for_role("generate", model=model))
-    if options.reward:
-        tokenizer_model = model or (references[0][1] if references else None)
-        workers.append(options.for_role("reward", model=tokenizer_model))
-    for name, frozen_model in references:  # a server would score only at temperature 1
-        engine = "native" if options.engine in REMOTE_ENGINES else options.engine
-        workers.append(
-            options.for_role("reference", model=frozen_model, name=name, engine=engine, engine_url=None)
-        )
-    return workers
-
-
 def plan(hosts: Sequence[Host], job: Job, sizes: Sizes) -> Plan:
-    """Place a job. If it cannot fit, raise `DoesNotFit` with the figures and with what would fit.
+    """Place a job. If it cannot fit, raise `DoesNotFit` with the sizes and with what would fit.
 
     A model that has no size is taken to fit.
     """
@@ -248,31 +101,6 @@ def _on(worker: WorkerConfig, devices: Sequence[Device]) -> WorkerConfig:
     if not worker.dtype and default_dtype(devices) == "float16":
         worker = worker.replace(dtype="float16")
     return worker
-
-
-def server_share(arguments: str) -> float | None:
-    """Return the memory fraction that these flags give to vLLM or SGLang, if they give one."""
-    values = _SERVER_SHARE_FLAG.findall(arguments)
-    return float(values[-1]) if values else None
-
-
-def device_names(text: str) -> list[str]:
-    """Turn a list such as `0,1`, `cuda` or `cpu,cpu` into device names."""
-    names = (name.strip() for name in text.split(","))
-    return [f"cuda:{name}" if name.isdigit() else "cuda:0" if name == "cuda" else name for name in names]
-
-
-def named_devices(host: Host, text: str) -> list[Device]:
-    """Return the devices of such a list, with what `host` knows of them."""
-    known = {device.name: device for device in host.devices}
-    return [known.get(name, Device(name)) for name in device_names(text)]
-
-
-def default_dtype(devices: Sequence[Device]) -> str:
-    """Return the best dtype that all these devices have."""
-    if not any(device.is_gpu for device in devices):
-        return "float32"
-    return "bfloat16" if all(device.has_bfloat16 for device in devices) else "float16"
 
 
 def _first_fit(hosts: Sequence[Host], job: Job, sizes: Sizes) -> Plan:
@@ -345,7 +173,7 @@ def _alternatives(hosts: Sequence[Host], job: Job) -> Iterator[tuple[str, str, S
         flag = f"--max-model-len={job.sample_tokens}"
         stages = [one.replace(engine_args=f"{one.engine_args} {flag}") for one in job.stages]
         yield "context", f"--engine-args={flag}", hosts, replace(job, stages=stages)
-    if any(_is_busy(gpu) for _, [gpu] in _gpus(hosts)):
+    if any(is_busy(gpu) for _, [gpu] in _gpus(hosts)):
         yield "gpus", "idle GPUs, which CUDA_VISIBLE_DEVICES chooses", _emptied(hosts, _gpus(hosts)), job
     if gpus := _gpus(hosts):
         job = replace(job, training=replace(training, ranks=None) if training else None)
@@ -362,7 +190,7 @@ def _arrange(hosts: Sequence[Host], job: Job, sizes: Sizes, only_idle: bool) -> 
     rank_places = _rank_places(hosts, training) if training else []
     groups = _groups(hosts, _tp(job))
     if only_idle:
-        groups = [(host, group) for host, group in groups if not any(map(_is_busy, group))] or groups
+        groups = [(host, group) for host, group in groups if not any(map(is_busy, group))] or groups
     is_apart = training and not training.shares_gpus
     held = {(host.name, gpu.name) for host, [gpu] in rank_places if gpu.is_gpu and is_apart}
     free = [
@@ -377,7 +205,7 @@ def _arrange(hosts: Sequence[Host], job: Job, sizes: Sizes, only_idle: bool) -> 
         training = replace(training, dtype=training.dtype or next(filter(None, served), None))
         ranks = [_rank(number, rank_places, training, job, sizes) for number in range(len(rank_places))]
 
-    processes = _share_memory(hosts, [*ranks, *workers])
+    processes = share_memory(hosts, [*ranks, *workers])
     ranks, workers = processes[: len(ranks)], processes[len(ranks) :]
     cores = {host.name: host.cores for host in hosts}
     # On-policy, ranks and workers take turns, so each side gets all the cores.
@@ -386,15 +214,11 @@ def _arrange(hosts: Sequence[Host], job: Job, sizes: Sizes, only_idle: bool) -> 
     threads = min(
         (max(1, cores[host] // count) for host, count in sharers.items() if count > 1), default=None
     )
-    return Plan([_with_shares(one, workers, cores[one.host]) for one in workers], ranks, training, threads)
+    return Plan([with_shares(one, workers, cores[one.host]) for one in workers], ranks, training, threads)
 
 
 def _gpus(hosts: Sequence[Host]) -> list[_Place]:
     return [(host, [device]) for host in hosts for device in host.devices if device.is_gpu]
-
-
-def _is_busy(gpu: Device) -> bool:
-    return gpu.taken > (gpu.memory or math.inf) * (1 - _PLANNED_SHARE) / 2
 
 
 def _emptied(hosts: Sequence[Host], gpus: Sequence[_Place]) -> list[Host]:
@@ -456,7 +280,7 @@ def _assign(job: Job, groups: Sequence[_Place]) -> Iterator[tuple[WorkerConfig, 
 
     first_host, (last_host, last_group) = groups[0][0], groups[-1]
     for stage in job.stages:
-        if not _runs_model(stage):
+        if not runs_model(stage):
             yield stage, (first_host, [])
         elif stage.device:
             yield stage, (first_host, named_devices(first_host, stage.device))
@@ -467,12 +291,12 @@ def _assign(job: Job, groups: Sequence[_Place]) -> Iterator[tuple[WorkerConfig, 
 
 
 def _worker(stage: WorkerConfig, host: Host, devices: Sequence[Device], job: Job, sizes: Sizes) -> Process:
-    if not _runs_model(stage):
+    if not runs_model(stage):
         return Process(host.name, [], stage)
     devices = list(dict.fromkeys(devices))  # a group of CPUs is one device
     stage = _on(stage, devices)
     devices = devices or [_CPU]
-    held = [sizes.get(model) for model in _models_of(stage)]
+    held = [sizes.get(model) for model in models_of(stage)]
     known = [size for size in held if size]
     if not held or len(known) < len(held) or _SERVER_SAVES_MEMORY.search(stage.engine_args):
         return Process(host.name, devices, stage)
@@ -521,112 +345,5 @@ def _rank(number: int, places: Sequence[_Place], training: Training, job: Job, s
     return Process(host.name, [device], needs=needs, variables=given)
 
 
-def _share_memory(hosts: Sequence[Host], processes: Sequence[Process]) -> list[Process]:
-    """Return the processes with their shares of GPUs, or raise `DoesNotFit`."""
-    tenants: dict[tuple[str, Device], list[int]] = {}
-    for index, process in enumerate(processes):
-        if not process.worker or process.worker.uses("memory_share"):
-            for device in process.devices:
-                tenants.setdefault((process.host, device), []).append(index)
-    shares: dict[int, float] = {}
-    memory = {host.name: host.memory for host in hosts}
-    for (host, device), indices in tenants.items():
-        where = device.name if len(hosts) == 1 else f"{device.name} of {host}"
-        here = [processes[index] for index in indices]
-        if device.is_gpu:
-            for index, share in zip(indices, _divide(device, where, here), strict=True):
-                if share:
-                    shares[index] = min(share, shares.get(index, 1))
-        elif device.name == "cpu" and (total := memory[host]) and sum(one.needs or 0 for one in here) > total:
-            raise _refusal(where, total, here)
-    return [replace(process, share=shares.get(index)) for index, process in enumerate(processes)]
-
-
-def _divide(gpu: Device, where: str, processes: Sequence[Process]) -> list[float | None]:
-    """Return each process's share of a GPU, which is None for one that has all of it."""
-    total = gpu.memory or math.inf
-    given = [_given_share(one.worker) if one.worker else None for one in processes]
-    for process, share in zip(processes, given, strict=True):
-        if share and (process.needs or 0) > share * total:
-            raise _refusal(f"the {share:.0%} of {where} that it is given", share * total, [process])
-    if None not in given:
-        return given
-    is_alone = len(processes) == 1 and not _is_busy(gpu)
-    room = _PLANNED_SHARE - (0 if is_alone else gpu.taken / total)
-    # A trainer whose share is a guess takes no part of the rest.
-    fixed = [
-        share or (None if is_alone or one.worker or (one.needs and gpu.memory) else _TRAINER_SHARE)
-        for one, share in zip(processes, given, strict=True)
-    ]
-    least = [share or (one.needs or 0) / total for one, share in zip(processes, fixed, strict=True)]
-    spare = room - sum(least)
-    if spare < 0 and gpu.memory and all(one.needs for one in processes):
-        raise _refusal(where, room * total, processes, gpu.taken)
-    if len(processes) == 1 and (is_alone or not processes[0].worker):
-        return [None]
-    parts = [share or one + spare / fixed.count(None) for share, one in zip(fixed, least, strict=True)]
-    if min(parts) < _MIN_SHARE or (spare < 0 and None not in fixed):
-        raise DoesNotFit(
-            f"{_PLANNED_SHARE - spare:.0%} of {where} is given away, which leaves no memory for its other "
-            "workers; lower the server's memory fraction, or give them a --memory-share"
-        )
-    return [round(part, 3) for part in parts]
-
-
-def _refusal(where: str, room: float, processes: Sequence[Process], taken: float = 0) -> DoesNotFit:
-    def needs(one: Process) -> str:
-        share = _given_share(one.worker) if one.worker and len(processes) > 1 else None
-        who = f"the {one.name} worker" if one.worker else "a trainer rank"
-        return f"{who} is given {share:.0%}" if share else f"{who} needs {_gb(one.needs or 0)}"
-
-    others = f" beside the {_gb(taken)} of other programs" if taken >= 1e9 else ""
-    return DoesNotFit(
-        f"{where} has room for {_gb(max(room, 0))}{others}, and {', '.join(map(needs, processes))}"
-    )
-
-
-def _with_shares(process: Process, workers: Sequence[Process], cores: int) -> Process:
-    """Give a worker its part of the host's cores and of its device's memory, where the user gave none."""
-    worker = process.worker
-    if not worker or not process.devices:
-        return process
-    neighbours = [one.devices for one in workers if one.host == process.host and one.devices]
-    shares: dict[str, float | None] = {"threads": max(1, cores // len(neighbours))}
-    if not process.devices[0].is_gpu:
-        shares["cache_share"] = 1 / neighbours.count(process.devices)
-    elif worker.cache_gib is None and worker.cache_share is None and _given_share(worker) is None:
-        shares["memory_share"] = process.share  # one whose cache is sized gets no limit; its part stays free
-    unset = {
-        name: one
-        for name, one in shares.items()
-        if one and worker.uses(name) and getattr(worker, name) is None
-    }
-    return replace(process, worker=worker.replace(**unset))
-
-
-def _runs_model(worker: WorkerConfig) -> bool:
-    return (worker.role in MODEL_ROLES and not worker.engine_url) or worker.has_reward_model
-
-
-def _models_of(worker: WorkerConfig) -> list[str]:
-    """Return the models whose weights a worker, or the server that it launches, holds whole."""
-    if worker.role == "reward":
-        return [spec.model for spec in parse_rewards(worker.reward or []) if spec.model]
-    is_whole = _runs_model(worker) and worker.engine != "stub" and not worker.layers
-    return [worker.model] if worker.model and is_whole else []
-
-
-def _given_share(worker: WorkerConfig) -> float | None:
-    return server_share(worker.engine_args) or worker.memory_share
-
-
-def _dtype(given: str | None, devices: Sequence[Device]) -> str:
-    return given or default_dtype(devices)
-
-
 def _width(dtype: str | None, devices: Sequence[Device]) -> int:
-    return 4 if _dtype(dtype, devices) == "float32" else 2
-
-
-def _gb(size: float) -> str:
-    return f"{size / 1e9:.1f} GB"
+    return 4 if (dtype or default_dtype(devices)) == "float32" else 2

@@ -23,7 +23,7 @@ import psutil
 
 from pipeline.config import variable_name
 from pipeline.launch.launcher import local_host
-from pipeline.launch.placement import Host, Process
+from pipeline.launch.plan import Host, Process
 from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.runtime.child import Child, Running, free_port, python, unique_name
 from pipeline.runtime.extras import require

@@ -11,7 +11,7 @@ from pipeline.client.jobs import check_stages, make_job
 from pipeline.client.pipeline import Pipeline
 from pipeline.config import WorkerConfig
 from pipeline.inputs.prompts import Row
-from pipeline.launch.placement import Process
+from pipeline.launch.plan import Process
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
 from pipeline.outputs.jsonl import STDOUT, Output

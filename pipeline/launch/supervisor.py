@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 from pipeline.config import variable_name
 from pipeline.launch.launcher import Launcher, Local
-from pipeline.launch.placement import Process
+from pipeline.launch.plan import Process
 from pipeline.protocol.errors import InvalidRequest, WorkerError
 from pipeline.protocol.status import WorkerInfo
 from pipeline.runtime.child import RestartingChild, Running

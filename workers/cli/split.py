@@ -11,7 +11,7 @@ from pipeline.cli.flags import PromptFlags
 from pipeline.config import WorkerConfig
 from pipeline.inputs.prompts import in_chat
 from pipeline.launch.launcher import plan_here
-from pipeline.launch.placement import Job
+from pipeline.launch.plan import Job
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import Supervisor
 from pipeline.protocol.codec import strict_json

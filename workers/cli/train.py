@@ -21,7 +21,8 @@ from pipeline.cli import flags, terminal
 from pipeline.cli.flags import PromptFlags
 from pipeline.config import OPTIONS, WorkerConfig, flag_name, parse_teachers, variable_name
 from pipeline.launch.launcher import Launcher, open_launcher, read_sizes
-from pipeline.launch.placement import PROMPT_TOKENS, Job, Plan, Training, plan, stage_workers
+from pipeline.launch.placement import plan
+from pipeline.launch.plan import PROMPT_TOKENS, Job, Plan, Training, stage_workers
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.supervisor import LAUNCHED_REDIS, Supervisor
 from pipeline.protocol.stages import reference_stage

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline import InvalidRequest
-from pipeline.launch.placement import Plan
+from pipeline.launch.plan import Plan
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.launch.rollout import stages_needed
 from pipeline.launch.supervisor import Supervisor

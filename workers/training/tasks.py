@@ -18,7 +18,7 @@ from pipeline.client.jobs import check_final_turn, make_job
 from pipeline.config import OPTIONS, WorkerConfig, reward_identity
 from pipeline.inputs.images import ImageSpool, image_sources
 from pipeline.inputs.prompts import Row
-from pipeline.launch.placement import stage_workers
+from pipeline.launch.plan import stage_workers
 from pipeline.protocol.errors import explain
 from pipeline.protocol.samples import CONSTRAINTS
 from pipeline.protocol.stages import Stage, teacher_names

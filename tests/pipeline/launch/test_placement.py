@@ -13,18 +13,8 @@ from pipeline.cli import main
 from pipeline.config import WorkerConfig
 from pipeline.launch.launcher import local_host
 from pipeline.launch.memory import ModelSize, read_size, trainer_bytes
-from pipeline.launch.placement import (
-    Device,
-    DoesNotFit,
-    Host,
-    Job,
-    Training,
-    named_devices,
-    place_server,
-    plan,
-    plan_beside_trainer,
-    stage_workers,
-)
+from pipeline.launch.placement import place_server, plan, plan_beside_trainer
+from pipeline.launch.plan import Device, DoesNotFit, Host, Job, Training, named_devices, stage_workers
 from tests.support.models import plain
 from tests.support.vision import plain_vlm, tiny_vlm
 from workers.cli import train

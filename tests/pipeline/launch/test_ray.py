@@ -20,7 +20,7 @@ import pytest
 from pipeline import InvalidRequest, WorkerError
 from pipeline.client.admin import run_status
 from pipeline.launch.launcher import open_launcher
-from pipeline.launch.placement import Process
+from pipeline.launch.plan import Process
 from pipeline.runtime.child import Child, python
 from pipeline.streams.transport.connection import Connection
 from tests.support.processes import ROLLSTREAM, Server, server_program, until

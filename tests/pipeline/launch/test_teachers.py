@@ -7,7 +7,8 @@ import pytest
 
 from pipeline import InvalidRequest
 from pipeline.config import WorkerConfig, parse_teachers
-from pipeline.launch.placement import Device, Host, Job, plan, stage_workers
+from pipeline.launch.placement import plan
+from pipeline.launch.plan import Device, Host, Job, stage_workers
 from pipeline.launch.rollout import choose_route
 from tests.support.processes import rollstream
 from workers.cli.build import check_config

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from pipeline.client.jobs import make_job
 from pipeline.config import WorkerConfig
-from pipeline.launch.placement import Device, Host, Job, plan, stage_workers
+from pipeline.launch.placement import plan
+from pipeline.launch.plan import Device, Host, Job, stage_workers
 from pipeline.protocol.errors import ModelRefused
 from tests.support.models import build, save
 from tests.support.processes import rollstream

@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from pipeline.launch.placement import server_share
+from pipeline.launch.shares import server_share
 from pipeline.protocol.errors import EngineDied, InvalidRequest, ModelRefused, PipelineError, WorkerError
 from pipeline.runtime.child import Child, free_port, scratch_folder
 from workers.engine.remote.dialects import Dialect, RouteRefused, Sglang, Vllm
