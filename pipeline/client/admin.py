@@ -9,7 +9,7 @@ from pipeline.protocol.stages import Stage, has_kind, is_group_stage
 from pipeline.protocol.status import ResultsStatus, RunStatus, StageStatus, WorkerInfo, WorkerStatus
 from pipeline.streams import admin
 from pipeline.streams.admin import DeadLetter
-from pipeline.streams.images import ImageReader
+from pipeline.streams.images import ImageFetcher
 from pipeline.streams.job_queue import JobQueue, Submitted
 from pipeline.streams.status import QueueSnapshot, RunSnapshot, read_snapshot
 from pipeline.streams.transport.connection import Connection
@@ -113,7 +113,7 @@ async def resubmit(connection: Connection, dead_letter: DeadLetter) -> str | Non
     job = _decode_job(dead_letter)
     if not job:
         return None
-    job.image_files = await ImageReader(connection).fetch(job.all_image_hashes, wait=False)
+    job.image_files = await ImageFetcher(connection).fetch(job.all_image_hashes, wait=False)
     queue = JobQueue(connection)
     stem = job.id[: ID_LENGTH - _MAX_SUFFIX_LENGTH]
     for new_id in (f"{stem}~retry", f"{stem}~retry-{dead_letter.entry}"):

@@ -30,7 +30,7 @@ from pipeline.runtime.tasks import cancel
 from pipeline.serving.health import Health
 from pipeline.serving.history import HistoryWriter
 from pipeline.serving.role import JobContext, Role
-from pipeline.streams.images import ImageReader
+from pipeline.streams.images import ImageFetcher
 from pipeline.streams.queue_consumer import Checkpoint, Delivery, QueueConsumer
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,12 @@ class RunningJobs(Generic[M]):
     """Runs deliveries through a role, and sends their outcomes to Redis while `send_outcomes` runs."""
 
     def __init__(
-        self, queue: QueueConsumer, role: Role[M], health: Health, history: HistoryWriter, images: ImageReader
+        self,
+        queue: QueueConsumer,
+        role: Role[M],
+        health: Health,
+        history: HistoryWriter,
+        images: ImageFetcher,
     ) -> None:
         self.finished = 0
         self.job_ended = asyncio.Event()

@@ -21,7 +21,7 @@ from pipeline.serving.history import HistoryWriter
 from pipeline.serving.jobs import RunningJobs
 from pipeline.serving.role import Role
 from pipeline.serving.stragglers import StragglerWatch
-from pipeline.streams.images import ImageReader
+from pipeline.streams.images import ImageFetcher
 from pipeline.streams.queue_consumer import Delivery, QueueConsumer, take_paced
 from pipeline.streams.transport.connection import Connection
 
@@ -62,7 +62,7 @@ class Worker(Generic[M]):
         self._queue = QueueConsumer(connection, f"stage:{self._stage}", lease, _MAX_ATTEMPTS)
         self._health = Health(config.outage_timeout)
         self._history = HistoryWriter(connection, int(config.history_mib * 2**20))
-        images = ImageReader(connection, _IMAGE_CACHE_BYTES)
+        images = ImageFetcher(connection, _IMAGE_CACHE_BYTES)
         self._jobs = RunningJobs(self._queue, role, self._health, self._history, images)
         self._stragglers = StragglerWatch(self._queue, role, self._jobs, self._takes_jobs)
         self._draining = asyncio.Event()

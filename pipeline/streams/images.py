@@ -6,13 +6,13 @@ once, however many jobs use it. A reader that finds a held image missing asks th
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Iterable
 from functools import partial
 
 from pipeline.protocol.codec import run_by_size
 from pipeline.protocol.errors import ImageLost
 from pipeline.protocol.images import ImageFiles, image_hash
+from pipeline.runtime.lru import LruCache
 from pipeline.streams.transport.connection import Connection, bounded, load_script, text
 
 _STORE = load_script("store_images")
@@ -49,42 +49,31 @@ def split_hashes(listed: bytes) -> list[str]:
     return text(listed).split(",") if listed else []
 
 
-class ImageReader:
+class ImageFetcher:
     """Fetches images and checks their hashes. It caches the latest, up to `cache_bytes`."""
 
     def __init__(self, connection: Connection, cache_bytes: int = 0) -> None:
         self._connection = connection
-        self._cache: OrderedDict[str, bytes] = OrderedDict()  # the least recently used first
-        self._free_bytes = cache_bytes
+        self._cache = LruCache[str, bytes](cache_bytes, len)
         # With one read at a time, jobs that start together share it, and a heartbeat finds a connection.
         self._reading = asyncio.Lock()
 
     async def fetch(self, hashes: Iterable[str], *, wait: bool = True) -> ImageFiles:
         """Return the files, or raise `ImageLost`. With `wait`, producers get time to resend a missing one."""
-        return {hash: self._cached(hash) or await self._fetch(hash, wait) for hash in dict.fromkeys(hashes)}
+        return {
+            hash: self._cache.get(hash) or await self._fetch(hash, wait) for hash in dict.fromkeys(hashes)
+        }
 
     async def _fetch(self, hash: str, wait: bool) -> bytes:
         deadline = time.monotonic() + _RESEND_SECONDS
         while True:
             async with self._reading:
-                if cached := self._cached(hash):
+                if cached := self._cache.get(hash):
                     return cached
                 file = await read_image(self._connection, hash)
                 if file is not None and await run_by_size(image_hash, file, num_bytes=len(file)) == hash:
-                    self._remember(hash, file)
-                    return file
+                    return self._cache.put(hash, file)
             is_held = await self._connection.call(_REPORT, hash, int(file is not None))
             if not (is_held and wait) or time.monotonic() > deadline:
                 raise ImageLost(f"Redis lacks the image {hash}, and no producer sent it again")
             await asyncio.sleep(_POLL_SECONDS)
-
-    def _cached(self, hash: str) -> bytes | None:
-        if hash in self._cache:
-            self._cache.move_to_end(hash)
-        return self._cache.get(hash)
-
-    def _remember(self, hash: str, file: bytes) -> None:
-        self._cache[hash] = file
-        self._free_bytes -= len(file)
-        while self._free_bytes < 0:
-            self._free_bytes += len(self._cache.popitem(last=False)[1])

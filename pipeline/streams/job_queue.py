@@ -18,7 +18,7 @@ from redis.exceptions import OutOfMemoryError
 from pipeline.protocol.errors import ImageLost, InvalidRequest
 from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.limits import REMEMBERED_IDS
-from pipeline.streams.images import ImageReader, split_hashes, store_images
+from pipeline.streams.images import ImageFetcher, split_hashes, store_images
 from pipeline.streams.transport.connection import (
     MAX_COMMAND_BYTES,
     RESULTS,
@@ -104,7 +104,7 @@ class JobQueue:
         self.reply = reply
         self.losses = 0  # how often Redis was found to have lost this producer's writes
         self._connection = connection
-        self._images = ImageReader(connection)
+        self._images = ImageFetcher(connection)
         self._ttl_ms = round(lifetime * 1000)
         self._producer = uuid.uuid4().hex
         self._producer_seq = itertools.count(1)

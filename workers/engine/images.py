@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 from pipeline.protocol.errors import CacheTooSmall, ImagesRefused, InvalidRequest, PipelineError, WorkerError
+from pipeline.runtime.lru import LruCache
 from workers.engine.model_thread import ModelThread, is_out_of_memory
 from workers.engine.sequences import EngineSequence
 from workers.model.checkpoint.architecture import one_line
@@ -113,7 +114,7 @@ class ImageCache:
         self._thread = thread
         self._step_lock = step_lock
         self._encoded: OrderedDict[bytes, EncodedImage] = OrderedDict()  # least recently used first
-        self._layouts: OrderedDict[bytes, _Layout] = OrderedDict()
+        self._layouts = LruCache[bytes, _Layout](_MAX_LAYOUTS)
         self._wanted = asyncio.Queue[tuple[ImageSpan, list[int], asyncio.Future[_Layout | PipelineError]]]()
 
     @contextmanager
@@ -136,8 +137,7 @@ class ImageCache:
         shifts, two_way = [0], []
         for span in sequence.model_input.images:
             layout = self._layouts.get(span.key) or await self._wait_for(span, sequence.ids_of(span))
-            self._layouts[span.key] = layout
-            self._layouts.move_to_end(span.key)
+            self._layouts.put(span.key, layout)
             shifts.append(shifts[-1] + layout.shift)
             two_way += [range(span.start + run.start, span.start + run.stop) for run in layout.two_way]
         sequence.shifts, sequence.two_way = tuple(shifts), tuple(two_way)
@@ -151,7 +151,7 @@ class ImageCache:
                 self.is_encoding = True
                 async with self._step_lock:
                     self._evict()
-                    outcome = await self._encode(span, token_ids) or self._layouts[span.key]
+                    outcome = await self._encode(span, token_ids) or self._layouts.get(span.key)
             if outcome and not result.cancelled():
                 result.set_result(outcome)
 
@@ -208,7 +208,7 @@ class ImageCache:
         finally:
             self.is_encoding = False
         self._encoded[span.key] = image
-        self._layouts[span.key] = _Layout(image.shift, image.two_way)
+        self._layouts.put(span.key, _Layout(image.shift, image.two_way))
         return None
 
     def _evict(self) -> None:
@@ -218,8 +218,6 @@ class ImageCache:
             size += self._encoded[key].nbytes
             if size > _MAX_BYTES:
                 del self._encoded[key]
-        while len(self._layouts) > _MAX_LAYOUTS:
-            self._layouts.popitem(last=False)
 
 
 def _overlapping(sequence: EngineSequence, chunk: Chunk) -> slice:

@@ -2,8 +2,7 @@
 
 import asyncio
 from array import array
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
 
@@ -12,6 +11,7 @@ from pipeline.protocol.messages import GenerateJob, SessionHistory, Turn
 from pipeline.protocol.progress import ProgressWriter
 from pipeline.protocol.samples import Sample
 from pipeline.protocol.status import WorkerInfo
+from pipeline.runtime.lru import LruCache
 from pipeline.runtime.tasks import first_of
 from pipeline.serving.role import JobContext, Role
 from pipeline.streams.transport.connection import Connection
@@ -34,36 +34,28 @@ class PrefixStore:
     """Keeps the histories of the sessions that had a turn here most recently."""
 
     def __init__(self, max_tokens: int = _PREFIX_STORE_TOKENS) -> None:
-        self._histories: OrderedDict[str, SessionHistory] = OrderedDict()  # the least recent first
-        self._free_tokens = max_tokens
+        self._histories = LruCache[str, SessionHistory](
+            max_tokens, lambda one: one.num_tokens + _SESSION_TOKENS
+        )
 
     async def run_turn(
         self, job: GenerateJob, turn: Turn, generate: Callable[[GenerateJob], Awaitable[GenerateJob]]
     ) -> GenerateJob:
         """Call `generate` on the job with its whole prompt. Returns the result without it, or a miss."""
-        history = self._histories.get(turn.session) or SessionHistory(turn.session)
-        prefix = history.prefix_of(turn)
+        prefix = self._history_of(turn.session).prefix_of(turn)
         if prefix is None:
             turn.missed = True
         else:
             ids = prefix + array("i", job.prompt_ids)
             job.prompt_ids = ids.tolist()
             job = await generate(job)
-            self._add(turn.session, ids + array("i", job.samples[0].token_ids))
+            history = self._history_of(turn.session)  # other turns may have changed or evicted it
+            history.add(ids + array("i", job.samples[0].token_ids))
+            self._histories.put(turn.session, history)
         return job.model_copy(update={"prompt_ids": []})
 
-    def _add(self, session: str, ids: Sequence[int]) -> None:
-        history = self._remove(session) if session in self._histories else SessionHistory(session)
-        history.add(ids)
-        self._histories[session] = history
-        self._free_tokens -= history.num_tokens + _SESSION_TOKENS
-        while self._free_tokens < 0:
-            self._remove(next(iter(self._histories)))
-
-    def _remove(self, session: str) -> SessionHistory:
-        history = self._histories.pop(session)
-        self._free_tokens += history.num_tokens + _SESSION_TOKENS
-        return history
+    def _history_of(self, session: str) -> SessionHistory:
+        return self._histories.get(session, touch=False) or SessionHistory(session)
 
 
 class Generate(Role[GenerateJob]):

@@ -8,14 +8,14 @@ import hashlib
 import json
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pipeline.protocol import limits
 from pipeline.protocol.errors import InvalidRequest, PromptTooLong
 from pipeline.protocol.images import ImagePosition, check_image, decode_image, image_hash
+from pipeline.runtime.lru import LruCache
 from workers.text.protocol import ImageSpan, check_text_size
 
 ProcessorKwargs = dict[str, Any] | None
@@ -38,8 +38,6 @@ _NUMBERS = {  # and the largest value of each
 _AREAS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # and their keys in `size`
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "text_replacement_offsets", *_TOKEN_TYPES)
-
-Value = TypeVar("Value")
 
 
 def image_mark(hash: str) -> str:
@@ -82,8 +80,8 @@ class Images:
         self._loading = threading.Lock()
         self._processing = [threading.Lock() for _ in range(_THREADS)]  # an image always takes the same one
         self._processing_large = threading.Lock()
-        self._layouts = _Cache[Layout](_LAYOUT_TOKENS, lambda layout: len(layout.ids))
-        self._outputs = _Cache[dict[str, Any]](_TENSOR_BYTES, _tensor_bytes)
+        self._layouts = LruCache[bytes, Layout](_LAYOUT_TOKENS, lambda layout: len(layout.ids))
+        self._outputs = LruCache[bytes, dict[str, Any]](_TENSOR_BYTES, _tensor_bytes)
 
     @property
     def processor(self) -> Any:
@@ -320,28 +318,3 @@ def _check_number(name: str, value: Any, largest: int) -> None:
 
 def _tensor_bytes(outputs: dict[str, Any]) -> int:
     return sum(getattr(value, "nbytes", 0) for value in outputs.values())
-
-
-class _Cache(Generic[Value]):
-    """Keeps the most recently used values, up to a total size."""
-
-    def __init__(self, capacity: int, size: Callable[[Value], int]) -> None:
-        self._values: OrderedDict[bytes, Value] = OrderedDict()
-        self._free = capacity
-        self._size = size
-        self._lock = threading.Lock()
-
-    def get(self, key: bytes) -> Value | None:
-        with self._lock:
-            if key in self._values:
-                self._values.move_to_end(key)
-            return self._values.get(key)
-
-    def put(self, key: bytes, value: Value) -> Value:
-        with self._lock:
-            if key not in self._values:
-                self._values[key] = value
-                self._free -= self._size(value)
-            while self._free < 0:
-                self._free += self._size(self._values.popitem(last=False)[1])
-        return value

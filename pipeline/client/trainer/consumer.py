@@ -22,7 +22,7 @@ from pipeline.protocol.messages import Failure, Group
 from pipeline.protocol.stages import is_group_stage
 from pipeline.protocol.status import TrainerInfo
 from pipeline.runtime.tasks import cancel
-from pipeline.streams.images import ImageReader
+from pipeline.streams.images import ImageFetcher
 from pipeline.streams.queue_consumer import Delivery, QueueConsumer, keep_pacing, take_results
 from pipeline.streams.status import RunSnapshot, read_snapshot
 from pipeline.streams.transport.connection import RESULTS, Connection
@@ -47,7 +47,7 @@ class Consumer:
         self._lease = lease
         self._worker_timeout = worker_timeout
         self._queue = QueueConsumer(connection, f"reply:{RESULTS}", lease)
-        self._images = ImageReader(connection, _IMAGE_CACHE_BYTES)
+        self._images = ImageFetcher(connection, _IMAGE_CACHE_BYTES)
         self._versions = VersionRegistry(connection)
         self._commits = CommitLog(connection)
         self._buffer = BatchBuffer()

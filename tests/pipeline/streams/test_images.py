@@ -13,7 +13,7 @@ from pipeline.protocol.samples import Span
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams import history
 from pipeline.streams.admin import dead_letters, remove_dead_letter
-from pipeline.streams.images import ImageReader
+from pipeline.streams.images import ImageFetcher
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.queue_consumer import QueueConsumer, take_paced
 from pipeline.streams.transport.connection import Connection
@@ -318,7 +318,7 @@ async def test_a_reader_fetches_an_image_once_and_caches_little(connection, monk
     await JobQueue(connection).submit([job], 9, 9)
     reads, get = [], connection.redis.get
     monkeypatch.setattr(connection.redis, "get", lambda key: reads.append(key[-64:]) or get(key))
-    reader, (cat, dog) = ImageReader(connection, len(CAT) + 10), job.image_files
+    reader, (cat, dog) = ImageFetcher(connection, len(CAT) + 10), job.image_files
     assert await asyncio.gather(*(reader.fetch([cat]) for _ in range(8))) == [by_hash(CAT)] * 8
     await reader.fetch([dog])
     await reader.fetch([cat])
@@ -380,14 +380,14 @@ async def test_an_image_that_nobody_can_resend_fails_its_job_alone(any_url, run,
 
 @pytest.mark.slow
 async def test_an_awaited_job_runs_again_if_a_tools_image_is_lost(real_url, run, monkeypatch):
-    fetch, spoiled = ImageReader.fetch, []
+    fetch, spoiled = ImageFetcher.fetch, []
 
     async def fetch_too_late(reader, hashes, wait=True):
         if not wait and not spoiled:
             spoiled.append(await connection.redis.delete(f"{connection.prefix}image:{image_hash(TOOL)}"))
         return await fetch(reader, hashes, wait=wait)
 
-    monkeypatch.setattr(ImageReader, "fetch", fetch_too_late)
+    monkeypatch.setattr(ImageFetcher, "fetch", fetch_too_late)
     role = Looking(shown=[TOOL])
     async with (
         Connection(real_url, run) as connection,
@@ -447,14 +447,14 @@ async def test_a_running_job_adds_its_images_again_after_an_outage(any_url, run)
 
 @pytest.mark.slow
 async def test_a_job_that_is_cancelled_before_its_fetch_is_no_failure(any_url, run, monkeypatch):
-    fetch, cancelled = ImageReader.fetch, asyncio.Event()
+    fetch, cancelled = ImageFetcher.fetch, asyncio.Event()
 
     async def fetch_too_late(reader, hashes):
         await JobQueue(connection).forget(["a"])
         cancelled.set()
         return await fetch(reader, hashes)
 
-    monkeypatch.setattr(ImageReader, "fetch", fetch_too_late)
+    monkeypatch.setattr(ImageFetcher, "fetch", fetch_too_late)
     async with Connection(any_url, run) as connection, Pipeline(any_url, run) as pipe:
         await pipe.submit([1], images=[CAT], id="a")
         async with serving(any_url, run, Looking(), lease=0.8) as [worker]:
