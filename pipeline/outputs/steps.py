@@ -38,6 +38,9 @@ EVALUATIONS = "eval"
 METRICS = "metrics.jsonl"
 EVALUATION_METRICS = "eval_metrics.jsonl"
 BATCHES = "batches.jsonl"  # in place of METRICS, for a trainer of the user's own
+CHECKPOINT = "checkpoint"
+CHECKPOINT_STATE = "rollstream.json"  # within a checkpoint
+LOCK = ".lock"  # held for as long as `rollstream train` runs
 
 _STEP_FILE = re.compile(r"step-([0-9]+)(\.[0-9]+)?\.jsonl")
 _IMAGE_LISTS = ".step-*.images"

@@ -23,8 +23,6 @@ from workers.training.options import TrainOptions
 from workers.training.policy import Policy
 from workers.weights.distributed import together
 
-_STATE = "rollstream.json"
-
 
 class RunIdentity(BaseModel, frozen=True):
     """What must stay the same when a run resumes."""
@@ -58,9 +56,9 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoint = path / "checkpoint"
+        self.checkpoint = path / steps.CHECKPOINT
         self.metrics = path / steps.METRICS
-        self._lock = FileLock(path / ".lock", timeout=0)
+        self._lock = FileLock(path / steps.LOCK, timeout=0.5)  # the viewer takes it for a moment
 
     def claim(self) -> None:
         """Take the folder for as long as this process lives, and mend the link that a copy has lost."""
@@ -111,7 +109,7 @@ class Folder:
         if not self.checkpoint.exists():
             return None
         try:
-            stored = json.loads((self.checkpoint / _STATE).read_bytes())
+            stored = json.loads((self.checkpoint / steps.CHECKPOINT_STATE).read_bytes())
             return CheckpointState.model_validate(stored)
         except (OSError, ValueError):
             raise InvalidRequest(
@@ -149,7 +147,7 @@ class Folder:
                 if ranks.first:
                     shutil.rmtree(partial, ignore_errors=True)  # what a kill has left
                     partial.mkdir(parents=True)
-                    (partial / _STATE).write_text(json.dumps(state.model_dump()))
+                    (partial / steps.CHECKPOINT_STATE).write_text(json.dumps(state.model_dump()))
             checkpoint.save(policy, partial)
             with together():
                 _sync(*partial.rglob("*"), partial)  # on every rank, as each host has its own cache
@@ -169,7 +167,7 @@ class Folder:
                     shutil.rmtree(path.rename(partial))
 
     def _checkpoints(self) -> dict[int, Path]:
-        folders = [state.parent for state in self.path.glob(f"step-*/{_STATE}")]
+        folders = [state.parent for state in self.path.glob(f"step-*/{steps.CHECKPOINT_STATE}")]
         ours = (one for one in folders if one.name[5:].isdecimal() and not one.is_symlink())
         return {int(one.name[5:]): one for one in ours}
 

@@ -113,7 +113,7 @@ class Trainer:
                     self._ranks.barrier()
 
     def _prepare_folder(self) -> None:
-        """Delete what was written after the checkpoint, and note the model for `rollstream view`."""
+        """Delete what was written after the checkpoint, and note the settings for `rollstream view`."""
         path = self._folder.path
         if not self._step and (earlier := self._folder.keep_earlier_results()):
             log.info(
@@ -123,7 +123,11 @@ class Trainer:
             log.info("resuming with %s %s, which was %s", flag_name(name), new, old)
         steps.discard(path, after=self._step or None)
         self._folder.metrics.touch()  # the viewer knows a training folder by it
-        write_settings(settings_path(path / steps.ROLLOUTS), {"model": self._settings.model})
+        noted = self._settings.model_dump(include={"model", "seed", "steps", "train_towers"})
+        noted |= self._settings.choices
+        for task in self._tasks:
+            noted |= task.settings
+        write_settings(settings_path(path / steps.ROLLOUTS), noted)
 
     async def _evaluate(self, pipe: Pipeline, held_out: HeldOut | None, version: int) -> float:
         """Evaluate on the first rank, if that is due. Returns the seconds that it took."""

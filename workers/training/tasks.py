@@ -104,7 +104,18 @@ class Task:
         choices = self.chat_format.model_dump(mode="json")
         choices |= self.sampling.model_dump(mode="json", exclude={"seed"})
         choices |= {"reward": reward_identity(self.config.reward), "agent": self.config.agent}
-        return {f"{key} of {self.name}" if self.name else key: value for key, value in choices.items()}
+        return self._named(choices)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its `choices`, its files, and the workers' options that were given, but for their secrets."""
+        secrets = {name for name, option in OPTIONS.items() if option.secret}
+        workers = self.config.model_dump(mode="json", exclude_unset=True, exclude=secrets)
+        own = {"input": self.input, "eval": self.eval, "weight": self.weight}
+        return self._named(workers | own) | self.choices
+
+    def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return {f"{key} of {self.name}" if self.name else key: value for key, value in settings.items()}
 
     def check(self, *, starts_workers: bool, overlong_buffer: int) -> None:
         """Read its files, and refuse what cannot be trained on."""
