@@ -104,7 +104,7 @@ class Task:
         choices = self.chat_format.model_dump(mode="json")
         choices |= self.sampling.model_dump(mode="json", exclude={"seed"})
         choices |= {"reward": reward_identity(self.config.reward), "agent": self.config.agent}
-        return self._named(choices)
+        return self._of_task(choices)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -112,9 +112,9 @@ class Task:
         secrets = {name for name, option in OPTIONS.items() if option.secret}
         workers = self.config.model_dump(mode="json", exclude_unset=True, exclude=secrets)
         own = {"input": self.input, "eval": self.eval, "weight": self.weight}
-        return self._named(workers | own) | self.choices
+        return self._of_task(workers | own) | self.choices
 
-    def _named(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def _of_task(self, settings: dict[str, Any]) -> dict[str, Any]:
         return {f"{key} of {self.name}" if self.name else key: value for key, value in settings.items()}
 
     def check(self, *, starts_workers: bool, overlong_buffer: int) -> None:
