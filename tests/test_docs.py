@@ -37,7 +37,24 @@ OTHERS = [
     for page, code in EXAMPLES
     if code not in LOOPS
 ]
-README_LOOP, EPOCHS_LOOP, RESTART_LOOP, RANKS_LOOP = LOOPS
+README_LOOP, RESTART_LOOP, RANKS_LOOP = LOOPS
+# The loop that "Several epochs" in docs/training.md describes
+EPOCHS_LOOP = """
+from pipeline import BlockingPipeline, Sampling
+from workers import Publisher, to_tensors
+
+sampling, stages = Sampling(n=8, max_tokens=16), ["generate", "reward"]
+with BlockingPipeline(URL) as pipe, Publisher(STORE, URL) as weights:
+    weights.publish(model)
+    for epoch in range(2):
+        for number, (question, answer) in enumerate(problems):
+            pipe.submit(question, sampling, id=f"{epoch}/{number}", meta={"answer": answer}, stages=stages)
+        for batch in pipe.results(groups=4, max_staleness=0, until_empty=True):
+            if batch.groups:
+                train_step(model, to_tensors(batch))
+                weights.publish(model)
+            batch.commit()
+"""
 
 
 class Crash(Exception):
