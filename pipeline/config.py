@@ -30,6 +30,10 @@ REMOTE_ENGINES: tuple[EngineName, ...] = ("vllm", "sglang")
 _REAL_ENGINES = (*LOCAL_ENGINES, *REMOTE_ENGINES)
 MODEL_ROLES: tuple[RoleName, ...] = ("generate", "reference", "split")
 REWARD_MODEL_OPTIONS = ("device", "dtype", "step_tokens", "memory_share", "threads", "stall_timeout")
+_SHARED_OPTIONS = (
+    *("model", "engine", "dtype", "tp", "deterministic", "response_template"),
+    *("agent", "max_turns", "episode_timeout", "reward", "reward_timeout"),
+)
 
 
 @dataclass(frozen=True)
@@ -303,6 +307,11 @@ class WorkerConfig(BaseModel):
         """Return the arguments of `rollstream worker` for this config. Secrets are left to `environment`."""
         public = {name: value for name, value in self._given().items() if not OPTIONS[name].secret}
         return [self.role, *(flag for name, value in public.items() for flag in _flags(name, value))]
+
+    def shared_arguments(self) -> list[str]:
+        """Return the flags that say what this worker serves, which one on another host needs too."""
+        given = self._given()
+        return [flag for name in _SHARED_OPTIONS if name in given for flag in _flags(name, given[name])]
 
     def environment(self) -> dict[str, str]:
         """Return the variables that carry this config's secrets to a worker."""

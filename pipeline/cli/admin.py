@@ -13,7 +13,9 @@ from rich.text import Text
 
 from pipeline.cli import flags, terminal
 from pipeline.client.admin import delete_run, find_dead_letters, job_id, resubmit, run_status
-from pipeline.protocol.status import RunStatus, StageStatus, WorkerStatus
+from pipeline.client.diagnosis import unreachable
+from pipeline.protocol.errors import RedisUnavailable
+from pipeline.protocol.status import Problem, RunStatus, StageStatus, WorkerStatus
 from pipeline.streams.admin import DeadLetter, remove_dead_letter
 from pipeline.streams.transport.connection import DEFAULT_URL, Connection
 
@@ -26,13 +28,16 @@ def status(
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",
 ) -> None:
-    """Show a run's queues and workers."""
+    """Show a run's queues and workers, and what is wrong with it."""
     console = Console(width=None if Console().is_terminal else 160)
 
     async def redraw_in_place(connection: Connection) -> None:
         with Live(console=console, auto_refresh=False) as live:
             while True:
-                live.update(render(await run_status(connection)), refresh=True)
+                try:
+                    live.update(render(await run_status(connection)), refresh=True)
+                except RedisUnavailable as error:
+                    live.update(_problem_lines(unreachable(connection, error)), refresh=True)
                 await asyncio.sleep(_REFRESH_SECONDS)
 
     async def print_once(connection: Connection) -> None:
@@ -40,11 +45,12 @@ def status(
         if as_json:
             print(json.dumps(state.model_dump(exclude_unset=True)), flush=True)
         else:
-            console.print(render(state))
+            console.print(render(state), crop=False)
 
     async def main() -> None:
-        async with Connection(redis, run, outage_timeout=60 if watch else 0) as connection:
-            if watch and console.is_terminal and not as_json:
+        in_place = watch and console.is_terminal and not as_json
+        async with Connection(redis, run, outage_timeout=60 if watch and not in_place else 0) as connection:
+            if in_place:
                 await redraw_in_place(connection)
             else:
                 await print_once(connection)
@@ -64,7 +70,8 @@ def render(state: RunStatus) -> RenderableType:
     lines = [
         f"bottleneck: {state.bottleneck or 'none'}",
         f"results: {results.waiting:,} waiting, {results.uncommitted:,} uncommitted, "
-        f"{results.consumers} consumers, staleness {results.staleness or 0}",
+        f"{results.consumers} consumers, staleness {results.staleness or 0}"
+        + ("" if results.wait_share is None else f", waiting {results.wait_share:.0%} of the time"),
         ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in totals.items()),
     ]
     slow_paths = Counter((worker.role, worker.slow_path) for worker in state.workers if worker.slow_path)
@@ -73,10 +80,19 @@ def render(state: RunStatus) -> RenderableType:
     return Group(
         Text(f"run {state.run}, policy version {state.version}", style="bold"),
         _stage_table(state.stages),
-        _worker_table(state.workers),
+        _worker_table(state.workers, state.silent_workers),
         Text(terminal.printable("\n".join(lines))),
-        *(Text(terminal.printable(problem), style="bold red") for problem in state.all_problems),
+        Text(terminal.printable(state.summary)),
+        *map(_problem_lines, state.diagnosis),
     )
+
+
+def _problem_lines(problem: Problem) -> RenderableType:
+    """Lay out a problem. Its command is never broken, so that it can be copied."""
+    text = Text(terminal.printable(problem.text), style="bold red")
+    if not problem.command:
+        return text
+    return Group(text, Text(f"  {terminal.printable(problem.command)}", no_wrap=True, overflow="ignore"))
 
 
 def _stage_table(stages: dict[str, StageStatus]) -> Table:
@@ -95,7 +111,7 @@ def _stage_table(stages: dict[str, StageStatus]) -> Table:
     return table
 
 
-def _worker_table(workers: list[WorkerStatus]) -> Table:
+def _worker_table(workers: list[WorkerStatus], silent: list[WorkerStatus]) -> Table:
     table = Table(
         "worker", "role", "device", "model", "version", "jobs", "tokens/s", "cache", "drafts", "swap (s)"
     )
@@ -112,6 +128,9 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             _cell(worker.draft_acceptance, ".0%"),
             _cell(worker.swap_seconds or None, ".2f"),
         )
+    for worker in silent:
+        name = _cell(f"{worker.name}, last heard {worker.heard_seconds:,.0f} s ago")
+        table.add_row(name, _cell(worker.role), _cell(worker.device), _cell(worker.model), style="red")
     return table
 
 

@@ -1,95 +1,72 @@
 """What an operator does with a run: sums it up for `status` and the metrics, and retries its dead letters."""
 
+from pipeline.client.diagnosis import Diagnosis
 from pipeline.client.jobs import wrap
 from pipeline.protocol.codec import decode
 from pipeline.protocol.errors import InvalidRequest, PipelineError, QueueFull
 from pipeline.protocol.limits import ID_LENGTH
 from pipeline.protocol.messages import Group
-from pipeline.protocol.stages import Stage, has_kind, is_group_stage
+from pipeline.protocol.stages import is_group_stage
 from pipeline.protocol.status import ResultsStatus, RunStatus, StageStatus, WorkerInfo, WorkerStatus
 from pipeline.streams import admin
 from pipeline.streams.admin import DeadLetter
 from pipeline.streams.images import ImageFetcher
 from pipeline.streams.job_queue import JobQueue, Submitted
-from pipeline.streams.status import QueueSnapshot, RunSnapshot, read_snapshot
+from pipeline.streams.status import ConsumerSnapshot, RunSnapshot, read_snapshot
 from pipeline.streams.transport.connection import Connection
 
 _MAX_SUFFIX_LENGTH = 32  # of `~retry-ENTRY`
 
 
 async def run_status(connection: Connection) -> RunStatus:
-    """Read the run's queues, workers and counts from Redis."""
-    snapshot = await read_snapshot(connection, with_ages=True)
-    stages = {name: _stage_status(name, queue, snapshot.counts) for name, queue in snapshot.stages.items()}
-    workers = [
-        WorkerStatus(
-            name=worker.name, role=stage, jobs=worker.held, **worker.info.model_dump(exclude_unset=True)
-        )
-        for stage, queue in snapshot.stages.items()
-        for worker in queue.live
-    ]
+    """Read the run's queues, workers and counts from Redis, and diagnose it."""
+    snapshot = await read_snapshot(connection, in_full=True)
+    diagnosis = Diagnosis(connection, snapshot, await connection.memory_share())
+    problems = diagnosis.problems()
+    stages = snapshot.stages.items()
     results = snapshot.results
     return RunStatus(
         run=connection.run,
         version=snapshot.version,
-        stages=stages,
-        bottleneck=_bottleneck(snapshot, stages),
-        workers=workers,
+        stages={name: _stage_status(name, snapshot, diagnosis) for name in snapshot.stages},
+        bottleneck=diagnosis.bottleneck(),
+        workers=[_worker_status(name, worker) for name, queue in stages for worker in queue.live],
+        silent_workers=[_worker_status(name, worker) for name, queue in stages for worker in queue.silent],
         results=ResultsStatus(
             waiting=results.waiting,
             uncommitted=results.length - results.waiting,
             consumers=len(results.live),
             staleness=max((trainer.info.staleness or 0 for trainer in results.live), default=None),
+            wait_share=diagnosis.wait_share(),
         ),
         dead_letters=snapshot.dead,
         counts={name: count for name, count in snapshot.counts.items() if ":" not in name},
-        problems=_problems(snapshot),
+        time=snapshot.time,
+        summary=diagnosis.summary(),
+        diagnosis=problems,
+        problems=list(map(str, problems)),
     )
 
 
-def _stage_status(name: str, queue: QueueSnapshot[WorkerInfo], counts: dict[str, int]) -> StageStatus:
+def _stage_status(name: str, snapshot: RunSnapshot, diagnosis: Diagnosis) -> StageStatus:
+    queue = snapshot.stages[name]
     return StageStatus(
         workers=len(queue.live),
         backlog=queue.waiting,
         running=queue.length - queue.waiting,
         oldest_seconds=queue.oldest_seconds,
         jobs_per_second=sum(worker.info.jobs_per_second for worker in queue.live),
-        finished=counts.get(f"finished:stage:{name}", 0),
-        failed=counts.get(f"failed:stage:{name}", 0),
+        finished=snapshot.counts.get(f"finished:stage:{name}", 0),
+        failed=snapshot.counts.get(f"failed:stage:{name}", 0),
+        still_seconds=diagnosis.still_seconds(name),
     )
 
 
-def _bottleneck(snapshot: RunSnapshot, stages: dict[str, StageStatus]) -> str | None:
-    """Return the stage that needs longest to clear the jobs that it may start.
-
-    If the only jobs that wait are held back by pacing, it is the trainer. Episodes are not the bottleneck
-    while their turns wait too.
-    """
-    delays = {
-        name: (queue.waiting - queue.held_back) / (stages[name].jobs_per_second or 1e-9)
-        for name, queue in snapshot.stages.items()
-        if queue.waiting > queue.held_back
-    }
-    for name in list(delays):
-        if Stage.parse(name).calls in delays and stages[name].workers:
-            del delays[name]
-    return max(delays, key=lambda name: delays[name], default="trainer" if _held_back(snapshot) else None)
-
-
-def _problems(snapshot: RunSnapshot) -> list[str]:
-    """Say what holds up the run, apart from the problems that workers report."""
-    problems = [
-        f"publisher {one.name}: {one.info.problem}" for one in snapshot.publishers if one.info.problem
-    ]
-    if (jobs := _held_back(snapshot)) and not snapshot.results.live:
-        problems.append(f"{jobs:,} jobs wait for a trainer: the run is paced, and none is connected")
-    if has_kind(snapshot.stages, "episode") and snapshot.stages["generate"].unserved:
-        problems.append("episodes wait for their turns: no generate worker serves")
-    return problems
-
-
-def _held_back(snapshot: RunSnapshot) -> int:
-    return sum(queue.held_back for queue in snapshot.stages.values())
+def _worker_status(stage: str, worker: ConsumerSnapshot[WorkerInfo]) -> WorkerStatus:
+    report = worker.info.model_dump(exclude_unset=True)
+    return WorkerStatus(
+        name=worker.name, role=stage, jobs=worker.held, heard_seconds=worker.heard_seconds, **report
+    )
 
 
 def job_id(dead_letter: DeadLetter) -> str:

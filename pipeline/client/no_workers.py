@@ -3,8 +3,10 @@
 import logging
 import time
 
+from pipeline.client.commands import advise_worker
 from pipeline.protocol.errors import NoWorkers
-from pipeline.protocol.stages import is_group_stage
+from pipeline.streams.status import read_roster
+from pipeline.streams.transport.connection import Connection
 
 log = logging.getLogger(__name__)
 
@@ -14,13 +16,13 @@ _WARN_AFTER_SECONDS = 2.0
 class NoWorkersTimer:
     """Times how long each waiter, such as a session, has been blocked on a stage without a live worker."""
 
-    def __init__(self, run: str, timeout: float | None) -> None:
-        self._run = run
+    def __init__(self, connection: Connection, timeout: float | None) -> None:
+        self._connection = connection
         self._timeout = timeout
         self._blocked_since: dict[str, float] = {}
         self._warned_stages: set[str] = set()
 
-    def overdue(self, blocked: dict[str, str]) -> dict[str, NoWorkers]:
+    async def overdue(self, blocked: dict[str, str]) -> dict[str, NoWorkers]:
         """Return an error for each waiter that has timed out. Call it periodically.
 
         `blocked` maps each waiter that is blocked now to its stage. The timer of any other waiter is reset.
@@ -32,15 +34,12 @@ class NoWorkersTimer:
         for waiter, stage in blocked.items():
             waited = now - self._blocked_since[waiter]
             if self._timeout is not None and waited >= self._timeout:
-                errors[waiter] = NoWorkers(f"waited {waited:.0f} s: {self._advice(stage)}")
+                errors[waiter] = NoWorkers(f"waited {waited:.0f} s: {await self._advice(stage)}")
             elif waited >= _WARN_AFTER_SECONDS and stage not in self._warned_stages:
                 self._warned_stages.add(stage)
-                log.warning("waiting: %s", self._advice(stage))
+                log.warning("waiting: %s", await self._advice(stage))
         return errors
 
-    def _advice(self, stage: str) -> str:
-        arguments = stage.replace(":", " --name ", 1) if is_group_stage(stage) else stage.partition(":")[0]
-        return (
-            f"run {self._run!r} has no live {stage} worker that serves; "
-            f"start one with `rollstream worker {arguments}`, or see `rollstream status`"
-        )
+    async def _advice(self, stage: str) -> str:
+        purpose, command = advise_worker(self._connection, stage, await read_roster(self._connection))
+        return f"run {self._connection.run!r} has no live {stage} worker that serves. {purpose} `{command}`"

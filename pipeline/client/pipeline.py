@@ -72,6 +72,7 @@ class Pipeline:
             worker_timeout=worker_timeout,
             reply_ttl=reply_ttl,
             wait_when_full=wait_when_full,
+            lease=lease,
         )
         self._request_ids = itertools.count()
         self._lease = lease

@@ -123,6 +123,7 @@ class QueueLimits:
     worker_timeout: float | None
     reply_ttl: float
     wait_when_full: bool = True
+    lease: float = 10.0
 
 
 class Producer:
@@ -136,7 +137,7 @@ class Producer:
         self._limits = limits
         self._queue = JobQueue(connection, reply, limits.reply_ttl)
         self._reads_replies = reply != RESULTS
-        self._no_workers = NoWorkersTimer(connection.run, limits.worker_timeout)
+        self._no_workers = NoWorkersTimer(connection, limits.worker_timeout)
         self._unserved: set[str] = set()  # the stages without a worker, of those that the jobs need
         self._unsent: dict[str, PendingJob] = {}
         self._sent_jobs = SentJobs(connection, self._queue, self._resend)
@@ -293,7 +294,10 @@ class Producer:
 
     async def _monitor(self) -> None:
         """Check on the pending jobs, about once a second. The check is also this client's heartbeat."""
-        await asyncio.sleep(min(1.0, self._limits.reply_ttl / 4))
+        interval = min(1.0, self._limits.reply_ttl / 4)
+        if not self._reads_replies:
+            await self._queue.renew(max(self._limits.lease, 2 * interval))
+        await asyncio.sleep(interval)
         if self._has_had_images and self._sent and (lost := await lost_images(self._connection)):
             await store_images(self._connection, image_files_of(one.job for one in self._sent.values()), lost)
         needed = set(_with_called((await self._sent_jobs.check()).values()))
@@ -303,7 +307,7 @@ class Producer:
             needed |= self._unserved  # the jobs that wait for these may not be among those just checked
         queues = (await read_snapshot(self._connection, list(needed), brief=True)).stages if needed else {}
         self._unserved = {stage for stage in needed if queues[stage].unserved}
-        if errors := self._no_workers.overdue({stage: stage for stage in self._unserved}):
+        if errors := await self._no_workers.overdue({stage: stage for stage in self._unserved}):
             await self._fail_unserved(errors)
 
     async def _fail_unserved(self, errors: dict[str, NoWorkers]) -> None:

@@ -1,6 +1,8 @@
 """A run's status as Prometheus metrics. It is read from Redis, so any one gateway reports the whole run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,14 +11,35 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pipeline.client.admin import run_status
+from pipeline.client.diagnosis import unreachable
 from pipeline.gateway.handlers import Gateway
-from pipeline.protocol.status import RunStatus, StageStatus, WorkerStatus
+from pipeline.protocol.errors import RedisUnavailable
+from pipeline.protocol.status import Problem, ProblemKind, RunStatus, StageStatus, WorkerStatus
 
 
 async def metrics(gateway: Gateway, _: Request) -> Response:
     """Report the run's status in Prometheus's text format."""
-    status = await run_status(gateway.client.connection)
-    return Response(generate_latest(_StatusCollector(status)), media_type=CONTENT_TYPE_LATEST)
+    connection = gateway.client.connection
+    try:
+        status = await run_status(connection)
+        collectors = [_StatusCollector(status), _ProblemCollector(connection.run, status.diagnosis)]
+    except RedisUnavailable as error:
+        collectors = [_ProblemCollector(connection.run, [unreachable(connection, error)])]
+    return Response(b"".join(map(generate_latest, collectors)), media_type=CONTENT_TYPE_LATEST)
+
+
+class _ProblemCollector(Collector):
+    """Counts a run's problems by kind. Every kind has a sample, so that an alert sees it rise from 0."""
+
+    def __init__(self, run: str, problems: list[Problem]) -> None:
+        self._run = run
+        self._counts = Counter(problem.kind for problem in problems)
+
+    def collect(self) -> Iterator[Metric]:
+        family = GaugeMetricFamily("rollstream_problems", "What is wrong, by kind.", labels=["run", "kind"])
+        for kind in get_args(ProblemKind):
+            family.add_metric([self._run, kind], self._counts[kind])
+        yield family
 
 
 class _StatusCollector(Collector):
@@ -40,6 +63,7 @@ class _StatusCollector(Collector):
         yield metric("running", "Jobs that workers hold.", lambda stage: stage.running)
         yield metric("workers", "Live workers.", lambda stage: stage.workers)
         yield metric("oldest_seconds", "The age of the oldest job.", lambda stage: stage.oldest_seconds)
+        yield metric("still_seconds", "With jobs to do, and no work.", lambda stage: stage.still_seconds)
         yield metric("finished_total", "Jobs that finished.", lambda stage: stage.finished)
         yield metric("failed_total", "Jobs that failed.", lambda stage: stage.failed)
 
@@ -73,6 +97,11 @@ class _StatusCollector(Collector):
         )
         yield self._gauge("rollstream_policy_version", "The latest version.", status.version)
         yield self._gauge("rollstream_dead_letters", "Jobs that kept killing workers.", status.dead_letters)
+        yield self._gauge(
+            "rollstream_trainer_wait_share", "Of its time, waiting for batches.", status.results.wait_share
+        )
+        bottleneck = {name: name == status.bottleneck for name in (*status.stages, "trainer")}
+        yield self._labelled("rollstream_bottleneck", "1 where the time goes.", "stage", bottleneck)
 
     def _vllm_metrics(self) -> Iterator[Metric]:
         """Show the generate stage as one vLLM engine. prime-rl sets its concurrency by these.

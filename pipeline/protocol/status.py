@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 RELEASE = 3  # counts the releases; the workers of a run are all of one
+FAILING_FROM = 3  # failures in a row, from which a stage counts as failing every job
 
 # The kinds of problem, the gravest first. They are labels in `/metrics`, so their names stay.
 ProblemKind = Literal[
@@ -48,6 +49,7 @@ class ConsumerInfo(BaseModel):
     """
 
     lease: float = 0.0  # seconds
+    outage_seconds: float | None = None  # since Redis last failed to answer it
 
     def __or__(self, other: Self) -> Self:
         """Return a copy with the fields that `other` sets, as `|` does for dicts."""
@@ -58,6 +60,11 @@ class TrainerInfo(ConsumerInfo):
     """What a consumer of results reports."""
 
     staleness: int | None = None  # of its latest batch, in versions
+    age_seconds: float = 0.0
+    waiting_seconds: float = 0.0  # for its next batch; 0 unless it waits now
+    busy_seconds: float = 0.0  # since it last waited; 0 if it waits now
+    longest_step_seconds: float = 0.0  # between two waits, with any evaluation or checkpoint
+    wait_share: float | None = None  # of its recent time; None before its first batch
 
 
 class WorkerInfo(ConsumerInfo):
@@ -69,6 +76,7 @@ class WorkerInfo(ConsumerInfo):
     pid: int | None = None
 
     # What it serves
+    flags: list[str] = []  # of `rollstream worker`: those that another worker of its stage needs
     engine: str | None = None
     model: str | None = None
     fingerprint: str | None = None  # of the model's weights as it loaded them
@@ -94,6 +102,16 @@ class WorkerInfo(ConsumerInfo):
     starting: bool = False  # its engine is not up yet
     refusing: bool = False  # it is alive, but takes no jobs
     problem: str | None = None
+    problem_kind: ProblemKind | Literal["waiting"] | None = None  # `waiting` is normal; None means sick
+
+    # Whether its work moves
+    still_seconds: float = 0.0  # since it last gave a token, saved progress, ended a job or ceased to be idle
+    longest_pause_seconds: float = 0.0  # the longest such time so far, while it held jobs
+    allowed_pause_seconds: float = 0.0  # by its own timeouts
+    job_seconds: float = 0.0  # the mean of its last jobs, or the time of one that has run for longer
+    succeeded_seconds: float | None = None  # since it last completed a job
+    failed_seconds: list[float] = []  # since each of its last few failures
+    last_error: str = ""
 
     # Policy versions
     version: int | None = None
@@ -180,14 +198,6 @@ class RunStatus(BaseModel):
     dead_letters: int
     counts: dict[str, int]
     time: float = 0.0  # on Redis's clock, in seconds since 1970
+    summary: str = ""  # what the run is doing, whether or not that is a problem
     diagnosis: list[Problem] = []  # the gravest first
     problems: list[str] = []  # the same, as text
-
-    @property
-    def all_problems(self) -> list[str]:
-        """`problems`, and then those of the workers."""
-        return self.problems + [
-            f"{one.role} worker {one.name}{' takes no jobs' if one.refusing else ''}: {one.problem}"
-            for one in self.workers
-            if one.problem
-        ]

@@ -71,7 +71,7 @@ class Health:
         if not self.set_aside:
             return self.outage.report()
         problem = f"set aside, as it fails jobs that other workers complete: {self._last_error}"
-        return WorkerInfo(refusing=True, problem=problem)
+        return WorkerInfo(refusing=True, problem=problem, problem_kind="worker_sick")
 
 
 class Outage:
@@ -123,7 +123,8 @@ class Outage:
         shown = _OUTAGE_SHOWN_SECONDS if self._stalled_at is None else _OUTAGE_GAP_SECONDS
         if self._quiet_seconds > shown:
             return WorkerInfo()
-        return WorkerInfo(problem=f"it waits for a service that is away or limits its rate: {self._error}")
+        problem = f"it waits for a service that is away or limits its rate: {self._error}"
+        return WorkerInfo(problem=problem, problem_kind="service_away")
 
     @property
     def _quiet_seconds(self) -> float:

@@ -22,11 +22,13 @@ from pipeline.protocol.errors import (
     Requeue,
     TooLarge,
     Unavailable,
+    UniformRewards,
     WorkerError,
 )
 from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import is_group_stage
 from pipeline.runtime.tasks import cancel
+from pipeline.serving.activity import Activity
 from pipeline.serving.health import Health
 from pipeline.serving.history import HistoryWriter
 from pipeline.serving.role import JobContext, Role
@@ -76,7 +78,7 @@ class RunningJobs(Generic[M]):
         history: HistoryWriter,
         images: ImageFetcher,
     ) -> None:
-        self.finished = 0
+        self.activity = Activity()
         self.job_ended = asyncio.Event()
         self._queue = queue
         self._role = role
@@ -131,6 +133,7 @@ class RunningJobs(Generic[M]):
         for running, length in zip(checkpoints, lengths, strict=True):
             running.is_too_large |= length == _REFUSED
             if length >= 0:
+                self.activity.saves += 1
                 running.context.saved_bytes = length
 
     async def hand_over(self, jobs: Sequence[RunningJob]) -> None:
@@ -149,7 +152,6 @@ class RunningJobs(Generic[M]):
                 outcomes.append(self._outcomes.get_nowait())
             await self._history.keep_images()
             await self._queue.finish(outcomes)
-            self.finished += len(outcomes)
 
     async def _run(self, running: RunningJob) -> None:
         """Run one job. Queue its outcome, or give it up if the role asks for that or is at fault."""
@@ -164,6 +166,7 @@ class RunningJobs(Generic[M]):
             outcome = replace(delivery, body=body, message=running.context.undone, added_images=added)
             if not running.context.undone:
                 self._health.record_success()
+            self.activity.record(started_at=running.started_at, error=_error_of_all_samples(result))
             self._history.add(outcome, result)
             self._outcomes.put_nowait(outcome)
         except _Rejected:
@@ -237,6 +240,8 @@ class RunningJobs(Generic[M]):
         if may_move and await self._reject(running, error):
             return
         outcome = replace(running.delivery, code=error.code, message=_message(error))
+        failure = None if isinstance(error, UniformRewards) else f"{outcome.code}: {outcome.message}"
+        self.activity.record(started_at=running.started_at, error=failure)
         self._history.add(outcome, running.job)
         self._outcomes.put_nowait(outcome)
 
@@ -278,6 +283,12 @@ class RunningJobs(Generic[M]):
         except RedisUnavailable:
             self._queue.drop(running.delivery)  # the next heartbeat releases it
             return True
+
+
+def _error_of_all_samples(result: Message) -> str | None:
+    """Return a sample's error, if the result has no sample without one."""
+    samples = result.samples if isinstance(result, Group) else []
+    return samples[0].error if samples and all(sample.error for sample in samples) else None
 
 
 def _message(error: PipelineError, max_length: int = 2000) -> str:

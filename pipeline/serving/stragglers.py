@@ -132,7 +132,7 @@ class StragglerWatch:
         if self._slowdown < _SLOW_FROM:
             return WorkerInfo()
         problem = f"{self._slowdown:.0f} times slower than a peer; it takes jobs only while the queue is long"
-        return WorkerInfo(problem=problem)
+        return WorkerInfo(problem=problem, problem_kind="worker_slow")
 
     def _read_meter(self) -> WorkerInfo:
         info = self._role.report()

@@ -6,13 +6,13 @@ import os
 import signal
 import socket
 import time
-from collections import deque
 from contextlib import suppress
 from typing import Generic
 
 from pipeline.config import WorkerConfig
 from pipeline.protocol.codec import M
 from pipeline.protocol.errors import ModelRefused, RedisUnavailable
+from pipeline.protocol.messages import Group
 from pipeline.protocol.stages import Stage
 from pipeline.protocol.status import RELEASE, WorkerInfo
 from pipeline.runtime.tasks import cancel, first_of
@@ -34,7 +34,6 @@ _MAX_ATTEMPTS = 5  # workers that may die on a job, or proven ones that may fail
 _MAX_TAKE = 512  # jobs in one call
 _IMAGE_CACHE_BYTES = 256 << 20  # so that an episode's turns do not fetch its earlier images again
 _SHUTDOWN_TIMEOUT = 3.0
-_RATE_HEARTBEATS = 30  # over which the reported rates are averaged
 # The fields of `WorkerInfo` on which all workers of a stage must agree, and what an error calls each.
 _MUST_MATCH = {
     "tokenizer": "tokenizer",
@@ -57,7 +56,8 @@ class Worker(Generic[M]):
         self._role = role
         self._stage = Stage.parse(role.stage)
         lease = config.lease or (5 if self._stage.kind == "split" else 30)
-        self._grace = config.grace
+        self._config = config
+        self._flags = config.shared_arguments()
         self._save_interval = lease / 6
         self._queue = QueueConsumer(connection, f"stage:{self._stage}", lease, _MAX_ATTEMPTS)
         self._health = Health(config.outage_timeout)
@@ -67,7 +67,6 @@ class Worker(Generic[M]):
         self._stragglers = StragglerWatch(self._queue, role, self._jobs, self._takes_jobs)
         self._draining = asyncio.Event()
         self._stopped = asyncio.Event()
-        self._totals: deque[tuple[float, int, int]] = deque(maxlen=_RATE_HEARTBEATS)  # time, jobs and tokens
 
     def drain(self) -> None:
         """Take no more jobs. Return from `run` when those held are done, or stop when the grace is over."""
@@ -171,7 +170,7 @@ class Worker(Generic[M]):
         """Return when a drain has lasted for the whole grace period."""
         await self._draining.wait()
         await self._jobs.save(self._jobs)  # the machine may be gone before the grace is over
-        await asyncio.sleep(self._grace)
+        await asyncio.sleep(self._config.grace)
 
     async def _run_alone(self, delivery: Delivery) -> None:
         """Let all other jobs end, and then run this one to its end."""
@@ -213,15 +212,20 @@ class Worker(Generic[M]):
             self._history.count_tokens(report.tokens)
         if not report.problem:
             report |= self._stragglers.report()
-        process = WorkerInfo(release=RELEASE, host=socket.gethostname(), pid=os.getpid())
-        return report | self._health.report() | self._measure_rates(report.tokens) | process
+        oldest = next((running.started_at for running in self._jobs), None)
+        activity = self._jobs.activity.report(report, oldest_started_at=oldest)
+        activity.allowed_pause_seconds = self._allowed_pause()
+        process = WorkerInfo(release=RELEASE, host=socket.gethostname(), pid=os.getpid(), flags=self._flags)
+        return report | self._health.report() | activity | process
 
-    def _measure_rates(self, tokens: int) -> WorkerInfo:
-        now = time.monotonic()
-        self._totals.append((now, self._jobs.finished, tokens))
-        then, jobs_then, tokens_then = self._totals[0]
-        seconds = (now - then) or 1
-        return WorkerInfo(
-            jobs_per_second=(self._jobs.finished - jobs_then) / seconds,
-            tokens_per_second=(tokens - tokens_then) / seconds,
-        )
+    def _allowed_pause(self) -> float:
+        """Return for how many seconds its timeouts let its jobs show no work. Only generating has tokens."""
+        match self._stage.kind:
+            case "reward":  # a group's samples may be graded one after the other
+                sizes = (len(one.job.samples) for one in self._jobs if isinstance(one.job, Group))
+                return self._config.reward_timeout * (1 + max(sizes, default=0))
+            case "episode":
+                return self._config.episode_timeout
+            case "reference":
+                return self._config.stall_timeout
+        return 0.0

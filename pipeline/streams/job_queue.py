@@ -7,6 +7,7 @@ A job of a session prefers that session's last worker. Redis remembers it, so al
 import asyncio
 import hashlib
 import itertools
+import math
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import nullcontext, suppress
@@ -32,6 +33,7 @@ from pipeline.streams.transport.connection import (
 _SUBMIT = load_script("submit")
 _LOCATE = load_script("locate")
 _COMMITTED = load_script("committed")
+_REPORT_PRODUCER = load_script("report_producer")
 _POP = load_script("commit", "pop")
 _DELETE = load_script("commit", "delete")
 
@@ -187,11 +189,13 @@ class JobQueue:
         """Delete jobs, and skip their ids if they are submitted again."""
         await self._delete(ids, max_done_ids=REMEMBERED_IDS)
 
+    async def renew(self, lease: float) -> None:
+        """Tell `status` that this producer is alive, for `lease` seconds."""
+        await self._connection.call(_REPORT_PRODUCER, self._producer, math.ceil(lease * 1000))
+
     async def close(self) -> None:
-        """Delete this producer's sequence number. Its jobs stay."""
-        if self._last_seq:
-            key = f"{self._connection.prefix}witness:{self._producer}"
-            await self._connection.retry(lambda: self._connection.redis.delete(key))
+        """Delete this producer's lease and sequence number. Its jobs stay."""
+        await self.renew(0)
 
     async def _delete(self, ids: Sequence[str], max_done_ids: int) -> None:
         for chunk in _chunks(ids):

@@ -295,7 +295,10 @@ class QueueConsumer:
         await self._call_in_batches(_RELEASE, attempts, int(count_attempt), int(hand_over))
 
     def _encode_info(self, info: ConsumerInfo) -> str:
-        return (info | ConsumerInfo(lease=self._lease)).model_dump_json(exclude_unset=True)
+        own = ConsumerInfo(lease=self._lease)
+        if self._connection.last_error is not None:
+            own.outage_seconds = round(time.monotonic() - self._connection.last_error, 1)
+        return (info | own).model_dump_json(exclude_unset=True)
 
 
 def _parse_delivery(row: list[Any]) -> Delivery:

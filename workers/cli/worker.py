@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import traceback
+from contextlib import suppress
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -12,10 +13,11 @@ from pipeline.cli import flags, terminal
 from pipeline.config import OPTIONS, REMOTE_ENGINES, RoleName, WorkerConfig
 from pipeline.launch.launcher import local_host
 from pipeline.launch.placement import place_server
-from pipeline.protocol.errors import PipelineError
+from pipeline.protocol.errors import PipelineError, RedisUnavailable
 from pipeline.serving.role import Role
 from pipeline.serving.worker import Worker
-from pipeline.streams.transport.connection import DEFAULT_URL, Connection, check_reachable
+from pipeline.streams.status import report_loading
+from pipeline.streams.transport.connection import DEFAULT_URL, Connection
 from workers.cli.build import build_role, check_config
 
 app = terminal.new_app()
@@ -39,9 +41,16 @@ def worker(
     command_line.refuse_unused(OPTIONS, [config])
     if config.engine in REMOTE_ENGINES and config.uses("engine") and not config.engine_url:
         config = place_server(local_host(), config)
-    asyncio.run(check_reachable(redis, run))  # before a model is loaded, which can take minutes
     connection = Connection(redis, run)
-    asyncio.run(_serve(connection, build_role(config, connection), config))
+    # This also checks that Redis answers, before a model is loaded, which can take minutes.
+    asyncio.run(report_loading(redis, run, config.stage, is_loading=True))
+    try:
+        built = build_role(config, connection)
+    except BaseException:
+        with suppress(RedisUnavailable):
+            asyncio.run(report_loading(redis, run, config.stage, is_loading=False))
+        raise
+    asyncio.run(_serve(connection, built, config))
 
 
 async def _serve(connection: Connection, role: Role[Any], config: WorkerConfig) -> NoReturn:

@@ -121,7 +121,9 @@ class Episodes(Role[Group]):
             response_template=template_digest(self._response_template),
         )
         if not self._policy:
-            return info | WorkerInfo(problem="it waits for a generate worker's tokenizer")
+            return info | WorkerInfo(
+                problem="it waits for a generate worker's tokenizer", problem_kind="waiting"
+            )
         return info | WorkerInfo(tokenizer=self._policy.tokenizer.fingerprint)
 
     async def _play(self, job: Group, index: int, saved: SavedEpisode, policy: Policy, name: str) -> Sample:

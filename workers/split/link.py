@@ -232,7 +232,7 @@ class Link:
         With no split worker at all, this waits up to the worker timeout. Workers that leave a gap are an
         error at once, unless `wait_if_incomplete` is set because one of them may be restarting.
         """
-        timer = NoWorkersTimer(self._connection.run, self._worker_timeout)
+        timer = NoWorkersTimer(self._connection, self._worker_timeout)
         while True:
             workers = await self._live_workers()
             try:
@@ -240,7 +240,7 @@ class Link:
             except InvalidRequest:
                 if workers and not wait_if_incomplete:
                     raise
-            for error in timer.overdue({"route": "split"}).values():
+            for error in (await timer.overdue({"route": "split"})).values():
                 raise error
             await asyncio.sleep(_ROUTE_POLL_SECONDS)
 

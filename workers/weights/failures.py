@@ -27,6 +27,11 @@ class LoadFailures:
         self._away_since: float | None = None
         self._missing_since: float | None = None
 
+    @property
+    def is_damaged(self) -> bool:
+        """True if the last failure was a version's fault, and not the store's."""
+        return bool(self.refused) and self._away_since is None
+
     def may_try(self, version: int) -> bool:
         """Return False while a damaged version waits for its next try."""
         return version != self.refused or time.monotonic() >= self._retry_at

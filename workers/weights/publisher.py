@@ -40,7 +40,9 @@ from workers.weights.spool import Spooled, chunks
 from workers.weights.store import Version, WeightStore, read
 from workers.weights.towers import DroppedTowers, TowerChooser
 
-_SLOW_WRITE_SECONDS = 5.0  # from then on a write is shown in `status`
+# A write is shown in `status` once it takes this much longer than it would at the least speed.
+_SLOW_WRITE_SECONDS = 5.0
+_LEAST_BYTES_PER_SECOND = 50e6
 _CLAIM_POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -64,6 +66,7 @@ class PublisherReport:
         self.promised = 0  # the version that paced workers wait for; 0 if none is being written
         self.store_error: str | None = None  # why the write is being tried again
         self.writing_since: float | None = None  # in `time.monotonic()`
+        self.writing_bytes = 0
         self.failure: PublisherInfo | None = None
         self._versions = versions
         self._name = unique_name()
@@ -121,7 +124,10 @@ class PublisherReport:
 
     def _problem(self) -> str | None:
         seconds = 0 if self.writing_since is None else time.monotonic() - self.writing_since
-        if not self.store_error and seconds < _SLOW_WRITE_SECONDS:
+        if (
+            not self.store_error
+            and seconds < _SLOW_WRITE_SECONDS + self.writing_bytes / _LEAST_BYTES_PER_SECOND
+        ):
             return None
         problem = f"has waited {seconds:.0f} s for the weight store"
         return f"{problem}: {self.store_error}" if self.store_error else problem
@@ -315,6 +321,7 @@ class Publisher:
             self._towers.choose, draft.policy.tensors, draft.dropped, draft.layout, workers
         )
         policy = draft.policy._replace(tensors=tensors)
+        self._report.writing_bytes = sum(tensor.nbytes for tensor in tensors.values())
         self._store.adopt(previous, await self._versions.experiment() or _location(self._connection.url))
         version = await self._with_retries(partial(self._write, number, policy, parent, towers))
         if policy.adapter:

@@ -144,11 +144,13 @@ class WeightWatcher:
             info.refused = self._failures.refused
         if problem := self._problem():
             info.problem = problem
+            info.problem_kind = "weights_unavailable" if self._failures.is_damaged else "weight_store"
             if self._outpaced or (self._failures.refused and not self._joined):
                 info.refusing = True
         elif self._waiters and not self._reading:
             lowest = min(wait.version for wait in self._waiters.values())
             info.problem = f"{len(self._waiters)} jobs wait for version {lowest}"
+            info.problem_kind = "waiting"
         return info
 
     async def reach(self, version: int) -> bool:

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from pipeline.client.no_workers import NoWorkersTimer
 from pipeline.client.trainer import staleness
+from pipeline.client.trainer.clock import StepClock
 from pipeline.client.trainer.staleness import BatchBuffer, BatchOptions, Outcome
 from pipeline.client.trainer.state import CommitLog, TrainerState
 from pipeline.protocol.codec import decode_outcome, run_by_size
@@ -59,6 +60,7 @@ class Consumer:
         self._regenerated = 0  # groups sent back since the last batch
         self._raised_failures: set[tuple[str, int]] = set()  # a publisher's name, and the version
         self._started = time.monotonic()
+        self._clock = StepClock()
         self._fill_lock = asyncio.Lock()
         self._buffer_lock = asyncio.Lock()  # for the steps that go on when a caller stops waiting
         self._heartbeat: asyncio.Task[None] | None = None
@@ -66,6 +68,10 @@ class Consumer:
     async def wait_for_batch(self, options: BatchOptions) -> bool:
         """Wait until `pop_batch` has a batch. Returns False if the run is empty and iteration should end."""
         self._heartbeat = self._heartbeat or asyncio.create_task(self._heartbeat_loop())
+        with self._clock.waiting():
+            return await self._wait_for_batch(options)
+
+    async def _wait_for_batch(self, options: BatchOptions) -> bool:
         started = time.monotonic()
         async with self._fill_lock:
             await self._commits.commit_restored()
@@ -88,6 +94,7 @@ class Consumer:
         batch = self._buffer.pop_batch(options.groups)
         if not batch:
             return [], 0
+        self._clock.record_batch()
         for id in batch:
             self._regenerations.pop(id, None)
         regenerated, self._regenerated = self._regenerated, 0
@@ -155,7 +162,7 @@ class Consumer:
     async def _fill_buffer(self, options: BatchOptions, started: float) -> None:
         """Take results until the batch is full, the run is empty, or the timeout is over."""
         warned = False
-        no_workers = NoWorkersTimer(self._connection.run, self._worker_timeout)
+        no_workers = NoWorkersTimer(self._connection, self._worker_timeout)
         while self._buffer.missing(options.groups) > 0:
             # Shielded, because a result that is held but not in the buffer would be stuck here.
             if await asyncio.shield(self._take(options)):
@@ -174,7 +181,7 @@ class Consumer:
                 if self._buffer:
                     return
                 raise JobTimeout(f"no result came in {options.timeout:g} s")
-            _check_workers(snapshot, no_workers)
+            await _check_workers(snapshot, no_workers)
             if options.max_staleness is not None:
                 staleness.check_version_loadable(snapshot)
             await self._queue.wait()
@@ -311,7 +318,8 @@ class Consumer:
 
     async def _renew(self) -> None:
         """Renew the lease, and let go of the results that went to another consumer."""
-        for lost in await self._queue.renew(TrainerInfo(staleness=self._last_staleness)):
+        report = self._clock.report() | TrainerInfo(staleness=self._last_staleness)
+        for lost in await self._queue.renew(report):
             held = self._held.get(lost.id)
             if held and held.entry == lost.entry:
                 self._drop(lost.id)
@@ -325,12 +333,12 @@ async def _decode(deliveries: list[Delivery]) -> list[Outcome]:
     return await run_by_size(decode_all, num_bytes=sum(len(one.body) for one in deliveries))
 
 
-def _check_workers(snapshot: RunSnapshot, timer: NoWorkersTimer) -> None:
+async def _check_workers(snapshot: RunSnapshot, timer: NoWorkersTimer) -> None:
     """Raise `NoWorkers` once jobs have waited too long at a stage that no worker serves."""
     unserved = {
         stage: stage
         for stage, queue in snapshot.stages.items()
         if snapshot.unconsumed and queue.unserved and is_group_stage(stage)
     }
-    for error in timer.overdue(unserved).values():
+    for error in (await timer.overdue(unserved)).values():
         raise error

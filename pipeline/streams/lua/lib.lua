@@ -12,6 +12,11 @@
 --   leases:STREAM  zset    consumer -> when its lease on all of its jobs expires
 --   info:STREAM    hash    consumer -> the JSON of its last heartbeat
 --   served         set     the streams that have a consumer
+--   roster         hash    stream -> the first report of the consumer that joined it last
+--   loading:STREAM string  when a worker began to load, until one joins
+--   silent         zset    "STREAM CONSUMER" -> when its lease expired; info:silent has its last report
+--   producers      zset    producer for `results` -> when its lease expires
+--   data_lost      string  when Redis was last found to have lost data
 --   named_stages   set     the `kind:name` streams that groups were sent to
 --   inbox:NAME     stream  a channel's messages, such as the steps of split sessions
 --   clock:STREAM   hash    when a consumer was last `seen`, and from when expired leases are `trusted`
@@ -69,6 +74,7 @@ local DEAD = 'dead' -- the stream of dead letters, and the owner of their images
 -- Pseudo-consumers hold the jobs that were given up. Their lease always ends at 0.
 local RELEASED = 'released' -- for any consumer
 local FROM = 'from:' -- and a worker's name: for any worker but that one
+local SILENT_MS = 600000 -- for how long `status` shows a consumer whose lease has expired
 
 -- Stages
 
@@ -435,12 +441,21 @@ local function lost_data(stream, registered)
   return registered and kind_of(stream).backlog and redis.call('EXISTS', run .. 'had_workers') == 0
 end
 
+local function forget_silent(member)
+  redis.call('ZREM', run .. 'silent', member)
+  redis.call('HDEL', run .. 'info:silent', member)
+end
+
 -- Starts or extends a consumer's lease, and stores what it reports.
 local function heartbeat(stream, consumer, lease_ms, info)
   local time = now()
   leases_trusted(stream, time, lease_ms)
   redis.call('ZADD', run .. 'leases:' .. stream, time + lease_ms, consumer)
-  redis.call('HSET', run .. 'info:' .. stream, consumer, info)
+  if redis.call('HSET', run .. 'info:' .. stream, consumer, info) == 1 then -- it joins, or is back
+    redis.call('HSET', run .. 'roster', stream, info)
+    redis.call('DEL', run .. 'loading:' .. stream)
+    forget_silent(stream .. ' ' .. consumer)
+  end
   redis.call('SADD', run .. 'served', stream)
   if kind_of(stream).backlog then redis.call('SET', run .. 'had_workers', 1, 'NX') end
 end
@@ -477,6 +492,13 @@ end
 
 -- Detecting lost writes
 
+local WITNESS_SECONDS = 86400
+
+local function note_data_loss()
+  ignore_maxmemory()
+  redis.call('SET', run .. 'data_lost', now(), 'EX', 3600)
+end
+
 -- True if Redis has the producer's call number `seq`. Writes reach a replica or a file in order. So if a
 -- producer's last call is here, all its jobs once were, and one that is gone now was committed, not lost.
 local function has_producer_seq(producer, seq)
@@ -486,6 +508,6 @@ end
 -- Stores the number of a producer's call, unless a later one is stored. Only `results` needs it.
 local function set_producer_seq(reply, producer, seq)
   if reply == RESULTS and not has_producer_seq(producer, seq) then
-    redis.call('SET', run .. 'witness:' .. producer, seq, 'EX', 86400)
+    redis.call('SET', run .. 'witness:' .. producer, seq, 'EX', WITNESS_SECONDS)
   end
 end

@@ -8,7 +8,10 @@ local last_seq = ARGV[4]
 local seq = ARGV[5]
 local FIRST_ID = 6
 
-if not has_producer_seq(producer, last_seq) then return false end
+if not has_producer_seq(producer, last_seq) then
+  note_data_loss()
+  return false
+end
 ignore_maxmemory()
 extend_ttl(reply, ttl_ms)
 set_producer_seq(reply, producer, seq)

@@ -59,7 +59,7 @@ local function next_to_start(backlog)
   end
 end
 
--- Moves one job from a paced stage's backlog to its stream.
+-- Moves one job from a paced stage's backlog to its stream. Its `queued` entry keeps its age.
 local function admit(stage_stream)
   local backlog = backlog_of(stage_stream)
   local item = next_to_start(backlog)
@@ -67,7 +67,7 @@ local function admit(stage_stream)
   local entry = item[1]
   local job = to_map(item[2])
   local location = job.id and live_location(RESULTS, job.id, backlog, entry)
-  if location then append(stage_stream, job, location) end
+  if location then append(stage_stream, job, location, 'queued', entry) end
   redis.call('XDEL', run .. backlog, entry)
 end
 

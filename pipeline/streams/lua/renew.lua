@@ -21,6 +21,7 @@ ensure_group(stream)
 free_orphaned_images()
 
 local was_known = redis.call('HEXISTS', run .. 'info:' .. stream, consumer)
+if registered and was_known == 0 and redis.call('HEXISTS', run .. 'roster', stream) == 0 then note_data_loss() end
 if lost_data(stream, registered) then
   redis.call('SET', run .. 'recovering', 1, 'PX', math.ceil(two_heartbeats_ms(lease_ms)))
 end

@@ -16,7 +16,10 @@ local FIRST_JOB = 8 -- then id, route, cost and body for each job
 local RESERVED_BYTES = 4 * 1024 * 1024
 local MAX_WAITING_BYTES = 4 * 1024 * 1024 -- the cost of the jobs whose images are asked for at once
 
-if not has_producer_seq(producer, last_seq) then return false end
+if not has_producer_seq(producer, last_seq) then
+  note_data_loss()
+  return false
+end
 
 -- The backlog that fills Redis may itself wait for awaited jobs: an episode's turns, a judge's calls, or the
 -- trainer's evaluation. So their clients keep a small budget. The SET changes nothing, and fails if Redis is full.

@@ -117,6 +117,14 @@ local function leave_to_others(holder, entry, idle_ms)
   return not all_have_failed(serving, failed)
 end
 
+-- Keeps the last report of a consumer whose lease has expired, for `status`, and forgets the old ones.
+local function remember_silent(holder)
+  for _, old in ipairs(redis.call('ZRANGEBYSCORE', run .. 'silent', 0, now() - SILENT_MS)) do forget_silent(old) end
+  local member = stream .. ' ' .. holder
+  redis.call('ZADD', run .. 'silent', redis.call('ZSCORE', run .. 'leases:' .. stream, holder), member)
+  redis.call('HSET', run .. 'info:silent', member, redis.call('HGET', run .. 'info:' .. stream, holder) or '{}')
+end
+
 -- Takes the jobs of a consumer whose lease has expired, and removes that consumer once it holds none.
 -- A job that waits for a service is left until its next try is due.
 local function reclaim_from(holder, is_pseudo)
@@ -131,7 +139,10 @@ local function reclaim_from(holder, is_pseudo)
       overdue[#overdue + 1] = pending
     end
   end
-  if #held_by(stream, holder, 1) == 0 then remove_consumer(stream, holder) end
+  if #held_by(stream, holder, 1) == 0 then
+    if not is_pseudo then remember_silent(holder) end
+    remove_consumer(stream, holder)
+  end
 end
 
 -- Takes the jobs that have waited `min_wait_ms` for another worker, which must be full, slow or draining.

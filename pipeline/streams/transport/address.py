@@ -7,7 +7,7 @@ new connection. While a Cluster slot moves, commands wait: following ASK would r
 import re
 from contextlib import suppress
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
@@ -21,6 +21,17 @@ SOCKET_TIMEOUT = 10.0
 _URL = re.compile(r"(rediss?|unix)(?:\+(sentinel|cluster))?://(?:(.*)@)?([^/?]*)([^?]*)(?:\?(.*))?")
 _DEFAULT_OPTIONS = {"socket_timeout": SOCKET_TIMEOUT, "socket_connect_timeout": 5}
 _DISCOVERY_OPTIONS = {"db": 0, "socket_timeout": 2, "socket_connect_timeout": 2}
+
+
+def without_passwords(url: str) -> str:
+    """Return a URL that `Address` accepts, less the passwords in its login and its query."""
+    match = _URL.fullmatch(url)
+    assert match
+    login, query = match[3] or "", match[6] or ""
+    user = login.partition(":")[0]
+    kept = "&".join(part for part in query.split("&") if "password" not in unquote(part.partition("=")[0]))
+    scheme = url.partition("://")[0]
+    return f"{scheme}://{user and f'{user}@'}{match[4]}{match[5]}{kept and f'?{kept}'}"
 
 
 class Node(NamedTuple):

@@ -101,6 +101,7 @@ class Connection:
         self.outage_timeout = outage_timeout
         self.prefix = f"rollstream:{{{run}}}:"
         self.last_outage = -math.inf  # in `time.monotonic()`
+        self.last_error: float | None = None  # the same, but only if a command failed
         self._address = Address(url, self.prefix)
         self.address = self._address.name
         self.redis: Any = Client(self._address)  # redis-py's annotations mix its sync and async clients
@@ -176,6 +177,12 @@ class Connection:
         """Return the server's `maxmemory` in bytes, or 0 if it has none or does not tell."""
         return int((await self.retry(lambda: self._info("memory"))).get("maxmemory", 0))
 
+    async def memory_share(self) -> float:
+        """Return the share of its `maxmemory` that the server uses, or 0 if it has none or does not tell."""
+        memory = await self.retry(lambda: self._info("memory"))
+        used = memory.get("used_memory", 0) - memory.get("mem_not_counted_for_evict", 0)
+        return float(used / memory["maxmemory"]) if memory.get("maxmemory") else 0.0
+
     def _reset_connections(self, error: Exception) -> None:
         """Close the idle connections, because another server may be the master now."""
         if isinstance(error, exceptions.MovedError):  # a plain URL has led to a node of a cluster
@@ -187,7 +194,7 @@ class Connection:
         now = time.monotonic()
         if now - self.last_outage > 2 * SOCKET_TIMEOUT:
             log.warning("Redis at %s does not answer (%s); trying again", self.address, error)
-        self.last_outage = now
+        self.last_outage = self.last_error = now
 
     async def _check_version(self) -> None:
         """Refuse a server before Redis 6.2. It tries an exclusive range, because INFO may be forbidden."""

@@ -193,6 +193,7 @@ class RemoteEngine:
         if self._up.is_set() and not self._serving and not self._swap_lock.locked():  # not during an update
             info.refusing = True
             info.problem = "its server holds weights from an earlier update; restart the server, or publish"
+            info.problem_kind = "weights_unavailable"
         return info
 
     async def run(self) -> None:
