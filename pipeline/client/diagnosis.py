@@ -14,7 +14,7 @@ from pipeline.client.commands import advise, advise_worker
 from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.stages import Stage, is_group_stage
 from pipeline.protocol.status import FAILING_FROM, Problem, ProblemKind, TrainerInfo, WorkerInfo
-from pipeline.streams.status import ConsumerSnapshot, QueueSnapshot, RunSnapshot
+from pipeline.streams.status import ConsumerSnapshot, Info, QueueSnapshot, RunSnapshot
 from pipeline.streams.transport.connection import Connection
 
 Worker = ConsumerSnapshot[WorkerInfo]
@@ -23,7 +23,7 @@ _STALL_SECONDS = 120.0  # the least, for a worker
 _PATIENT_SECONDS = 1800.0  # the least, for a trainer's step, and for loading a model or a version
 _RHYTHM = 3  # a stall lasts this many times the longest pause so far
 _NOTICED_SECONDS = 10.0  # a pause from which the summary mentions it
-_RECENT_SECONDS = 300.0  # for which an interruption, a loss of data or a row of failures is shown
+_RECENT_LEASES = 10  # for which a problem that is over is still shown: 5 minutes by default
 _FULL_SHARE = 0.98  # of `maxmemory`; a full Redis that is being drained hovers just below it
 _MAX_NAMES = 3
 
@@ -47,6 +47,9 @@ class Diagnosis:
         self._active = {
             name: queue for name, queue in snapshot.stages.items() if queue.length > queue.held_back
         }
+        self._recent_seconds = _RECENT_LEASES * (
+            max((one.lease for one in snapshot.workers()), default=0) or 30
+        )
         self._trainer_wait = max((one.waiting_seconds for one in self._trainers), default=0.0)
 
     def problems(self) -> list[Problem]:
@@ -122,7 +125,7 @@ class Diagnosis:
         if self._memory_share >= _FULL_SHARE:
             text = "Redis is full, so `submit` waits. Raise its maxmemory, or delete a finished run."
             yield self._watched("redis_full", text)
-        if (lost := self._run.data_lost_seconds) is not None and lost < _RECENT_SECONDS:
+        if (lost := self._run.data_lost_seconds) is not None and lost < self._recent_seconds:
             text = (
                 f"Redis was found to have lost data {_span(lost)} ago. Open clients send their jobs again; "
                 "those of a client that has closed must be submitted anew."
@@ -130,10 +133,10 @@ class Diagnosis:
             yield self._watched("redis_lost_data", text)
         consumers = [*self._run.workers(), *self._trainers]
         outages = [one.outage_seconds for one in consumers if one.outage_seconds is not None]
-        if recent := [seconds for seconds in outages if seconds < _RECENT_SECONDS]:
+        if recent := [seconds for seconds in outages if seconds < self._recent_seconds]:
             text = (
-                f"Redis restarted, stalled or was cut off {_span(min(recent))} ago, "
-                f"for {len(recent):,} of the {len(consumers):,} workers and trainers. They have reconnected."
+                f"Redis restarted, was cut off or was very slow {_span(min(recent))} ago, "
+                f"for {len(recent):,} of the {len(consumers):,} workers and trainers."
             )
             yield self._watched("redis_interrupted", text)
 
@@ -149,7 +152,7 @@ class Diagnosis:
                 yield self._watched("trainer_gone", f"{text} Start it again, from its checkpoint.")
             return
         newest = min(one.age_seconds for one in self._trainers)  # a later one has replaced the silent one
-        if ranks := [one for one in results.silent if one.heard_seconds < newest]:
+        if ranks := [one for one in _lately_silent(results) if one.heard_seconds < newest]:
             heard = _span(min(one.heard_seconds for one in ranks))
             text = f"Trainer {_names(ranks)} was killed, frozen or cut off, and last heard {heard} ago."
             yield self._watched("trainer_gone", text)
@@ -179,7 +182,7 @@ class Diagnosis:
     def _of_producers(self) -> Iterator[Problem]:
         leases = self._run.producer_leases
         # Beside a live producer, one that went silent long ago has probably been replaced.
-        oldest = -_RECENT_SECONDS if any(left > 0 for left in leases) else -math.inf
+        oldest = -self._recent_seconds if any(left > 0 for left in leases) else -math.inf
         silent = [left for left in leases if oldest < left <= 0]
         # A trainer's step may block its own producer, which then needs a moment to be heard again.
         starves = any(one.waiting_seconds > min(one.lease, 5) for one in self._trainers)
@@ -202,11 +205,11 @@ class Diagnosis:
         elif is_group_stage(stage) and (text := self._describe_stall(stage, queue)):
             yield self._watched("stalled", text, stage)
 
-        if queue.silent:
-            heard = _span(min(one.heard_seconds for one in queue.silent))
-            text = f"{_workers(stage, queue.silent)}: killed, frozen or cut off, and last heard {heard} ago."
+        if silent := _lately_silent(queue):
+            heard = _span(min(one.heard_seconds for one in silent))
+            text = f"{_workers(stage, silent)}: killed, frozen or cut off, and last heard {heard} ago."
             yield _problem("worker_silent", f"{text} It may need replacing.", start_one, stage)
-        if error := _common_failure(queue.live):
+        if error := _common_failure(queue.live, self._recent_seconds):
             yield self._watched("jobs_failing", f"The latest jobs at {stage} have all failed: {error}", stage)
         for kind in get_args(ProblemKind):
             if workers := [one for one in queue.live if _reported_kind(one.info) == kind]:
@@ -224,7 +227,8 @@ class Diagnosis:
             jobs = _count(sum(one.held for one in stalled), "job")
             still = _span(min(one.info.still_seconds for one in stalled))
             said = next((f" It says: {one.info.problem}" for one in stalled if one.info.problem), "")
-            return f"{_workers(stage, stalled)}: no token and no end of a job for {still}, with {jobs} held.{said}"
+            text = f"no token has come and no job has ended for {still}, with {jobs} held."
+            return f"{_workers(stage, stalled)}: {text}{said}"
 
         still = self.still_seconds(stage)
         if Stage.parse(stage).paced:  # pacing may wait for a group at any stage
@@ -250,6 +254,10 @@ def _problem(kind: ProblemKind, text: str, advice: tuple[str, str], stage: str |
     return Problem(kind=kind, text=f"{text.rstrip('.')}. {purpose}", command=command, stage=stage)
 
 
+def _lately_silent(queue: QueueSnapshot[Info]) -> list[ConsumerSnapshot[Info]]:
+    return [one for one in queue.silent if -one.lease_left < _RECENT_LEASES * one.info.lease]
+
+
 def _reported_kind(info: WorkerInfo) -> ProblemKind | None:
     if not info.problem or info.problem_kind == "waiting":
         return None
@@ -266,7 +274,7 @@ def _is_overdue(trainer: TrainerInfo) -> bool:
     return trainer.busy_seconds > max(_PATIENT_SECONDS, _RHYTHM * trainer.longest_step_seconds)
 
 
-def _common_failure(workers: Sequence[Worker]) -> str | None:
+def _common_failure(workers: Sequence[Worker], recent_seconds: float) -> str | None:
     """Return the last error, if several jobs have failed lately and no worker has completed one since."""
     successes = [
         one.info.succeeded_seconds + one.heard_seconds
@@ -280,7 +288,7 @@ def _common_failure(workers: Sequence[Worker]) -> str | None:
         for ago in one.info.failed_seconds
         if ago + one.heard_seconds < since
     )
-    return failures[0][1] if len(failures) >= FAILING_FROM and failures[0][0] < _RECENT_SECONDS else None
+    return failures[0][1] if len(failures) >= FAILING_FROM and failures[0][0] < recent_seconds else None
 
 
 def _seconds_in(queue: QueueSnapshot[WorkerInfo]) -> float:
@@ -299,7 +307,7 @@ def _workers(stage: str, workers: Sequence[Worker]) -> str:
     return f"{len(workers):,} {stage} workers ({_names(workers)})"
 
 
-def _names(consumers: Sequence[Worker | ConsumerSnapshot[TrainerInfo]]) -> str:
+def _names(consumers: Sequence[ConsumerSnapshot[Info]]) -> str:
     names = sorted(one.name for one in consumers)
     return ", ".join(names[:_MAX_NAMES]) + (" and others" if len(names) > _MAX_NAMES else "")
 

@@ -296,7 +296,8 @@ class Producer:
         """Check on the pending jobs, about once a second. The check is also this client's heartbeat."""
         interval = min(1.0, self._limits.reply_ttl / 4)
         if not self._reads_replies:
-            await self._queue.renew(max(self._limits.lease, 2 * interval))
+            with suppress(RedisUnavailable):  # which must fail no job that came during the outage
+                await self._queue.renew(max(self._limits.lease, 2 * interval))
         await asyncio.sleep(interval)
         if self._has_had_images and self._sent and (lost := await lost_images(self._connection)):
             await store_images(self._connection, image_files_of(one.job for one in self._sent.values()), lost)

@@ -14,7 +14,7 @@ class Activity:
 
     def __init__(self) -> None:
         self.saves = 0  # of jobs' progress
-        self._ended = 0
+        self.ended = 0
         self._job_seconds: deque[float] = deque(maxlen=_TIMED_JOBS)
         self._succeeded_at: float | None = None
         self._failed_at: deque[float] = deque(maxlen=FAILING_FROM)
@@ -28,7 +28,7 @@ class Activity:
     def record(self, *, started_at: float, error: str | None) -> None:
         """Count a job that has ended, with its error if nothing came of it."""
         now = time.monotonic()
-        self._ended += 1
+        self.ended += 1
         self._job_seconds.append(now - started_at)
         if error is None:
             self._succeeded_at = now
@@ -40,19 +40,19 @@ class Activity:
         """Take a reading, with the role's report and the start of the oldest job that the worker holds."""
         now = time.monotonic()
         is_busy = oldest_started_at is not None
-        counters = self._ended, self.saves, is_busy, role.tokens, role.cache, role.version, role.starting
+        counters = self.ended, self.saves, is_busy, role.tokens, role.cache, role.version, role.starting
         if counters != self._counters:
             if self._was_working:
                 self._longest_pause = max(self._longest_pause, now - self._moved_at)
             self._counters, self._moved_at = counters, now
         self._was_working = is_busy and not (role.problem or role.starting)
 
-        self._totals.append((now, self._ended, role.tokens))
+        self._totals.append((now, self.ended, role.tokens))
         then, jobs_then, tokens_then = self._totals[0]
         seconds = (now - then) or 1
         mean_seconds = sum(self._job_seconds) / (len(self._job_seconds) or 1)
         info = WorkerInfo(
-            jobs_per_second=(self._ended - jobs_then) / seconds,
+            jobs_per_second=(self.ended - jobs_then) / seconds,
             tokens_per_second=(role.tokens - tokens_then) / seconds,
             job_seconds=round(max(mean_seconds, now - (oldest_started_at or now)), 4),
             still_seconds=round(now - self._moved_at, 1),

@@ -35,6 +35,7 @@ _RELEASE = load_script("release")
 _REJECT = load_script("reject")
 _LEAVE = load_script("leave")
 
+_SLOW_CALL_SECONDS = 3.0  # a script that takes longer, and longer than a lease, is reported as an outage
 _ALONE_FROM = 3  # from this attempt on a job runs alone, so that a poison job fails no other job with it
 
 _TAKE_PACED = load_script("affinity", "take", "pacing", "take_paced")
@@ -258,7 +259,11 @@ class QueueConsumer:
 
     async def call(self, script: Script, *args: Any) -> Any:
         """Run a script whose first arguments are the stream and the consumer."""
-        return await self._connection.call(script, self._stream, self.name, *args)
+        started = time.monotonic()
+        reply = await self._connection.call(script, self._stream, self.name, *args)
+        if time.monotonic() - started > max(self._lease, _SLOW_CALL_SECONDS):
+            self._connection.last_error = time.monotonic()
+        return reply
 
     async def _call_in_batches(
         self, script: Script, rows: Iterable[Sequence[str | bytes | int]], *head: int

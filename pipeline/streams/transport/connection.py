@@ -101,7 +101,7 @@ class Connection:
         self.outage_timeout = outage_timeout
         self.prefix = f"rollstream:{{{run}}}:"
         self.last_outage = -math.inf  # in `time.monotonic()`
-        self.last_error: float | None = None  # the same, but only if a command failed
+        self.last_error: float | None = None  # the same, but only if a command failed or was very slow
         self._address = Address(url, self.prefix)
         self.address = self._address.name
         self.redis: Any = Client(self._address)  # redis-py's annotations mix its sync and async clients

@@ -241,7 +241,7 @@ async def test_stale_episodes_start_again_from_the_given_prompt_and_can_be_resco
             await pipe.submit(
                 "Go.", Sampling(max_tokens=2), id=id, images=images, stages=["episode"], meta=meta
             )
-        await until(lambda: workers[2]._jobs.finished == 2, 80)
+        await until(lambda: workers[2]._jobs.activity.ended == 2, 80)
         async with Connection(any_url, run) as connection:
             await VersionRegistry(connection).announce(Announcement(version=2, base=2, url="", digest=""))
         batch = await anext(pipe.results(groups=2, max_staleness=0, timeout=20))
