@@ -109,7 +109,7 @@ class Diagnosis:
     def bottleneck(self) -> str | None:
         """Return where the time goes: `trainer`, or else the stage in which a job spends longest."""
         share = self.wait_share()
-        trainer_waits = bool(self._trainer_wait) if share is None else share > 0.5
+        trainer_waits = share is not None and share > 0.5
         if self._for_trainer and not trainer_waits and (share is not None or not self._active):
             return "trainer"
         # Between two steps of a paced run the stages are empty, and their last jobs tell.

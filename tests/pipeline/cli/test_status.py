@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from pipeline.cli.admin import render
-from pipeline.protocol.status import ResultsStatus, RunStatus, StageStatus, WorkerStatus
+from pipeline.protocol.status import Problem, ResultsStatus, RunStatus, StageStatus, WorkerStatus
 
 
 def test_it_formats_figures_leaves_unreported_ones_empty_and_keeps_text_as_text():
@@ -29,24 +29,27 @@ def test_it_formats_figures_leaves_unreported_ones_empty_and_keeps_text_as_text(
         results=ResultsStatus(waiting=1, uncommitted=2, consumers=1, staleness=None),
         dead_letters=0,
         counts={"dropped_stale": 8},
-        problems=["9 jobs wait for a trainer"],
+        silent_workers=[WorkerStatus(name="d", role="reward", jobs=0, heard_seconds=41.2)],
+        summary="Work is moving.",
+        diagnosis=[Problem(kind="worker_sick", text="b: \x1b[2J", command=f"rollstream {'x ' * 99}y")],
     )
     console = Console(width=160, color_system=None)
     with console.capture() as capture:
-        console.print(render(state))
+        console.print(render(state), crop=False)
     lines = capture.get().splitlines()
     assert [[cell.strip() for cell in line.split("│")[1:-1]] for line in lines if "│" in line] == [
         ["generate", "1", "1,200", "3", "4", "5.2", "6", "0"],
         ["a", "generate", "", "[red]m", "0", "3", "1,234", "25%", "60%", "1.50"],
         ["b", "reward", "", "", "", "0", "", "", "", ""],
         ["c", "generate", "", "", "", "0", "", "", "", ""],
+        ["d, last heard 41 s ago", "reward", "", "", "", "", "", "", "", ""],
     ]
     assert lines[-7:] == [
         "bottleneck: generate",
         "results: 1 waiting, 2 uncommitted, 1 consumers, staleness 0",
         "dead letters: 0, dropped stale: 8, reward errors: 7",
         "slower path on 1 of the generate workers: the CPU kernels need float32",
-        "9 jobs wait for a trainer",
-        r"reward worker b: \x1b[2J",
-        "generate worker c takes no jobs: it failed 5 jobs",
+        "Work is moving.",
+        r"b: \x1b[2J",
+        f"  rollstream {'x ' * 99}y",
     ]

@@ -132,4 +132,4 @@ async def test_episodes_without_a_generate_worker_say_so(any_url, run):
                 await anext(pipe.results())
             status = await state(any_url, run)
     assert status["bottleneck"] == "generate"
-    assert status["problems"] == ["episodes wait for their turns: no generate worker serves"]
+    assert [(one["kind"], one["stage"]) for one in status["diagnosis"]] == [("no_worker", "generate")]

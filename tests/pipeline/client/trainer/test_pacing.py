@@ -27,7 +27,8 @@ async def test_jobs_wait_for_a_trainer_that_left_until_an_unpaced_one_comes(url,
         await asyncio.sleep(0.4)
         status = await state(url, run)
         assert status["bottleneck"] == "trainer"
-        assert status["problems"] == ["18 jobs wait for a trainer: the run is paced, and none is connected"]
+        [problem] = status["problems"]
+        assert problem.startswith("No trainer is connected, with 18 groups waiting for one.")
 
         async def all_are_generated():
             return await generated(url, run) == 20
