@@ -67,7 +67,7 @@ def _worker_problems(status: RunStatus) -> list[str]:
     """Return `all_problems`. Many sick workers get one sentence for each stage."""
     sick = [one for one in status.workers if one.problem]
     if len(sick) <= _MAX_NAMED_WORKERS:
-        return status.all_problems
+        return status.problems
     texts = list(status.problems)
     for name, stage in status.stages.items():
         if problems := Counter(one.problem for one in sick if one.role == name):
