@@ -12,8 +12,9 @@ from workers.model.backends.cuda import attention
 from workers.model.backends.cuda import attention_kernels as kernels
 from workers.model.backends.cuda.attention import TritonAttention, paged_attention, plan_attention
 from workers.model.backends.plain import PagedAttention
-from workers.model.cache import KVCache, KVCacheSpec, LayerCache, StateCache
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.forward_batch import ForwardBatch
+from workers.model.recurrent import StateCache
 from workers.model.step import Chunk
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

@@ -52,7 +52,7 @@ def build_model(
         raise InvalidRequest(f"--deterministic cannot be kept for {name}: {backend.slow_path}")
 
     specs = decoder.cache_specs.values()
-    states = decoder.mixer_states.values()
+    states = decoder.recurrent_states.values()
     tower_parameters = sum(math.prod(shape) for _, shape in wrappers.tower_shapes(decoder.module))
     towers = Counter({decoder.device: tower_parameters * decoder.dtype.itemsize})
     size = size_cache(specs, states, backend.block_size, gib=cache_gib, share=cache_share, late_bytes=towers)

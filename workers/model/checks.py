@@ -155,7 +155,7 @@ def check_image(
     if max(image_ids) >= decoder.vocab_size:
         raise ValueError("its placeholder lies outside its vocabulary")
     image = encode_image(wrapper, image_ids, inputs_for(image_ids)).to("cpu", decoder.dtype)
-    if image.two_way and decoder.mixer_states:
+    if image.two_way and decoder.recurrent_states:
         raise ValueError("it has recurrent layers, and attends both ways within an image")
     start, end = _TOKENS_BEFORE_IMAGE, _TOKENS_BEFORE_IMAGE + len(image)
     length = end + _TOKENS_AFTER_IMAGE

@@ -20,7 +20,7 @@ from workers.model.attention import (
     AttentionRecorder,
 )
 from workers.model.backends.hardware import hardware_of
-from workers.model.cache import KVCacheSpec, Mix, Mixer, MixerRecorder, State, is_mixer
+from workers.model.cache import KVCacheSpec
 from workers.model.checkpoint import adapters, architecture, loading
 from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.checkpoint.loading import EndOfRange, layer_list, plain_lora
@@ -29,6 +29,7 @@ from workers.model.devices import spread
 from workers.model.forward_batch import to_device
 from workers.model.images import StepImages
 from workers.model.lora import Adapter
+from workers.model.recurrent import Recur, RecurrentLayer, State, StateRecorder, is_recurrent
 
 Inputs = Sequence[int] | Tensor  # token ids or, past the first layer, hidden states `[tokens, hidden_size]`
 
@@ -92,23 +93,27 @@ class Decoder:
         # These are filled by `use_our_caches`. The first two are by `AttentionLayer.layer_index`.
         self.attention_layers: dict[int, AttentionLayer] = {}
         self.cache_specs: dict[int, KVCacheSpec] = {}
-        self.mixer_states: dict[Mixer, State] = {}  # what each mixer keeps for one sequence
+        self.recurrent_states: dict[RecurrentLayer, State] = {}  # what each keeps for one sequence
 
     def use_our_caches(self) -> None:
-        """Take over the model's attention and mixers, and find in a short pass what each must keep."""
+        """Take over attention and the recurrent layers, and find in a short pass what each must keep."""
         internals.set_attention_implementation(self.module, IMPLEMENTATION)
-        mixer_layers = self._take_over_mixers()
+        recurrent_indices = self._take_over_recurrent_layers()
         attention = AttentionRecorder()
-        mixers = MixerRecorder()
-        entered = self._trial_pass(attention, mixers)
-        known = {*self.attention.called_layers, *mixer_layers, *architecture.mlp_only_layers(self.config)}
+        recurrent = StateRecorder()
+        entered = self._trial_pass(attention, recurrent)
+        known = {
+            *self.attention.called_layers,
+            *recurrent_indices,
+            *architecture.mlp_only_layers(self.config),
+        }
         if bypassing := entered - known:
             raise ValueError(f"layer {min(bypassing)} does not use the attention interface")
         self.attention_layers = attention.layers
         self.cache_specs = attention.cache_specs
-        self.mixer_states = mixers.states
+        self.recurrent_states = recurrent.states
 
-    def _trial_pass(self, attention: AttentionRecorder, mixers: MixerRecorder) -> set[int]:
+    def _trial_pass(self, attention: AttentionRecorder, recurrent: StateRecorder) -> set[int]:
         """Run a few tokens. Returns the layers that ran: without an image, some models skip those for it."""
         entered: set[int] = set()
         with ExitStack() as hooks:
@@ -117,37 +122,39 @@ class Decoder:
                     self.layer_list[index].register_forward_pre_hook(lambda *_, i=index: entered.add(i))
                 )
             try:
-                self.forward(self.dummy_inputs([0, 1, 2]), range(3), attention, mixers, validate=True)
+                self.forward(self.dummy_inputs([0, 1, 2]), range(3), attention, recurrent, validate=True)
             except Exception as error:
-                if self.attention.called_layers or mixers.states:
+                if self.attention.called_layers or recurrent.states:
                     raise
                 reason = architecture.one_line(error)
                 raise ValueError(f"it fails before it reaches the attention interface ({reason})") from error
         return entered
 
-    def _take_over_mixers(self) -> set[int]:
-        """Send the calls of each mixer to the `Mix` of the running pass. Returns the layers that have one."""
+    def _take_over_recurrent_layers(self) -> set[int]:
+        """Send each recurrent layer's calls to the running pass's `Recur`. Returns those layers' indices."""
         num_states = getattr(self.config.get_text_config(), "number_of_conv_states", 1)
         layers = set()
         for index in self.layers:
-            for module in filter(is_mixer, self.layer_list[index].modules()):
-                module.forward = partial(self._call_mixer, Mixer(module, num_states))
+            for module in filter(is_recurrent, self.layer_list[index].modules()):
+                module.forward = partial(self._call_recurrent, RecurrentLayer(module, num_states))
                 layers.add(index)
         return layers
 
-    def _call_mixer(self, mixer: Mixer, hidden_states: Tensor, cache: None = None, **keywords: Any) -> Tensor:
-        return self._mix(mixer, hidden_states, keywords)
+    def _call_recurrent(
+        self, layer: RecurrentLayer, hidden_states: Tensor, cache: None = None, **keywords: Any
+    ) -> Tensor:
+        return self._recur(layer, hidden_states, keywords)
 
     def all_layers_satisfy(self, condition: Callable[[AttentionLayer, KVCacheSpec], bool]) -> bool:
         """Whether a condition holds for every layer's attention and cache spec."""
         return all(condition(self.attention_layers[index], spec) for index, spec in self.cache_specs.items())
 
     def forward(
-        self, inputs: Inputs, positions: ArrayLike, attend: Attend, mix: Mix, *, validate: bool = False
+        self, inputs: Inputs, positions: ArrayLike, attend: Attend, recur: Recur, *, validate: bool = False
     ) -> Tensor:
-        """Run the layers on packed tokens, with `attend` as their attention and `mix` around their mixers."""
+        """Run the layers on packed tokens. Attention goes through `attend`, and recurrence through `recur`."""
         self.attention.begin_pass(attend, validate=validate)
-        self._mix: Mix = mix
+        self._recur: Recur = recur
         return self.run(inputs, position_ids=to_device(positions, self.device).unsqueeze(-2))
 
     @contextmanager
@@ -169,8 +176,8 @@ class Decoder:
 
     @contextmanager
     def without_our_caches(self) -> Iterator[None]:
-        """Give the model its eager attention and its mixers back, for passes over a whole sequence."""
-        self._mix = lambda mixer, hidden, keywords: mixer(hidden, None, keywords)[0]
+        """Use the model's eager attention and keep no recurrent state, for passes over a whole sequence."""
+        self._recur = lambda layer, hidden, keywords: layer(hidden, None, keywords)[0]
         internals.set_attention_implementation(self.module, "eager")
         try:
             yield

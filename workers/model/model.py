@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from workers.model import lora
 from workers.model.backends.protocol import Backend
-from workers.model.cache import KVCache, StateCache
+from workers.model.cache import KVCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
+from workers.model.recurrent import StateCache
 
 _TILE_VALUES = 1 << 19  # of the weight, converted to float32 at once; they stay in the processor's cache
 
@@ -128,7 +129,7 @@ class Model:
         self.decoder = decoder
         self.backend = backend
         self.towers = decoder.towers
-        states = StateCache(decoder.mixer_states, num_state_slots)
+        states = StateCache(decoder.recurrent_states, num_state_slots)
         self.kv_cache = KVCache(decoder.cache_specs, num_blocks, backend.allocate, states)
         self._head = head
 

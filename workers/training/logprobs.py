@@ -17,10 +17,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pipeline.protocol.errors import InvalidRequest, ModelRefused
 from workers.model.backends.plain_sampler import MIN_LOGPROB
-from workers.model.cache import is_mixer
 from workers.model.checkpoint import architecture
 from workers.model.images import EncodedImage, StepImages
 from workers.model.model import replace_forward
+from workers.model.recurrent import is_recurrent
 from workers.text.protocol import ImageSpan
 from workers.training.packing import Context, Encode, Packing, Padding, our_attention, recomputed
 from workers.training.tensors import BatchImages, Tensors
@@ -265,8 +265,8 @@ def _check_packing(model: Any) -> None:
         raise ValueError(
             "it has other layers than full attention, sliding windows and recurrent ones"
         ) from None
-    in_mixers = (inner for mixer in filter(is_mixer, model.modules()) for inner in mixer.modules())
-    if any(isinstance(module, FSDPModule) for module in in_mixers):  # ranks would call it unequally often
+    parts = (part for layer in filter(is_recurrent, model.modules()) for part in layer.modules())
+    if any(isinstance(module, FSDPModule) for module in parts):  # ranks would call it unequally often
         raise ValueError("its recurrent layers have parts that are sharded on their own, such as an adapter")
     ids = torch.randint(model.config.get_text_config().vocab_size, (4, 8), generator=torch.Generator())
     ids[1:3, :3] = ids[0, :3]

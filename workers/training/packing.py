@@ -20,9 +20,9 @@ from torch.utils.checkpoint import checkpoint
 from pipeline import InvalidRequest
 from workers.model import internals
 from workers.model.attention import IMPLEMENTATION, AttentionContext, AttentionLayer
-from workers.model.cache import is_mixer
 from workers.model.images import ChunkImages, EncodedImage, StepImages
 from workers.model.model import replace_forward
+from workers.model.recurrent import is_recurrent
 from workers.model.step import Chunk
 from workers.text.protocol import ImageSpan
 
@@ -144,8 +144,8 @@ class Packing:
             stack.enter_context(our_attention(model))
             for module in layer.modules():
                 stack.callback(delattr, module, "attention_context")
-                if is_mixer(module):
-                    stack.enter_context(replace_forward(module, partial(self._mix, module.forward)))
+                if is_recurrent(module):
+                    stack.enter_context(replace_forward(module, partial(self._recur, module.forward)))
             yield
 
     def _attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -159,14 +159,14 @@ class Packing:
 
         return self._each_branch(attend, query)
 
-    def _mix(self, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    def _recur(self, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         """Run a recurrent layer. It repeats the prefixes, since its saved states pass on no gradient."""
         pieces = hidden_states[0].split(self._piece_sizes)
 
-        def mix(branch: _Branch, _: Tensor) -> Tensor:
+        def recur(branch: _Branch, _: Tensor) -> Tensor:
             return forward(_whole(pieces, branch)[None])[0, branch.shared :].clone()  # frees the prefix
 
-        return self._each_branch(mix, hidden_states[0])[None]
+        return self._each_branch(recur, hidden_states[0])[None]
 
     def _each_branch(self, function: Callable[[_Branch, Tensor], Tensor], row: Tensor) -> Tensor:
         """Call a function with each branch and the part of `row` that it added, and join the results."""

@@ -195,7 +195,7 @@ def test_a_split_worker_with_no_free_state_slot_reports_a_full_cache():
 def test_the_budget_counts_state(tiny):
     model = build_model(tiny(QWEN), "cpu", cache_gib=2**-10)
     kv_bytes = sum(part.nbytes for cache in model.kv_cache.layers.values() for part in cache)
-    slot_bytes = 3 * 4 * (4 * 16 * 16 + 4 * 128)  # three mixers, each with a matrix and a convolution window
+    slot_bytes = 3 * 4 * (4 * 16 * 16 + 4 * 128)  # three layers, each with a matrix and a convolution window
     state_bytes = (model.kv_cache.states.num_slots + 1) * slot_bytes
     assert 0.95 * 2**20 < kv_bytes + state_bytes <= 2**20
     assert state_bytes == pytest.approx(2**18, rel=0.1)
@@ -203,8 +203,8 @@ def test_the_budget_counts_state(tiny):
         build_model(tiny(QWEN), "cpu", cache_gib=2**-15)
 
 
-def test_a_mixers_linear_layers_use_the_tuned_kernel(tiny):
+def test_a_recurrent_layers_linear_layers_use_the_tuned_kernel(tiny):
     if not load_kernels():
         pytest.skip("no C compiler with OpenMP")
-    mixer = build_model(tiny(QWEN), "cpu").module.model.layers[0].linear_attn
-    assert isinstance(mixer.in_proj_qkv.forward, PackedLinear)
+    layer = build_model(tiny(QWEN), "cpu").module.model.layers[0].linear_attn
+    assert isinstance(layer.in_proj_qkv.forward, PackedLinear)

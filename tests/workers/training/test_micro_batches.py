@@ -127,7 +127,7 @@ def test_transformers_own_checkpointing_gives_the_plain_gradient_too(kind):
 @pytest.mark.expect_log("trains more slowly")
 @pytest.mark.parametrize("kind", [*REFUSED, "unknown recurrent layer"])
 def test_a_model_that_packing_would_change_gets_padded_rows(kind, monkeypatch, caplog):
-    monkeypatch.setattr(packing, "is_mixer", lambda _: False)
+    monkeypatch.setattr(packing, "is_recurrent", lambda _: False)
     model = build(kind if kind in REFUSED else "lfm2")
     groups = [make_group(model, [3, 40, 1, 12, 9])]
     _, expected = whole_batch(model, groups)

@@ -13,9 +13,10 @@ from torch import Tensor
 from workers.model.attention import AttentionLayer
 from workers.model.backends import plain_sampler
 from workers.model.backends.hardware import hardware_of
-from workers.model.cache import KVCache, KVCacheSpec, LayerCache, Mixer
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch, to_device
+from workers.model.recurrent import RecurrentLayer
 from workers.model.step import SamplingBatch
 
 _TILE_QUERIES = 128
@@ -193,14 +194,19 @@ class PlainBackend:
 
     def forward(self, batch: ForwardBatch, inputs: Inputs, kv_cache: KVCache) -> Tensor:
         attend = partial(self._attention, batch, kv_cache)
-        mix = partial(self._mix, batch, kv_cache)
+        recur = partial(self._recur, batch, kv_cache)
         with self._decoder.showing(batch.images) if batch.images else nullcontext():
-            return self._decoder.forward(inputs, batch.rotary_positions, attend, mix)
+            return self._decoder.forward(inputs, batch.rotary_positions, attend, recur)
 
-    def _mix(
-        self, batch: ForwardBatch, kv_cache: KVCache, mixer: Mixer, hidden: Tensor, keywords: dict[str, Any]
+    def _recur(
+        self,
+        batch: ForwardBatch,
+        kv_cache: KVCache,
+        layer: RecurrentLayer,
+        hidden: Tensor,
+        keywords: dict[str, Any],
     ) -> Tensor:
-        return kv_cache.states.mix(batch, mixer, hidden, keywords)
+        return kv_cache.states.run(batch, layer, hidden, keywords)
 
     def sample_logits(self, logits: Tensor, batch: SamplingBatch, num_top: int) -> Tensor:
         return plain_sampler.sample_logits(

@@ -18,7 +18,7 @@ from workers.model.checkpoint.adapter_folder import AdapterFolder
 
 _SLIDING_LAYER_TYPES = {"sliding_attention", "hybrid_sliding"}
 _ATTENTION_LAYER_TYPES = {"full_attention", "hybrid", *_SLIDING_LAYER_TYPES}
-_MIXER_LAYER_TYPES = {"linear_attention", "conv"}
+_RECURRENT_LAYER_TYPES = {"linear_attention", "conv"}
 _MLP_LAYER_TYPES = {"mlp", "moe"}
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 # By name, since layers with the same parts can differ in ways that a short check would miss.
@@ -110,9 +110,9 @@ def mlp_only_layers(config: Any) -> set[int]:
 
 
 def check_layer_types(config: Any) -> None:
-    """Refuse a model that has layers other than full and sliding attention, mixers and MLPs."""
+    """Refuse a model that has layers other than full and sliding attention, recurrent layers and MLPs."""
     layer_types = set(getattr(config.get_text_config(), "layer_types", None) or [])
-    if others := layer_types - {*_ATTENTION_LAYER_TYPES, *_MIXER_LAYER_TYPES, *_MLP_LAYER_TYPES}:
+    if others := layer_types - {*_ATTENTION_LAYER_TYPES, *_RECURRENT_LAYER_TYPES, *_MLP_LAYER_TYPES}:
         raise refusal(config, f"it has {', '.join(sorted(others))} layers")
 
 

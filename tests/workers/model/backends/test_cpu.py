@@ -21,8 +21,9 @@ from workers.model.backends.cpu.packed_weight import pack_weights
 from workers.model.backends.plain import PagedAttention
 from workers.model.backends.protocol import Unsupported
 from workers.model.builder import build_model
-from workers.model.cache import KVCache, KVCacheSpec, StateCache
+from workers.model.cache import KVCache, KVCacheSpec
 from workers.model.forward_batch import ForwardBatch
+from workers.model.recurrent import StateCache
 from workers.model.step import Chunk, SampleRequest, SamplingBatch
 
 DTYPES = [torch.float32, torch.bfloat16]

@@ -10,9 +10,9 @@ from workers.model.backends.cpu.kernels import DTYPES, load_kernels
 from workers.model.backends.cpu.packed_weight import pack_weights
 from workers.model.backends.protocol import Unsupported
 from workers.model.builder import build_model
-from workers.model.cache import Mixer, StateCache, is_mixer
 from workers.model.forward_batch import ForwardBatch
 from workers.model.lora import Lora, is_linear
+from workers.model.recurrent import RecurrentLayer, StateCache, is_recurrent
 from workers.model.step import Chunk
 
 # The values take a whole strip and a rest at every vector width but the narrowest.
@@ -24,8 +24,8 @@ def kernels():
     return load_kernels() or pytest.skip("no C compiler with OpenMP")
 
 
-def mixer_of(kind, **changes):
-    module = next(filter(is_mixer, build(kind, **changes).modules())).requires_grad_(False)
+def recurrent_module(kind, **changes):
+    module = next(filter(is_recurrent, build(kind, **changes).modules())).requires_grad_(False)
     for weight in module.parameters():
         weight.add_(torch.randn_like(weight) / 20)
     return module
@@ -33,9 +33,9 @@ def mixer_of(kind, **changes):
 
 def runner(kernels, module, threads):
     """Return a function that runs a step on the kernel, with slots that begin as NaN."""
-    mixer = Mixer(module, 1)
-    _, example = mixer(module.conv1d.weight.new_zeros(1, 1, 128), None, {})
-    states = StateCache({mixer: example}, 4)
+    layer = RecurrentLayer(module, 1)
+    _, example = layer(module.conv1d.weight.new_zeros(1, 1, 128), None, {})
+    states = StateCache({layer: example}, 4)
     for slots in states.slots_of(module).tensors():
         slots[:4] = torch.nan
     net = DeltaNet(kernels, module)
@@ -53,7 +53,7 @@ def runner(kernels, module, threads):
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next"])
 @torch.inference_mode()
 def test_any_chunks_and_threads_give_the_modules_output_with_the_same_bits(kernels, kind, dtype):
-    module = mixer_of(kind, **SHAPE).to(dtype)
+    module = recurrent_module(kind, **SHAPE).to(dtype)
     module.A_log.sub_(4)  # so that the state remembers
     parent = torch.randn(30, 128).to(dtype)
     child = torch.cat([parent[:10], torch.randn(20, 128).to(dtype)])
@@ -82,8 +82,8 @@ def test_any_chunks_and_threads_give_the_modules_output_with_the_same_bits(kerne
     ("kind", "changes"),
     [("mamba2", {}), ("qwen3_5_text", {"hidden_act": "gelu"}), ("qwen3_5_text", {"linear_key_head_dim": 6})],
 )
-def test_other_mixers_are_refused(kernels, kind, changes):
-    module = mixer_of(kind, **changes)
+def test_other_recurrent_layers_are_refused(kernels, kind, changes):
+    module = recurrent_module(kind, **changes)
     pack_weights(module, kernels)
     with pytest.raises(Unsupported):
         DeltaNet(kernels, module)

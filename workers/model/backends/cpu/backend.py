@@ -15,9 +15,10 @@ from workers.model.backends.cpu.kernels import Kernels, keep_freed_memory, retur
 from workers.model.backends.cpu.packed_weight import pack_weights, unpack_weights
 from workers.model.backends.plain import PlainBackend
 from workers.model.backends.protocol import Unsupported
-from workers.model.cache import KVCache, Mixer
+from workers.model.cache import KVCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
+from workers.model.recurrent import RecurrentLayer
 from workers.model.step import SamplingBatch
 
 
@@ -33,7 +34,7 @@ class CpuBackend(PlainBackend):
     def __init__(self, decoder: Decoder, kernels: Kernels) -> None:
         self._kernels = kernels
         self._fused: FusedDecoder | None = None
-        self._delta_nets: dict[Mixer, DeltaNet] = {}
+        self._delta_nets: dict[RecurrentLayer, DeltaNet] = {}
         pack_weights(decoder.module, kernels)
         self._threads = threads = torch.get_num_threads()
         attention = CpuAttention(kernels, threads)
@@ -63,12 +64,17 @@ class CpuBackend(PlainBackend):
             return self._fused.forward(batch, inputs, kv_cache)
         return super().forward(batch, inputs, kv_cache)
 
-    def _mix(
-        self, batch: ForwardBatch, kv_cache: KVCache, mixer: Mixer, hidden: Tensor, keywords: dict[str, Any]
+    def _recur(
+        self,
+        batch: ForwardBatch,
+        kv_cache: KVCache,
+        layer: RecurrentLayer,
+        hidden: Tensor,
+        keywords: dict[str, Any],
     ) -> Tensor:
-        if net := self._delta_nets.get(mixer):
+        if net := self._delta_nets.get(layer):
             return net(batch, kv_cache.states, hidden, self._threads)
-        return super()._mix(batch, kv_cache, mixer, hidden, keywords)
+        return super()._recur(batch, kv_cache, layer, hidden, keywords)
 
     def sample_logits(self, logits: Tensor, batch: SamplingBatch, num_top: int) -> Tensor:
         return sampler.sample_logits(self._kernels, logits, batch, num_top)
@@ -97,7 +103,7 @@ class CpuBackend(PlainBackend):
     def _install_kernels(self, changed: Set[int] | None = None) -> None:
         model = self._decoder.module
         layers.install_kernels(model, self._kernels, changed=changed, head=model.get_output_embeddings())
-        for mixer in self._decoder.mixer_states:
-            if changed is None or layers.has_any_weight(mixer.module, changed):
+        for layer in self._decoder.recurrent_states:
+            if changed is None or layers.has_any_weight(layer.module, changed):
                 with suppress(Unsupported):
-                    self._delta_nets[mixer] = DeltaNet(self._kernels, mixer.module)
+                    self._delta_nets[layer] = DeltaNet(self._kernels, layer.module)

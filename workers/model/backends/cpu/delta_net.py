@@ -13,8 +13,8 @@ from torch import Tensor
 from workers.model.backends.cpu.kernels import Kernels, fields
 from workers.model.backends.cpu.layers import PackedLinear, count_rows
 from workers.model.backends.protocol import Unsupported
-from workers.model.cache import StateCache
 from workers.model.forward_batch import ForwardBatch
+from workers.model.recurrent import StateCache
 
 _NUM_PARTS = 6  # of the projected input: the query, key, value, gate, beta and decay
 _SEPARATE = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")

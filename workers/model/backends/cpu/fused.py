@@ -111,11 +111,11 @@ class Mixture(Composite):
 
 
 class FusedLayer(Composite):
-    """Attention or a mixer, and then an MLP or a mixture. Each may have a norm before it and after it."""
+    """Attention or a delta net, and then an MLP or a mixture. Each may have a norm before it and after it."""
 
     _fields_ = (
         *fields(c_void_p, "before_attention after_attention before_mlp after_mlp"),
-        *fields(c_void_p, "attention mixer mlp mixture"),
+        *fields(c_void_p, "attention recurrent mlp mixture"),
     )
 
     def __init__(self, kernels: Kernels, module: Any) -> None:
@@ -124,15 +124,15 @@ class FusedLayer(Composite):
         # This name means the norm before the MLP, unless the layer has norms after its blocks.
         middle_norm = _norm(kernels, module, "post_attention_layernorm")
         after_mlp = _norm(kernels, module, "post_feedforward_layernorm")
-        has_mixer = hasattr(module, "linear_attn")
+        is_recurrent = hasattr(module, "linear_attn")
         has_experts = hasattr(module.mlp, "experts")
         super().__init__(
             before_attention=_norm(kernels, module, "input_layernorm"),
             after_attention=middle_norm if after_mlp else None,
             before_mlp=_norm(kernels, module, "pre_feedforward_layernorm") if after_mlp else middle_norm,
             after_mlp=after_mlp,
-            attention=None if has_mixer else Attention(kernels, module.self_attn),
-            mixer=DeltaNet(kernels, module.linear_attn) if has_mixer else None,
+            attention=None if is_recurrent else Attention(kernels, module.self_attn),
+            recurrent=DeltaNet(kernels, module.linear_attn) if is_recurrent else None,
             mlp=None if has_experts else Mlp(kernels, module.mlp),
             mixture=Mixture(kernels, module.mlp) if has_experts else None,
         )
@@ -177,7 +177,7 @@ class FusedDecoder:
         if (seq_len := max(batch.seq_lens)) > self._rotary_len:
             self._extend_rotary(seq_len)
         metadata = BatchMetadata(batch, self._threads) if self._paged else None
-        states = StateBatch(batch, kv_cache.states, self._threads) if decoder.mixer_states else None
+        states = StateBatch(batch, kv_cache.states, self._threads) if decoder.recurrent_states else None
         pointers = metadata and byref(metadata), states and byref(states), hidden.data_ptr()
         sizes = num_tokens, decoder.hidden_size, self._max_rank, self._format, self._threads
 
@@ -220,8 +220,8 @@ class FusedDecoder:
         paged = iter(self._paged)
         by_type = "layer_type" in inspect.signature(decoder.base_model.rotary_emb.forward).parameters
         for index, layer in self._layers.items():
-            if mixer := layer.parts.get("mixer"):
-                mixer.bind(kv_cache.states)
+            if recurrent := layer.parts.get("recurrent"):
+                recurrent.bind(kv_cache.states)
                 continue
             attention = layer.parts["attention"]
             layer_type = decoder.config.get_text_config().layer_types[index] if by_type else None

@@ -104,7 +104,7 @@ def keep_freed_memory(largest: int = 32 << 20) -> None:
     """Make glibc reuse freed tensors of up to `largest` bytes, for the whole process.
 
     By default it returns them to the system, and each step then pays page faults for its logits and, in a
-    hybrid, for its mixers' temporaries.
+    hybrid, for its recurrent layers' temporaries.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

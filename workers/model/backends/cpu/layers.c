@@ -1,6 +1,6 @@
 /* RMS norm, and whole decoder layers. `layers.py` and `fused.py` have the same structures, and describe them.
  *
- * A layer has two blocks: attention or a mixer, and then an MLP or a mixture of experts. Each block computes
+ * A layer has two blocks: attention or a delta net, and then an MLP or a mixture of experts. Each block computes
  * y = residual + block(x), where x is a linear layer's input and `residual` may be null or y.
  * A function that returns an int returns 1 if memory ran out. */
 
@@ -45,7 +45,7 @@ typedef struct {
 typedef struct {
   const Norm *before_attention, *after_attention, *before_mlp, *after_mlp;
   const Attention *attention;
-  const DeltaNet *mixer;
+  const DeltaNet *recurrent;
   const Mlp *mlp;
   const Mixture *mixture;
 } Layer;
@@ -211,7 +211,7 @@ static int add_block(const Layer *layer, int second, const Step *step, float *hi
   int failed;
   if (second && layer->mlp) failed = run_mlp(layer->mlp, step, x, y, residual);
   else if (second) failed = run_mixture(layer->mixture, step, x, y, residual);
-  else if (layer->mixer) failed = delta_net(layer->mixer, step->states, x, y, residual);
+  else if (layer->recurrent) failed = delta_net(layer->recurrent, step->states, x, y, residual);
   else failed = run_attention(layer->attention, step, x, y, residual);
   if (after) norm_step(after, step, y, hidden, 0, hidden);
   return failed;

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from workers.model.backends.cuda.attention import SPLIT_KEYS
 from workers.model.backends.plain import PagedAttention
-from workers.model.cache import KVCache, KVCacheSpec, LayerCache, StateCache
+from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.checkpoint.architecture import one_line
 from workers.model.checks import relative_errors
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch
+from workers.model.recurrent import StateCache
 from workers.model.step import Chunk
 
 log = logging.getLogger(__name__)
