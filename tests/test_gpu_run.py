@@ -129,7 +129,7 @@ def forgets_context(preempt):
 
 
 def keeps_its_first_adapter(install):
-    return lambda model, adapter, linear: install(model, lora.installed(model) or adapter, linear)
+    return lambda model, adapter: install(model, lora.installed(model) or adapter)
 
 
 def halves_the_gradient_of_values(attend):

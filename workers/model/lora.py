@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.protocol.errors import BadWeights
+from workers.model.linear import plain_linear
 
 
 class Lora(NamedTuple):
@@ -65,7 +66,7 @@ def check(model: nn.Module, adapter: Adapter) -> dict[nn.Module, Lora]:
     return copies
 
 
-def install(model: Any, adapter: Adapter, linear: Linear) -> list[nn.Parameter]:
+def install(model: Any, adapter: Adapter) -> list[nn.Parameter]:
     """Replace a model's adapter, or raise `BadWeights` and change nothing. An adapted head gives float32.
 
     Returns the weights of the layers that had or have an adapter. Their `forward` is replaced or removed.
@@ -77,7 +78,7 @@ def install(model: Any, adapter: Adapter, linear: Linear) -> list[nn.Parameter]:
     head = model.get_output_embeddings()
     for module, (a, b, _) in new.items():
         module.lora = Lora(a.to(module.weight.device), b.to(module.weight.device))
-        module.forward = partial(forward, module, linear, torch.float32 if module is head else None)
+        module.forward = partial(forward, module, plain_linear, torch.float32 if module is head else None)
     return [module.weight for module in (*old, *new)]
 
 

@@ -14,8 +14,9 @@ from workers.model.checks import arbitrary_ids, relative_errors
 from workers.model.decoder import load_unmerged
 from workers.model.devices import choose_devices, choose_dtype, spread
 from workers.model.forward_batch import to_device
+from workers.model.linear import float32_logits
 from workers.model.lora import Adapter
-from workers.model.model import float32_logits, update_module
+from workers.model.model import update_module
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 

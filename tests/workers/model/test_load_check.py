@@ -15,7 +15,7 @@ from workers.model.backends.plain import PlainBackend
 from workers.model.builder import build_model
 from workers.model.checkpoint import architecture
 from workers.model.forward_batch import ForwardBatch
-from workers.model.model import float32_linear
+from workers.model.linear import float32_linear
 from workers.model.step import Chunk
 from workers.model.transformers_model import TransformersModel
 
@@ -117,7 +117,7 @@ def test_a_fault_in_forks_resumed_chunks_or_mixed_batches_is_caught(tiny, fault,
     [("llama", lambda x: x), ("granite", lambda x: x / 4), ("gemma2", lambda x: 1.5 * (x / 1.5).tanh())],
 )
 def test_logits_are_never_rounded_to_bfloat16(tiny, kind, finish, monkeypatch):
-    monkeypatch.setattr("workers.model.model._TILE_VALUES", 128 * 64)
+    monkeypatch.setattr("workers.model.linear._TILE_VALUES", 128 * 64)
     model = load(tiny(kind), "bfloat16")
     hidden = torch.randn(5, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
     for _ in range(2):

@@ -43,8 +43,6 @@ class Towers:
         """Return a wrapper that has only its towers, always the same one. Raises `ImagesRefused`."""
         if self._is_current:
             return self._model
-        from workers.model.model import linear  # which imports this module
-
         update = self._latest
         if not (update.key or update.digest) and (self._model is None or self._held_key):
             self._check_files_unchanged()
@@ -58,7 +56,7 @@ class Towers:
         if update.key != self._held_key:
             self._copy_weights()
         kept = {} if update.key or update.digest else self._saved_adapter
-        lora.install(self._model, {**kept, **update.adapter}, linear)
+        lora.install(self._model, {**kept, **update.adapter})
         self._is_current = True
         return self._model
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.model import lora, model
+from workers.model import lora
 from workers.model.attention import AttentionLayer
 from workers.model.backends.cuda import graphs, matmul, sampler
 from workers.model.backends.cuda.attention import MAX_HEAD_SIZE, TritonAttention, kernel_covers
@@ -19,6 +19,7 @@ from workers.model.backends.protocol import Unsupported
 from workers.model.cache import KVCache, LayerCache
 from workers.model.decoder import Decoder, Inputs
 from workers.model.forward_batch import ForwardBatch, to_device
+from workers.model.linear import plain_linear
 from workers.model.step import SamplingBatch
 
 
@@ -131,7 +132,7 @@ class CudaBackend(PlainBackend):
         head.forward = self._head_forward = self._check.choose(
             "the head's batch-invariant product",
             partial(lora.forward, head, matmul.linear, torch.float32),
-            partial(lora.forward, head, model.linear, torch.float32),
+            partial(lora.forward, head, plain_linear, torch.float32),
             lambda forward: [forward(self._check.random(3, head.in_features))],
         )
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workers.model import model
 from workers.model.attention import AttentionLayer
 from workers.model.backends.cuda import layers, matmul, plain_layers
 from workers.model.backends.cuda.plain_layers import Norm, Rotary
@@ -20,6 +19,7 @@ from workers.model.cache import KVCache, KVCacheSpec, LayerCache
 from workers.model.checkpoint.architecture import is_like_llama
 from workers.model.decoder import Decoder
 from workers.model.images import StepImages
+from workers.model.linear import plain_linear
 from workers.model.lora import Linear, Lora, adapted_linear, lora_of
 
 AddRmsNorm = Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]]
@@ -132,7 +132,7 @@ def choose_kernels(
     def try_linear(linear: Linear) -> list[Tensor]:
         return [one(linear, check.random(_TRIAL_ROWS, one.weight.shape[1])) for one in layer.projections]
 
-    linear: Linear = model.linear
+    linear: Linear = plain_linear
     if batch_invariant:
         linear = check.choose("the batch-invariant product", matmul.linear, linear, try_linear)
     return LayerKernels(
