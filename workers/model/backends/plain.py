@@ -216,5 +216,8 @@ class PlainBackend:
     def refresh_weights(self, changed: Set[int]) -> None:
         """Do nothing: the modules read their weights in place."""
 
+    def fall_back(self, failure: str) -> bool:
+        return False
+
     def close(self) -> None:
         """Do nothing: no module was changed."""

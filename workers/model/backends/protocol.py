@@ -44,5 +44,8 @@ class Backend(Protocol):
     def refresh_weights(self, changed: Set[int]) -> None:
         """Rebuild any copies of the weights whose `id`s are given, and of their layers' adapters."""
 
+    def fall_back(self, failure: str) -> bool:
+        """After a failed check, take a slower path of its own. Returns False if it has none."""
+
     def close(self) -> None:
         """Undo any change to the decoder's modules, so that another backend can take over."""

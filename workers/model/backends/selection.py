@@ -21,7 +21,7 @@ def choose_backend(
 ) -> Backend:
     """Return the hardware's fast backend if it passes `check`, or else the plain one, with the reason.
 
-    On a CPU, the model's own loop between the kernels is tried before that. A fast backend that fails is
+    If the fast backend has a slower path of its own, that is tried first. A fast backend that fails is
     reported with a warning. If the plain one fails too, its error is raised.
     """
     if plain:
@@ -31,9 +31,9 @@ def choose_backend(
     except Unsupported as ruled_out:
         return _plain_backend(decoder, check, str(ruled_out))
     failure = _failure(check, fast)
-    if failure and isinstance(fast, CpuBackend) and not fast.slow_path:
-        fast.unfuse(f"its fused layers failed their check ({failure})")
-        if not (failure := _failure(check, fast)):
+    if failure and fast.fall_back(failure):
+        failure = _failure(check, fast)
+        if not failure:
             log.warning("%s", fast.slow_path)
     if not failure:
         return fast

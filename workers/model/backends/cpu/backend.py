@@ -88,6 +88,12 @@ class CpuBackend(PlainBackend):
             self.unfuse("since a weight update, its layers cannot be fused")
         self._install_kernels(changed)
 
+    def fall_back(self, failure: str) -> bool:
+        if not self._fused:
+            return False
+        self.unfuse(f"its fused layers failed their check ({failure})")
+        return True
+
     def unfuse(self, reason: str) -> None:
         """Run the model's own loop from now on."""
         self._fused = None
