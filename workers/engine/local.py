@@ -37,6 +37,7 @@ ScheduledT = TypeVar("ScheduledT")
 class LocalEngine(ABC, Generic[ScheduledT]):
     """A `Scorer` that turns requests into sequences. A subclass schedules each step, and runs it."""
 
+    server_dtype = None
     _waiting: deque[EngineSequence]
     _running: Collection[EngineSequence]
     _max_sequence_len: float = math.inf  # what the KV cache holds

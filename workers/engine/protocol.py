@@ -75,6 +75,10 @@ class Engine(Protocol):
     def version(self) -> int:
         """The policy version that it holds."""
 
+    @property
+    def server_dtype(self) -> str | None:
+        """The half precision of a server's weights, which its `skeleton` cannot show. It may come late."""
+
     def generate(self, request: EngineRequest) -> AsyncGenerator[list[TokenOutput], None]:
         """Yield new tokens until every sample has finished. Closing the generator aborts the request."""
 

@@ -123,6 +123,7 @@ class StubEngine:
     """A `Scorer` that makes up its tokens, one for each sample every `step_seconds`."""
 
     skeleton: Any = None
+    server_dtype = None
 
     def __init__(self, step_seconds: float = 0.0, max_sequences: int | None = None) -> None:
         self.tokenizer: TokenizerLike = ByteTokenizer()

@@ -70,7 +70,11 @@ class Generate(Role[GenerateJob]):
         self._decoding: dict[JobContext, GenerateJob] = {}  # the jobs that have had a token from this worker
         self._num_preparing = 0  # jobs that are being resumed or encoded, which the engine does not count yet
         self._text_settings = text_settings(engine.tokenizer)
-        self._weights = WeightWatcher(connection, engine.skeleton, engine.swap) if connection else None
+        self._weights = None
+        if connection:
+            self._weights = WeightWatcher(
+                connection, engine.skeleton, engine.swap, lambda: engine.server_dtype
+            )
 
     @property
     def version(self) -> int:

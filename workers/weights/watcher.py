@@ -111,16 +111,23 @@ class WeightWatcher:
     model, is refused. In both cases the engine keeps its weights.
     """
 
-    def __init__(self, connection: Connection, skeleton: "nn.Module | None", swap: Swap) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        skeleton: "nn.Module | None",
+        swap: Swap,
+        server_dtype: Callable[[], str | None] = lambda: None,
+    ) -> None:
         """`skeleton` is a module with the names and shapes of the engine's weights.
 
         Without one, as for the stub engine, the watcher follows the version numbers and reads no files.
+        `server_dtype` gives the dtype of weights that a server holds, once that is known.
         """
         self._connection = connection
         self._versions = VersionRegistry(connection)
         self._swap = swap
         self._layout = None if skeleton is None else Layout.of(skeleton)
-        self._skeleton = skeleton
+        self._server_dtype = server_dtype
         self._fetcher = Fetcher(self._layout, f"{connection.url} {connection.run}") if self._layout else None
         self._latest: Announcement | None = None
         self._polled = asyncio.Event()  # set at each new announcement, and at least once a second
@@ -205,10 +212,6 @@ class WeightWatcher:
         if self._layout:
             self._layout.dtype = self._server_dtype() or self._layout.dtype
             await self._versions.share_layout(self._layout.model_dump_json())
-
-    def _server_dtype(self) -> str | None:
-        """Return the half precision that a remote engine has noted on its skeleton, which has no weights."""
-        return getattr(self._skeleton, "server_dtype", None)
 
     async def _keep_sharing_layout(self) -> None:
         """Renew the layout before its key expires, and as soon as an attached server has told its dtype."""

@@ -158,7 +158,7 @@ async def test_an_adapter_is_served_unmerged_or_refused_by_name(attached, mock, 
     model = lora(copy.deepcopy(plain(moe)), target_modules=["q_proj", "o_proj"], rank_pattern={"o_proj": 2})
     model.save_pretrained(tmp_path)
     async with attached(str(tmp_path)) as engine:
-        assert engine.skeleton.server_dtype == "bfloat16"
+        assert engine.server_dtype == "bfloat16"
         for seed in 1, 2:
             assert engine._updates.adapter_name
             assert (await gaps(engine, model)).max() < 1e-4

@@ -103,6 +103,10 @@ class RemoteEngine:
         self._tokens = 0
 
     @property
+    def server_dtype(self) -> str | None:
+        return self._updates.server_dtype
+
+    @property
     def version(self) -> int:
         return self._updates.version
 

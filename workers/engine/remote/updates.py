@@ -88,6 +88,7 @@ class Updates:
         self._config = architecture.load_config(model)
         self._saved_adapter = AdapterFolder.find(model)
         self.skeleton: Any = skeleton(self._config)
+        self.server_dtype: str | None = None
         self.version = 0
         self.adapter_name: str | None = None  # under which requests ask for this version, if it is a LoRA
         self._server = server
@@ -213,7 +214,7 @@ class Updates:
         """Have publishers send half precision, unless the server keeps some weights in float32."""
         dtype = DTYPES.get(self._server.dtype or "")
         if dtype and dtype.itemsize == 2 and hasattr(self.skeleton, "config"):
-            self.skeleton.server_dtype = None if keeps_float32(self.skeleton, dtype) else self._server.dtype
+            self.server_dtype = None if keeps_float32(self.skeleton, dtype) else self._server.dtype
 
     def _read_saved_adapter(self) -> lora.Adapter:
         """Return the adapter that the worker was started with, if it is a plain LoRA, without its towers."""
