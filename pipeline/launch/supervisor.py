@@ -95,15 +95,7 @@ class Supervisor:
     async def served(self, stages: Collection[str]) -> None:
         """Wait until each of these stages has a worker whose engine is up, whoever started that."""
         async with Connection(self._url, self._run) as connection:
-            while True:
-                queues = (await read_snapshot(connection, sorted(stages), brief=True)).stages
-                up = {
-                    stage
-                    for stage, queue in queues.items()
-                    if any(not one.info.starting for one in queue.live)
-                }
-                if up >= set(stages):
-                    return
+            while len(await _serving(connection, stages)) < len(set(stages)):
                 await asyncio.sleep(0.1)
 
     async def run_ranks(self, ranks: Sequence[Process], checkpoint: Callable[[], object]) -> None:
@@ -133,12 +125,9 @@ class Supervisor:
         unchecked = set(stages)
 
         async def check_served() -> None:
-            snapshot = await read_snapshot(connection, sorted(unchecked), brief=True)
-            for stage, queue in snapshot.stages.items():
-                infos = [worker.info for worker in queue.live if not worker.info.starting]
-                if infos and stage in unchecked:
-                    unchecked.remove(stage)
-                    check(stage, infos[0])
+            for stage, info in (await _serving(connection, unchecked)).items():
+                unchecked.remove(stage)
+                check(stage, info)
 
         async def check_later() -> NoReturn:
             while True:
@@ -190,3 +179,10 @@ class Supervisor:
         if status == 2:
             raise InvalidRequest  # with no message: the worker has printed it
         return status == 1
+
+
+async def _serving(connection: Connection, stages: Collection[str]) -> dict[str, WorkerInfo]:
+    """Return the report of one worker whose engine is up, for each of these stages that has one."""
+    queues = (await read_snapshot(connection, sorted(stages), brief=True)).stages
+    workers = ((stage, worker) for stage, queue in queues.items() if stage in stages for worker in queue.live)
+    return {stage: worker.info for stage, worker in workers if not worker.info.starting}
