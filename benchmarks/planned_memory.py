@@ -25,9 +25,9 @@ from workers import Publisher
 from workers.engine.model_runner import ModelRunner
 from workers.engine.native import NativeEngine
 from workers.engine.protocol import ModelInput
-from workers.training.folder import RunIdentity, Settings
 from workers.training.policy import Policy
 from workers.training.ranks import Ranks
+from workers.training.settings import RunIdentity, Settings
 from workers.training.update import update
 
 MICRO_BATCH_TOKENS = 256

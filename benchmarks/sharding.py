@@ -19,9 +19,10 @@ from pipeline import Group, Sample
 from pipeline.launch.private_redis import redis_or_private
 from pipeline.runtime.child import free_port
 from workers import Publisher
-from workers.training.folder import CheckpointState, Folder, RunIdentity, Settings
+from workers.training.folder import CheckpointState, Folder
 from workers.training.policy import Policy
 from workers.training.ranks import Ranks
+from workers.training.settings import RunIdentity, Settings
 from workers.training.update import update
 
 # Every rank gathers the embedding whole, so its share of the 0.5B matters. The last is Qwen2.5-0.5B's shape.

@@ -2,9 +2,10 @@
 
 import torch
 
-from workers.training.folder import CheckpointState, RunIdentity, Settings
+from workers.training.folder import CheckpointState
 from workers.training.policy import Policy
 from workers.training.ranks import Ranks
+from workers.training.settings import RunIdentity, Settings
 
 IDENTITY = RunIdentity(model="m", input=None, seed=0, name="a")
 

@@ -147,10 +147,11 @@ def train(
     from workers.model.checkpoint import architecture, loading
     from workers.model.devices import choose_devices, choose_dtype
     from workers.text.processor import has_towers
-    from workers.training.folder import Folder, Settings
+    from workers.training.folder import Folder
     from workers.training.held_out import HeldOut
     from workers.training.launch import run_identity, train_rank
     from workers.training.ranks import Ranks
+    from workers.training.settings import Settings
     from workers.training.teachers import Teachers
 
     loading.quiet()

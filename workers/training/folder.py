@@ -1,42 +1,25 @@
-"""A training run's settings, and its output folder: the checkpoint, the metrics and the rollouts."""
+"""A training run's output folder: the checkpoint, the metrics and the rollouts."""
 
 import itertools
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from pipeline import InvalidRequest, PipelineError
 from pipeline.outputs import steps
 from workers.training import checkpoint
-from workers.training.options import TrainOptions
 from workers.training.policy import Policy
+from workers.training.settings import RunIdentity
 from workers.weights.distributed import together
-
-
-class RunIdentity(BaseModel, frozen=True):
-    """What must stay the same when a run resumes."""
-
-    model: str
-    input: str | None  # the fingerprint of the prompt file, if there is one
-    seed: int
-    name: str  # the prefix of the run's job ids
-    train_towers: bool = False
-
-    def changed_options(self, other: "RunIdentity") -> list[str]:
-        """Return the names of the user's choices in which the two differ."""
-        names = "model", "input", "seed", "train_towers"
-        return [name for name in names if getattr(self, name) != getattr(other, name)]
 
 
 class CheckpointState(BaseModel):
@@ -204,18 +187,3 @@ def _sync(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
-    """The settings of a training run."""
-
-    store: str | Path
-    stages: Sequence[str]  # each job's route
-    seeded_draws: bool  # whether each job gets a sampling seed
-    served_dtype: torch.dtype | None  # the dtype in which weights are published
-    identity: RunIdentity
-    choices: dict[str, Any] = Field(default_factory=dict)  # flags that a resume may change, but names
-
-    def seed_for(self, number: int) -> int | None:
-        """Return the sampling seed of the prompt with this number, or None if sampling is not seeded."""
-        return (self.seed << 32) | number if self.seeded_draws else None

@@ -21,11 +21,12 @@ from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.stages import teacher_names
 from pipeline.stats.tally import Tally
 from workers import Publisher
-from workers.training.folder import CheckpointState, Folder, Settings
+from workers.training.folder import CheckpointState, Folder
 from workers.training.held_out import HeldOut
 from workers.training.policy import Policy
 from workers.training.prompts import Prompts
 from workers.training.ranks import Ranks
+from workers.training.settings import Settings
 from workers.training.tasks import Task
 from workers.training.update import update
 

@@ -20,7 +20,7 @@ from pipeline.rows import encode_row
 from pipeline.runtime.tasks import all_of
 from pipeline.stats.summary import PassMark
 from pipeline.stats.tally import Mean
-from workers.training.folder import Settings
+from workers.training.settings import Settings
 from workers.training.tasks import Task, by_task
 
 

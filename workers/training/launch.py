@@ -15,10 +15,11 @@ from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
-from workers.training.folder import Folder, RunIdentity, Settings
+from workers.training.folder import Folder
 from workers.training.grpo import Trainer
 from workers.training.held_out import HeldOut
 from workers.training.ranks import Ranks
+from workers.training.settings import RunIdentity, Settings
 from workers.training.tasks import Task
 
 

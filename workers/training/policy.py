@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,11 +25,9 @@ from workers.model.checkpoint.adapter_folder import AdapterFolder
 from workers.model.lora import is_linear
 from workers.text.tokenizer import load_tokenizer
 from workers.training.ranks import Ranks
+from workers.training.settings import Settings
 from workers.training.towers import TrainerTowers
 from workers.weights.distributed import whole
-
-if TYPE_CHECKING:
-    from workers.training.folder import Settings
 
 _MAX_GRAD_NORM = 1.0
 
@@ -48,7 +46,7 @@ class Policy:
     `source` is the settings' model, or a checkpoint of the run. Every rank must make the same calls.
     """
 
-    def __init__(self, source: str | Path, ranks: Ranks, settings: "Settings") -> None:
+    def __init__(self, source: str | Path, ranks: Ranks, settings: Settings) -> None:
         self.ranks = ranks
         self.settings = settings
         # Whoever asks for float32 workers wants logprobs that agree closely, which autocast would spoil.
@@ -178,7 +176,7 @@ def _sum_gradients(model: nn.Module) -> None:
             module.set_force_sum_reduction_for_comms(True)
 
 
-def _check_lora(source: str, settings: "Settings", ranks: Ranks) -> None:
+def _check_lora(source: str, settings: Settings, ranks: Ranks) -> None:
     """Refuse LoRA where it cannot work, and a checkpoint that was trained with other LoRA settings."""
     if settings.lora_rank and ranks.tp > 1:
         raise InvalidRequest("--lora-rank does not work with --trainer-tp")

@@ -8,7 +8,8 @@ from typing import Any
 
 from pipeline import Batch, Failure, Group, Pipeline, PipelineError
 from pipeline.stats.tally import Tally
-from workers.training.folder import CheckpointState, Settings
+from workers.training.folder import CheckpointState
+from workers.training.settings import Settings
 from workers.training.tasks import TASK_COLUMN, Task, by_task
 
 

@@ -39,7 +39,7 @@ class Ranks:
             raise InvalidRequest(f"--trainer-ep {ep} is not a multiple of --trainer-tp {tp}")
         self.tp, self.ep = tp, ep
         self.first = self.rank == 0
-        self.counts = self.rank % tp == 0  # whether this rank's sums count, of those with the same groups
+        self.first_in_tp = self.rank % tp == 0  # of the ranks with the same groups, only its sums count
         self.device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
         if self.count > 1 and not dist.is_initialized():
             if self.device != "cpu":

@@ -83,7 +83,7 @@ class TrainerTowers:
         while self._encoded:
             self._drop_oldest()
         for parameter in self.wrapper.parameters():
-            if parameter.grad is None or not self._ranks.counts:
+            if parameter.grad is None or not self._ranks.first_in_tp:
                 parameter.grad = torch.zeros_like(parameter)
             if self._ranks.count > 1:
                 dist.all_reduce(parameter.grad)

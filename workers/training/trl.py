@@ -27,7 +27,7 @@ from workers.rewards.builtin import text_parts
 from workers.text.protocol import check_text_size
 from workers.text.tokenizer import Tokenizer
 from workers.training import trl_internals
-from workers.training.trl_images import Shown, placeholder_ids, sizing_options
+from workers.training.trl_images import ImageChat, placeholder_ids, sizing_options
 from workers.weights.publisher import Publisher
 
 Steps = Generator[Future[Any], None, None]
@@ -62,7 +62,7 @@ class ToolRollout:
         self._tokenizer = tokenizer
         self._options = options
 
-    def play(self, prompt: Shown, start_turn: StartTurn) -> Steps:
+    def play(self, prompt: ImageChat, start_turn: StartTurn) -> Steps:
         """Run the rollout, for `run_together`."""
         session = uuid.uuid4().hex
         self.prompt_ids = self._tokenizer.encode_prompt(prompt.chat, self._options, prompt.files)
@@ -83,7 +83,7 @@ class ToolRollout:
 
             results: Chat = []
             yield from self._call_tools(reply["tool_calls"], results)
-            shown = Shown.of(results, self._trainer)
+            shown = ImageChat.of(results, self._trainer)
             try:
                 check_text_size(self._tokenizer.encode, "".join(map(text_parts, shown.chat)), context)
             except PromptTooLong:
@@ -194,10 +194,10 @@ class TrlRollouts:
         _check_config(trainer.args)
         # TRL has repeated each prompt.
         repeats = [
-            (prompt if isinstance(prompt, str) else Shown.of(prompt, trainer), len(list(same)))
+            (prompt if isinstance(prompt, str) else ImageChat.of(prompt, trainer), len(list(same)))
             for prompt, same in itertools.groupby(prompts)
         ]
-        has_images = any(isinstance(prompt, Shown) and prompt.files for prompt, _ in repeats)
+        has_images = any(isinstance(prompt, ImageChat) and prompt.files for prompt, _ in repeats)
         may_have_images = has_images or trainer.tools or trainer in self._sizing
         self._banned_ids = placeholder_ids(trainer) if may_have_images else []
         trl_internals.enable_importance_correction(trainer)
@@ -212,12 +212,12 @@ class TrlRollouts:
             return self._play_with_tools([prompt for prompt, n in repeats for _ in range(n)], trainer)
         return self._generate(repeats, trainer)
 
-    def _generate(self, repeats: list[tuple[str | Shown, int]], trainer: Any) -> dict[str, Any]:
+    def _generate(self, repeats: list[tuple[str | ImageChat, int]], trainer: Any) -> dict[str, Any]:
         """Sample single turns, in one job for each prompt and its repeats."""
         groups: dict[int, Group] = {}
         tokenizer = self._tokenizer(trainer)
 
-        def generate(position: int, prompt: str | Shown, n: int) -> Steps:
+        def generate(position: int, prompt: str | ImageChat, n: int) -> Steps:
             # The trainer's tokenizer and template may differ from the workers'.
             if isinstance(prompt, str):
                 ids, images = trl_internals.tokenizer_of(trainer).encode(prompt), []

@@ -13,7 +13,7 @@ from workers.text.processor import load_processor
 
 
 @dataclass(frozen=True)
-class Shown:
+class ImageChat:
     """A prompt or the replies of tools, with its images as a job has them."""
 
     chat: Chat

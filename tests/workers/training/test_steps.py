@@ -7,9 +7,10 @@ from pipeline import Batch, Group, PipelineError, Sample
 from pipeline.protocol.samples import EpisodeError, Span
 from tests.support.models import oracle, plain
 from tests.support.policies import IDENTITY
-from workers.training.folder import Folder, Settings
+from workers.training.folder import Folder
 from workers.training.grpo import Trainer
 from workers.training.ranks import Ranks
+from workers.training.settings import Settings
 
 
 @pytest.fixture
