@@ -33,16 +33,12 @@ _LOAD_SECONDS = 300
 _READ_BYTES = 1 << 18
 
 
-def import_named(name: str) -> Any:
-    """Return what `module:attribute` or `file.py:attribute` names.
-
-    That runs code, so a name never comes from a message.
-    """
-    return import_with_digest(name)[0]
-
-
 def import_with_digest(name: str) -> tuple[Any, str]:
-    """Return what `import_named` does, and a hash of its module and the user's modules that it imports."""
+    """Return what `module:attribute` or `file.py:attribute` names, and a hash of the user's code behind it.
+
+    The hash covers its module, and the user's modules that it imports. Importing runs code, so a name never
+    comes from a message.
+    """
     source, _, attribute = name.rpartition(":")
     before = set(sys.modules)
     if source.endswith(".py"):

@@ -3,6 +3,7 @@
 A message holds only hashes, so a file travels once, however many samples, turns and stages use it.
 """
 
+import base64
 import hashlib
 import io
 from collections.abc import Iterator
@@ -34,6 +35,12 @@ def image_hash(file: bytes) -> str:
 def image_part(hash: str) -> dict[str, Any]:
     """Return the part that stands for an image in the content of a job's chat."""
     return {"type": "image", "sha256": hash}
+
+
+def data_url_part(media_type: str, file: bytes) -> dict[str, Any]:
+    """Return a part in OpenAI's form that holds the file itself, for a user's code."""
+    url = f"data:{media_type};base64,{base64.b64encode(file).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def is_image_part(part: object) -> TypeGuard[dict[str, Any]]:

@@ -19,6 +19,7 @@ CONSTRAINT_BYTES = 1 << 20  # of a schema, a regex, a grammar, or all choices
 IMAGES = 1024  # in one sequence
 IMAGE_BYTES = 128 << 20  # of one file; a photo of 48 megapixels fits as PNG
 IMAGE_PIXELS = 1 << 28  # of one image; the largest phone cameras have 200 million
+IMAGE_ASPECT_RATIO = 200  # a processor that enlarges the shorter edge would need gigabytes beyond it
 PROMPT_IMAGE_BYTES = 256 << 20  # of all files of a prompt
 PROMPT_PIXELS = 1 << 30  # of all images of a prompt
 ID_LENGTH = 256

@@ -1,13 +1,12 @@
 """Images between an agent and its worker. The agent has data URLs, and the worker has hashes."""
 
-import base64
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.image_sources import ImageReader, map_image_parts
-from pipeline.protocol.images import ImageFiles, image_part, is_image_part, open_image
+from pipeline.protocol.images import ImageFiles, data_url_part, image_part, is_image_part, open_image
 from pipeline.protocol.samples import Chat
 
 _Loaded = dict[int, tuple[str, bytes, int]]  # what `ImageReader.load` gave, by a part's fingerprint
@@ -22,11 +21,8 @@ def with_data_urls(chat: Chat, files: Mapping[str, bytes]) -> Chat:
     def inline(part: dict[str, Any]) -> dict[str, Any]:
         if (file := files.get(part["sha256"])) is None:
             return part
-        kind = (
-            str(open_image(file).format).lower().replace("mpo", "jpeg")
-        )  # PIL's name for some phones' JPEGs
-        url = f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
-        return {"type": "image_url", "image_url": {"url": url}}
+        kind = str(open_image(file).format).lower().replace("mpo", "jpeg")  # MPO is some phones' JPEG
+        return data_url_part(f"image/{kind}", file)
 
     return map_image_parts(chat, inline)
 

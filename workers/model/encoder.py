@@ -64,18 +64,15 @@ def decoder_keywords(
     inputs = internals.map_nested(
         Tensor, lambda one: one.to(device, dtype if one.is_floating_point() else one.dtype), dict(inputs)
     )
-    implementation = internals.attention_implementation(decoder)
-    internals.set_attention_implementation(decoder, "eager")  # for others, a wrapper may make no mask
     try:
         with (
+            internals.using_attention(decoder, "eager"),  # for others, a wrapper may make no mask
             replace_forward(decoder, catch),
             replace_forward(wrapper.get_input_embeddings(), lambda ids: embed(ids).to(device, dtype)),
         ):
             wrapper(input_ids=torch.tensor([token_ids], device=device), use_cache=False, **inputs)
     except _Caught as caught:
         return dict(caught.args[0])
-    finally:
-        internals.set_attention_implementation(decoder, implementation)
     raise ValueError("it does not call its language model")
 
 

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -93,6 +94,17 @@ def map_nested(kind: type, function: Callable[[Any], Any], values: Any) -> Any:
 def attention_implementation(model: Any) -> str:
     """Return the name of the attention function that a model calls."""
     return str(model.config._attn_implementation)
+
+
+@contextmanager
+def using_attention(model: Any, implementation: str) -> Iterator[None]:
+    """Give a model another attention implementation, inside the block."""
+    before = attention_implementation(model)
+    set_attention_implementation(model, implementation)
+    try:
+        yield
+    finally:
+        set_attention_implementation(model, before)
 
 
 def set_attention_implementation(model: Any, name: str) -> None:

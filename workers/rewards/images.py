@@ -4,14 +4,22 @@ It gets PIL pictures in `images` and `image`. In chats, an image is a data URL i
 chat can be passed on to a judge as it is.
 """
 
-import base64
 from collections.abc import Collection
+from copy import deepcopy
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipeline.protocol.images import ImageFiles, chat_image_hashes, decode_image, is_image_part, web_image
+from pipeline.protocol.image_sources import map_image_parts
+from pipeline.protocol.images import (
+    ImageFiles,
+    chat_image_hashes,
+    data_url_part,
+    decode_image,
+    is_image_part,
+    web_image,
+)
 from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Chat, Sample, is_chat
+from pipeline.protocol.samples import Sample, is_chat
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -84,24 +92,14 @@ def with_images(arguments: Arguments, taken: Collection[str]) -> Columns:
     if not files and not arguments.pictures:
         return arguments.columns
     picture = cache(lambda hash: decode_image(files[hash]))
-    url = cache(lambda hash: _data_url(files[hash]))
+    url_part = cache(lambda hash: data_url_part(*web_image(files[hash])))
 
-    def shown(part: Any) -> Any:
-        if is_image_part(part) and part["sha256"] in files:
-            return {"type": "image_url", "image_url": {"url": url(part["sha256"])}}
-        return part
-
-    def with_urls(chat: Chat) -> Chat:
-        return [
-            {**one, "content": list(map(shown, one["content"]))}
-            if isinstance(one.get("content"), list)
-            else one
-            for one in chat
-        ]
+    def inline(part: dict[str, Any]) -> dict[str, Any]:
+        return deepcopy(url_part(part["sha256"])) if is_image_part(part) and part["sha256"] in files else part
 
     columns = dict(arguments.columns)
     for name in columns.keys() & CHAT_COLUMNS & set(taken):
-        columns[name] = [with_urls(one) if is_chat(one) else one for one in columns[name]]
+        columns[name] = [map_image_parts(one, inline) if is_chat(one) else one for one in columns[name]]
     for name, column in arguments.pictures.items():
         lists = [[_copy_on_write(picture(hash)) for hash in hashes] for hashes in column]
         columns[name] = lists if name == "images" else [next(iter(first), None) for first in lists]
@@ -113,8 +111,3 @@ def _copy_on_write(picture: "Image") -> "Image":
     copy = picture._new(picture.im)
     copy.readonly = True
     return copy
-
-
-def _data_url(file: bytes) -> str:
-    media_type, file = web_image(file)
-    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"

@@ -25,7 +25,6 @@ _LAYOUT_TOKENS = 1 << 21  # of the layouts that are remembered
 _TENSOR_BYTES = 256 << 20  # of the processed images that are remembered
 _THREADS = 4  # that process small images at once
 _LARGE_PIXELS = 1 << 25  # above this, images wait for a thread of their own, since each may take gigabytes
-_MAX_ASPECT_RATIO = 200  # a processor that enlarges the shorter edge would need gigabytes beyond it
 _MAX_EDGE, _MAX_AREA, _MAX_TILES = 1 << 12, 1 << 24, 64
 _SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
 _NUMBERS = {  # and the largest value of each
@@ -33,7 +32,7 @@ _NUMBERS = {  # and the largest value of each
     "max_patches": _MAX_TILES,
     "pan_and_scan_max_num_crops": _MAX_TILES,
     "pan_and_scan_min_crop_size": _MAX_EDGE,
-    "pan_and_scan_min_ratio_to_activate": _MAX_ASPECT_RATIO,
+    "pan_and_scan_min_ratio_to_activate": limits.IMAGE_ASPECT_RATIO,
 }
 _AREAS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # and their keys in `size`
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -268,10 +267,10 @@ class Images:
 def read_picture(file: bytes) -> Any:
     """Decode a job's image, or refuse it."""
     width, height = size = check_image(file)
-    if max(size) > _MAX_ASPECT_RATIO * min(size):
+    if max(size) > limits.IMAGE_ASPECT_RATIO * min(size):
         raise InvalidRequest(
             f"an image has {width:,} x {height:,} pixels; "
-            f"one edge may be at most {_MAX_ASPECT_RATIO} times the other"
+            f"one edge may be at most {limits.IMAGE_ASPECT_RATIO} times the other"
         )
     return decode_image(file)
 

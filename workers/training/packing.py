@@ -5,7 +5,7 @@ layers see other tokens, so they run once for each sequence, on its pieces of th
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -188,15 +188,9 @@ def recomputed(function: Callable[..., Any], enabled: bool) -> Callable[..., Any
     return partial(checkpoint, function, use_reentrant=False) if enabled else function
 
 
-@contextmanager
-def our_attention(model: Any) -> Iterator[None]:
+def our_attention(model: Any) -> AbstractContextManager[None]:
     """Make a model call its `AttentionContext` and build no masks, inside the block."""
-    before = internals.attention_implementation(model)
-    internals.set_attention_implementation(model, IMPLEMENTATION)
-    try:
-        yield
-    finally:
-        internals.set_attention_implementation(model, before)
+    return internals.using_attention(model, IMPLEMENTATION)
 
 
 def causal_attention(

@@ -16,7 +16,7 @@ from tests.support.scripted_model import real_template, save_scripted
 from tests.support.serving import rewarder, serving
 from workers.cli.build import build_engine
 from workers.roles.generate import Generate
-from workers.usercode import import_named
+from workers.usercode import import_with_digest
 
 JUDGE = str(Path(__file__).parents[3] / "examples/judge.py")
 
@@ -70,7 +70,7 @@ async def test_the_judge_ranks_a_group_or_gives_an_error(any_url, run, tmp_path,
 def test_an_unreadable_verdict_raises(verdict, finish_reason):
     choice = Choice(index=0, finish_reason=finish_reason, message={"role": "assistant", "content": verdict})
     with pytest.raises(ValueError, match="did not rank"):
-        import_named(f"{JUDGE}:read_ranking")(choice, 2)
+        import_with_digest(f"{JUDGE}:read_ranking")[0](choice, 2)
 
 
 @pytest.mark.parametrize(
