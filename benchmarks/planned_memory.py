@@ -84,7 +84,7 @@ def train(url, folder, lora_rank, tokens):
         micro_batch_tokens=MICRO_BATCH_TOKENS,
         store=Path(folder),
         stages=[],
-        seeded_draws=False,
+        seeds_jobs=False,
         served_dtype=torch.float32,
         identity=RunIdentity(model=MODEL, input=None, seed=0, name="a"),
     )

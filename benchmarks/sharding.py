@@ -66,7 +66,7 @@ def run_rank(url, folder):
     ranks, model, peaks = Ranks(), f"{folder}/model", {}
     out = Folder(Path(folder, str(ranks.count)))
     identity = RunIdentity(model=model, input=None, seed=0, name="a")
-    given = {"stages": [], "seeded_draws": False, "served_dtype": torch.bfloat16, "identity": identity}
+    given = {"stages": [], "seeds_jobs": False, "served_dtype": torch.bfloat16, "identity": identity}
     settings = Settings(model=model, steps=1, micro_batch_tokens=8, store=out.path / "weights", **given)
     samples = [Sample(token_ids=[id] * 4, logprobs=[-12.0] * 4, reward=id) for id in (1, 2)]  # a pass each
     groups = [Group(id="a", prompt_ids=[3] * 4, samples=samples)]

@@ -37,13 +37,13 @@ class Evaluation:
     groups: list[Group]
     failures: list[Failure]
     version: int
-    """The policy version that drew every token."""
+    """The policy version that sampled every token."""
     metrics: dict[str, float]
     """The means that `Batch.metrics` has, and `pass@K`."""
 
 
 class _Replaced(VersionUnavailable):
-    """A worker has drawn tokens from a later version than the evaluation's."""
+    """A worker has sampled tokens from a later version than the evaluation's."""
 
     def __init__(self, version: int, later: int) -> None:
         super().__init__(
@@ -75,7 +75,7 @@ def held_out_jobs(prompts: Sequence[HeldOut], sampling: Sampling | None) -> list
 
 
 class Evaluator:
-    """Runs held-out prompts, and makes sure that one policy version drew all of their tokens."""
+    """Runs held-out prompts, and makes sure that one policy version sampled all of their tokens."""
 
     def __init__(self, versions: VersionRegistry, run_job: RunJob, pass_mark: PassMark) -> None:
         self._versions = versions

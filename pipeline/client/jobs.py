@@ -301,7 +301,7 @@ class ResultSizeCheck:
 def _bytes_per_token(job: Group) -> int:
     """Return the bytes that the job's stages may add for each token of a sample."""
     top_logprobs = job.top_logprobs_per_token
-    if job.samples:  # the policy draws nothing
+    if job.samples:  # the policy samples nothing
         top_logprobs -= job.sampling.top_logprobs
     scores = len(teacher_names(job.stages))
     return _BYTES_PER_TOKEN + _BYTES_PER_SCORE * scores + _BYTES_PER_TOP_LOGPROB * top_logprobs

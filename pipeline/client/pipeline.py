@@ -200,7 +200,7 @@ class Pipeline:
                 `id`, `sampling`, `images` and the chat's options. The default id is its position.
             sampling: For the prompts that have none of their own.
             stages: The stages to visit, as for `submit`.
-            version: What `publish` returned. If a later version replaces it before the last token is drawn,
+            version: What `publish` returned. If a later version replaces it before the last token is sampled,
                 `VersionUnavailable` is raised. The default is the latest, even if it is still being written.
                 The evaluation then starts again on a later one, twice at most.
             pass_reward: The part of the reward that decides whether a sample passes, for pass@k.

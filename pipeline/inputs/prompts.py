@@ -189,7 +189,7 @@ class Rows:
     that has no usable row. `system_column` is the column that gives system messages, if one does.
 
     If the input `is_output`, these are its prompts, without its samples. It `lacks_sampling` if some of its
-    results do not say how they were drawn.
+    results do not say how they were sampled.
     """
 
     def __init__(
@@ -321,7 +321,7 @@ class Rows:
         return {**prompt, "sampling": sampling, **rollouts, "meta": fields}
 
     def _job_of_output(self, fields: Fields) -> dict[str, Any]:
-        """Return the job that draws new samples for an output's row. The command's chat options win."""
+        """Return the job that makes new samples for an output's row. The command's chat options win."""
         prompt = next((fields[name] for name in self._prompt_columns if fields.get(name)), None)
         if not isinstance(prompt, str | list):
             raise InvalidRequest("the output's row has no prompt")

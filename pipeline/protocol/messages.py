@@ -196,7 +196,7 @@ class Group(Message):
 
     @property
     def seed(self) -> int | None:
-        """The seed that the samples were drawn with."""
+        """The seed that the samples were generated with."""
         return self.sampling.seed
 
     @property

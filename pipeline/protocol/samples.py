@@ -340,7 +340,7 @@ class Sample(Message):
     starts_in_thinking: bool | None = None
     """True if the prompt ends with a tag such as `<think>`, so that `text` is thinking until it is closed."""
     loss_mask: Mask | None = None
-    """1 on the tokens that the policy drew, and 0 on context and forced tokens. None means all 1."""
+    """1 on the tokens that the policy sampled, and 0 on context and forced tokens. None means all 1."""
     messages: Chat | None = None
     """An episode's conversation, to read and to grade."""
     branches: list["Sample"] | None = None

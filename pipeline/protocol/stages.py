@@ -94,7 +94,7 @@ def has_kind(route: Iterable[str], kind: str) -> bool:
 
 
 def after_sampling(route: Iterable[str]) -> list[str]:
-    """Return the stages of a route that grade or score samples, and draw none."""
+    """Return the stages of a route that grade or score samples, and generate none."""
     return [stage for stage in route if not Stage.parse(stage).paced]
 
 

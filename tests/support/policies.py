@@ -12,7 +12,7 @@ IDENTITY = RunIdentity(model="m", input=None, seed=0, name="a")
 
 def new_policy(model, ranks=None, *, resume=None, **options):
     """A float32 policy, which is new or has the checkpoint of the folder `resume`."""
-    given = {"stages": [], "seeded_draws": True, "served_dtype": torch.float32, "identity": IDENTITY}
+    given = {"stages": [], "seeds_jobs": True, "served_dtype": torch.float32, "identity": IDENTITY}
     settings = Settings(model=str(model), steps=9, store="", **given | options)
     policy = Policy(resume.checkpoint if resume else model, ranks or Ranks(), settings)
     if resume:

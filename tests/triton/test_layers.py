@@ -1,4 +1,4 @@
-"""The kernels of a fused layer, against their twins."""
+"""The kernels of a fused layer, against their reference implementations."""
 
 import pytest
 import torch

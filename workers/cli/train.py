@@ -184,7 +184,7 @@ def train(
         **dict(options),
         store=store or out / "weights",
         stages=list(dict.fromkeys(stage for task in mix for stage in task.stages)),
-        seeded_draws=has_own_workers and config.engine != "sglang",  # SGLang takes no seed by default
+        seeds_jobs=has_own_workers and config.engine != "sglang",  # SGLang takes no seed by default
         identity=run_identity(
             folder,
             ranks,

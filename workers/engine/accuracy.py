@@ -37,7 +37,7 @@ class Gap(NamedTuple):
     largest: float
 
     def within(self, limit: "Gap") -> bool:
-        """Whether both figures are within those of `limit`. NaN is not."""
+        """Whether both numbers are within those of `limit`. NaN is not."""
         return self.mean <= limit.mean and self.largest <= limit.largest
 
 
@@ -63,7 +63,7 @@ class AccuracyCheck:
         self._num_scored = min(_SCORED_TOKENS, length - 1)
 
     async def generated(self) -> Gap:
-        """Sample from a short and a long prompt at once, and compare the logprobs of the drawn tokens."""
+        """Sample from a short and a long prompt at once, and compare the logprobs of the sampled tokens."""
         prompts = self._long_prompt[:_SHORT_PROMPT_TOKENS], self._long_prompt
         return _gap(torch.cat(await all_of(*map(self._generated_differences, prompts))))
 
@@ -100,9 +100,9 @@ class AccuracyCheck:
             outputs = [output async for step in steps for output in step]
         differences = []
         for index in range(_SAMPLES):
-            drawn = [output.sampled for output in outputs if output.sample_index == index]
-            expected = await self._expected(prompt_ids + [one.token for one in drawn], len(drawn))
-            differences.append(torch.tensor([one.logprob for one in drawn]) - expected)
+            sampled = [output.sampled for output in outputs if output.sample_index == index]
+            expected = await self._expected(prompt_ids + [one.token for one in sampled], len(sampled))
+            differences.append(torch.tensor([one.logprob for one in sampled]) - expected)
         return torch.cat(differences)
 
     async def _expected(self, token_ids: list[int], count: int) -> Tensor:

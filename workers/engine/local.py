@@ -26,7 +26,7 @@ from workers.engine.swap_clock import SwapClock
 from workers.model.checkpoint.loading import TowerUpdate, Weights
 from workers.model.lora import Adapter
 from workers.model.model import Model
-from workers.model.step import pack_draw_parameters
+from workers.model.step import pack_sampling
 from workers.model.transformers_model import TransformersModel
 from workers.text.protocol import ImageSpan, TokenizerLike
 from workers.text.tokenizer import Tokenizer
@@ -77,7 +77,7 @@ class LocalEngine(ABC, Generic[ScheduledT]):
                 stream=stream,
                 completion=list(completion),
                 rng_key=key,
-                draw_parameters=pack_draw_parameters(request.sampling, key),
+                packed_sampling=pack_sampling(request.sampling, key),
                 stop=stop,
                 processor=processors.get(index),
             )
@@ -144,7 +144,7 @@ class LocalEngine(ABC, Generic[ScheduledT]):
             paused_at = time.monotonic()
             update = {name: weights[name] for name in changed}
             differs = await self._thread.call(self.model.update_weights, update, adapter)
-            if towers and await self._thread.call(towers.update, tower_update):
+            if towers is not None and await self._thread.call(towers.update, tower_update):
                 differs = True
                 self._expire_images()
             recomputing = self._expire_cache() if differs else []

@@ -229,11 +229,11 @@ def sample_processed(
     real_logprobs: list[float] = []
     if changed:
         copy = _apply(list(changed.values()), logits.index_select(0, to_device(rows, logits.device)))
-        drawn = sample_logits(copy, batch[rows], 0).cpu().numpy()
+        sampled = sample_logits(copy, batch[rows], 0).cpu().numpy()
         with np.errstate(invalid="ignore"):
-            real_logprobs = (drawn[:, 1] - drawn[:, 2]).tolist()
+            real_logprobs = (sampled[:, 1] - sampled[:, 2]).tolist()
         batch = replace(batch, token=batch.token.copy())
-        batch.token[rows] = drawn[:, 0]
+        batch.token[rows] = sampled[:, 0]
     tokens = unpack_tokens(sample_logits(logits, batch, num_top).cpu().numpy(), batch)
     for (row, changes), real_logprob in zip(changed.items(), real_logprobs, strict=True):
         logprob = tokens[row].logprob

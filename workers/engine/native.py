@@ -87,8 +87,8 @@ def build_decode_step(scheduled: Scheduled, token_ids: list[int], drafts: Sequen
     """Build a step in which each row takes one token and samples the next. The last rows are `drafts`."""
     owners = [sequence for sequence, _ in scheduled]
     chunks = [chunk for _, chunk in scheduled]
-    sampling = SamplingBatch.of_draws(
-        [sequence.draw_parameters for sequence in cast(list[GeneratingSequence], owners)],
+    sampling = SamplingBatch.of_packed(
+        [sequence.packed_sampling for sequence in cast(list[GeneratingSequence], owners)],
         positions=[chunk.start - sequence.fork_position for sequence, chunk in scheduled],
     )
     model_step = ModelStep(chunks, token_ids, np.arange(len(chunks)), sampling, processors_of(owners))

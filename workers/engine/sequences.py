@@ -56,7 +56,7 @@ class GeneratingSequence(EngineSequence):
 
     completion: list[int]
     rng_key: int
-    draw_parameters: bytes  # its row of a `SamplingBatch`
+    packed_sampling: bytes  # its row of a `SamplingBatch`
     stop: StopChecker
 
     def sample_request(self, position: int) -> SampleRequest:

@@ -105,7 +105,7 @@ def _part_text(part: dict[str, Any]) -> str:
 
 
 def token_at(rng_key: int, position: int) -> int:
-    """Return the token that the stub draws at this position of a sample."""
+    """Return the token that the stub samples at this position of a sample."""
     return _ALPHABET[hash((rng_key, position)) % len(_ALPHABET)]
 
 

@@ -1,12 +1,12 @@
 """Records an episode token for token, while its agent speaks in messages. It does no I/O.
 
     prompt = recorder.prompt(messages, options)    # changes nothing, so requests may overlap
-    turn = recorder.record(prompt, drawn, reply)   # `drawn` is the sample that was drawn behind `prompt.ids`
+    turn = recorder.record(prompt, sampled, reply)   # `sampled` is the `Sample` that followed `prompt.ids`
     sample = recorder.sample(reward)
 
 `prompt` reuses recorded ids wherever the chat template keeps the history. `record` looks at ids and images
 alone: a turn joins a sequence only if its prompt starts with all of that sequence, and else starts a branch.
-So each drawn token has loss once, behind what it was drawn from, whatever the template does.
+So each sampled token has loss once, behind what it was sampled from, whatever the template does.
 """
 
 from collections.abc import Mapping
@@ -97,7 +97,7 @@ class TurnPrompt:
 
     tokens: Tokens
     text: str  # as the chat template renders `messages`
-    messages: Chat  # the request's, with each recorded reply as it was drawn
+    messages: Chat  # the request's, with each recorded reply as it was sampled
     is_prefill: bool
 
     @property
@@ -122,11 +122,12 @@ class Turn(Message):
     prompt_digest: bytes
     """With `prompt_chars`, it tells whether a later prompt's text starts with this one's."""
     drawn: Sample
+    """The reply's tokens, as they were sampled."""
 
 
 @dataclass(eq=False)
 class _Sequence:
-    """The tokens of one training row, and the turns that were drawn in it."""
+    """The tokens of one training row, and the turns that were sampled in it."""
 
     tokens: Tokens
     turns: list["_RecordedTurn"] = field(default_factory=list)
@@ -138,10 +139,10 @@ class _RecordedTurn:
 
     stored: Turn
     sequence: _Sequence
-    start: int  # the position of its first drawn token
+    start: int  # the position of its first sampled token
     messages: Chat  # up to and with its reply
     keys: list[bytes]  # the `history_keys` of those
-    drawn_text: str | None = None  # with its special tokens, once a prompt has needed it
+    sampled_text: str | None = None  # with its special tokens, once a prompt has needed it
 
     @property
     def tokens(self) -> Tokens:
@@ -189,8 +190,8 @@ class Recorder:
             tokens = encode_chat(self._tokenizer, text, options, self._files, whole=True)
         return TurnPrompt(tokens, text, messages, is_prefill=options.continue_final_message)
 
-    def record(self, prompt: TurnPrompt, drawn: Sample, reply: dict[str, Any]) -> Turn:
-        """Record the tokens drawn behind a prompt, and the message that the agent gets for them.
+    def record(self, prompt: TurnPrompt, sampled: Sample, reply: dict[str, Any]) -> Turn:
+        """Record the tokens sampled behind a prompt, and the message that the agent gets for them.
 
         Returns the turn to store. Its size follows its new tokens, and not the length of the history.
         """
@@ -211,7 +212,7 @@ class Recorder:
             new_messages=messages[shared_messages:],
             prompt_chars=len(prompt.text),
             prompt_digest=digest(prompt.text),
-            drawn=drawn,
+            drawn=sampled,
         )
         self.restore(turn)
         return turn
@@ -240,7 +241,7 @@ class Recorder:
         self._turns.append(recorded)
 
     def prompt_ids(self, number: int) -> list[int]:
-        """Return the ids behind which a turn was drawn. Turns count from 0, in the order of their record."""
+        """Return the ids behind which a turn was sampled. Turns count from 0, in the recorded order."""
         turn = self._turns[number]
         return turn.sequence.tokens.ids[: turn.start]
 
@@ -288,28 +289,28 @@ class Recorder:
     ) -> str | None:
         """Return what follows a turn in a text that starts with its prompt, or None if its reply is absent.
 
-        Only a reply that the agent `passed_back` unchanged may be rendered otherwise than it was drawn.
+        Only a reply that the agent `passed_back` unchanged may be rendered otherwise than it was sampled.
         """
         stored = turn.stored
         rendered = text[stored.prompt_chars :]
         whole = turn.sequence.tokens.ids
         ids = whole[turn.start : turn.start + stored.drawn.num_tokens]
-        if turn.drawn_text is None:
-            turn.drawn_text = self._tokenizer.decode(ids, whole[: turn.start], special=True) or ""
-        drawn = turn.drawn_text
-        rest = history.after_exact(rendered, drawn)
+        if turn.sampled_text is None:
+            turn.sampled_text = self._tokenizer.decode(ids, whole[: turn.start], special=True) or ""
+        sampled = turn.sampled_text
+        rest = history.after_exact(rendered, sampled)
         if rest is not None or not passed_back:
             return rest
-        if (rest := history.after_respaced(rendered, drawn)) is not None:
+        if (rest := history.after_respaced(rendered, sampled)) is not None:
             return rest
 
         reply = turn.messages[-1]
         if not ids or ids[-1] not in self._tokenizer.stop_ids:
-            # The agent's own stop is among the drawn ids, but not in the reply.
+            # The agent's own stop is among the sampled ids, but not in the reply.
             is_stopped = stored.drawn.finish_reason == "stop" and not reply.get("tool_calls")
             return history.after_respaced(rendered, stored.drawn.text or "") if is_stopped else None
         stop_token = self._tokenizer.token_texts[ids[-1]]
-        if not reply.get("tool_calls") or not stop_token or drawn.count(stop_token) != 1:
+        if not reply.get("tool_calls") or not stop_token or sampled.count(stop_token) != 1:
             return None
 
         def turn_length() -> int:

@@ -1,7 +1,7 @@
 """Answers an episode's requests: from its saved turns where it has them, and else by generating.
 
 A request is known by its content and by how many equal ones came before it, and not by its place among the
-others. So an agent that sends several at once is replayed in any order, and draws with the same seeds.
+others. So an agent that sends several at once is replayed in any order, and samples with the same seeds.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ class GenerationFailed(PipelineError):
 
 @dataclass(frozen=True)
 class TurnRequest:
-    """What decides a turn's prompt and its draw."""
+    """What decides a turn's prompt and its sample."""
 
     messages: Chat
     options: ChatOptions
@@ -145,11 +145,11 @@ class Turns:
             constrain_calls, self._tokenizer, request.sampling, request.options, request.tool_choice
         )
         await self._saved.keep_images({hash: self._images.files[hash] for hash in prompt.tokens.image_hashes})
-        drawn = await self._generate(prompt.tokens, self._seeded(sampling, key))
-        reply = await asyncio.to_thread(parse_reply, self._tokenizer, prompt.ids, drawn, request.options)
+        sampled = await self._generate(prompt.tokens, self._seeded(sampling, key))
+        reply = await asyncio.to_thread(parse_reply, self._tokenizer, prompt.ids, sampled, request.options)
         async with self._recorder_lock:
-            turn = self._recorder.record(prompt, drawn, reply)
-        self._note_versions(drawn)
+            turn = self._recorder.record(prompt, sampled, reply)
+        self._note_versions(sampled)
         number = self._numbers[key] = len(self._saved.turns)
         await self._saved.add(turn=SavedTurn(key=key, turn=turn, reply=reply if prompt.is_prefill else None))
         return number
@@ -167,9 +167,9 @@ class Turns:
         recorder = self._recorder if len(numbers) == len(self._numbers) else self._recorder.only(numbers)
         return recorder.sample(outcome)
 
-    def _note_versions(self, drawn: Sample) -> None:
+    def _note_versions(self, sampled: Sample) -> None:
         """Keep later turns from being sampled with older weights than this one."""
-        self._min_version = max([self._min_version, *(span.version for span in drawn.versions)])
+        self._min_version = max([self._min_version, *(span.version for span in sampled.versions)])
 
     def _prompt(self, request: TurnRequest) -> TurnPrompt:
         try:
@@ -185,7 +185,7 @@ class Turns:
         return sampling.model_copy(update={"seed": int.from_bytes(digest[:8]) >> 1})
 
     async def _generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
-        """Draw a reply. A failure that is not the request's is tried again."""
+        """Sample a reply. A failure that is not the request's is tried again."""
         for _ in range(_GENERATE_ATTEMPTS):
             try:
                 return await self._generate_once(prompt, sampling)
@@ -197,7 +197,7 @@ class Turns:
         raise GenerationFailed(f"a turn failed {_GENERATE_ATTEMPTS} times, last with {problem}")
 
     async def _generate_once(self, prompt: Tokens, sampling: Sampling) -> Sample:
-        drawn = await self._session.generate(
+        sampled = await self._session.generate(
             prompt.ids,
             sampling,
             min_version=self._min_version,
@@ -209,7 +209,7 @@ class Turns:
         )
         if self._session.tokenizer != self._tokenizer.fingerprint:
             raise WorkerError("the generate workers have another tokenizer than the episode worker")
-        return drawn
+        return sampled
 
 
 def _processors(sampling: Sampling) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def size_cache(
 ) -> CacheSize:
     """Divide `gib` on each device or, without it, a share of its spare memory.
 
-    `states` has what each recurrent layer keeps for one sequence, and `late_bytes` the weights that load later.
+    `states` has one sequence's state in each recurrent layer, and `late_bytes` the weights loaded later.
     """
     bytes_per_token: Counter[torch.device] = Counter()
     for spec in specs:

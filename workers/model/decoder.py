@@ -152,7 +152,7 @@ class Decoder:
     def forward(
         self, inputs: Inputs, positions: ArrayLike, attend: Attend, recur: Recur, *, validate: bool = False
     ) -> Tensor:
-        """Run the layers on packed tokens. Attention goes through `attend`, and recurrence through `recur`."""
+        """Run the layers on packed tokens. `attend` does their attention, and `recur` their recurrence."""
         self.attention.begin_pass(attend, validate=validate)
         self._recur: Recur = recur
         return self.run(inputs, position_ids=to_device(positions, self.device).unsqueeze(-2))

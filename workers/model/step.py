@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.protocol.samples import Sampling
 
-_DRAW_PARAMETERS = np.dtype(
+_PACKED_SAMPLING = np.dtype(
     [("temperature", "f4"), ("top_p", "f4"), ("top_k", "i8"), ("top_logprobs", "i8"), ("rng_key", "u8")]
 )
 
@@ -38,9 +38,9 @@ class Chunk(NamedTuple):
 
 
 class SampleRequest(NamedTuple):
-    """What to do with one row of logits: draw a token or, if `token` is given, only score that one.
+    """What to do with one row of logits: sample a token or, if `token` is given, only score that one.
 
-    `rng_key` and `position` decide the noise of a draw, so that it does not depend on the batch.
+    `rng_key` and `position` decide its noise, so that the token does not depend on the batch.
     """
 
     sampling: Sampling
@@ -59,7 +59,7 @@ class SamplingBatch:
     top_logprobs: np.ndarray  # int64
     rng_key: np.ndarray  # uint64
     position: np.ndarray  # int64
-    token: np.ndarray  # int64; the token to score, or -1 to draw one
+    token: np.ndarray  # int64; the token to score, or -1 to sample one
 
     @classmethod
     def of(cls, requests: Sequence[SampleRequest]) -> "SamplingBatch":
@@ -76,10 +76,10 @@ class SamplingBatch:
         )
 
     @classmethod
-    def of_draws(cls, parameters: list[bytes], positions: list[int]) -> "SamplingBatch":
-        """Gather draws from the results of `pack_draw_parameters`, which is far quicker than `of`."""
-        rows = np.frombuffer(b"".join(parameters), _DRAW_PARAMETERS)
-        columns = {name: rows[name].copy() for name in _DRAW_PARAMETERS.names or ()}
+    def of_packed(cls, parameters: list[bytes], positions: list[int]) -> "SamplingBatch":
+        """Gather the results of `pack_sampling`, which is far quicker than `of`."""
+        rows = np.frombuffer(b"".join(parameters), _PACKED_SAMPLING)
+        columns = {name: rows[name].copy() for name in _PACKED_SAMPLING.names or ()}
         return cls(**columns, position=np.array(positions, np.int64), token=np.full(len(rows), -1))
 
     def __len__(self) -> int:
@@ -95,11 +95,11 @@ class SamplingBatch:
 
     @property
     def truncated(self) -> np.ndarray:
-        """Whether top-k or top-p applies to each row's draw."""
+        """Whether top-k or top-p applies to each row."""
         return (self.token < 0) & (self.temperature > 0) & ((self.top_k > 0) | (self.top_p < 1))
 
 
-def pack_draw_parameters(sampling: Sampling, rng_key: int) -> bytes:
-    """Pack what all draws of a sample have in common, as one row of an array."""
+def pack_sampling(sampling: Sampling, rng_key: int) -> bytes:
+    """Pack what all positions of a sample have in common, as one row of an array."""
     row = sampling.temperature, sampling.top_p, sampling.top_k, sampling.top_logprobs, rng_key
-    return np.array(row, _DRAW_PARAMETERS).tobytes()
+    return np.array(row, _PACKED_SAMPLING).tobytes()

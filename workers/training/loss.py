@@ -91,20 +91,20 @@ def reverse_kl(
     """Estimate KL(student || teacher) at each position. The estimate and its gradient are unbiased.
 
     The KL is a sum of `p * (log p - log q)` over the vocabulary. The terms of the teacher's top tokens are
-    computed, and the drawn token stands for all the others. So more top tokens mean less noise.
+    computed, and the sampled token stands for all the others. So more top tokens mean less noise.
     That needs a temperature above 0. No credit passes to earlier positions.
 
     Args:
         teacher: its scores, with one row for each position.
-        token_ids: the drawn tokens.
+        token_ids: the sampled tokens.
         logprobs: the student's logprobs of those, with a gradient.
         old_logprobs: those of the distribution that was sampled from, whose weights may be older.
         top_logprobs: the student's logprobs of the teacher's top tokens, with a gradient.
     """
     # The log ratios need no gradient: theirs adds up to that of the total probability, which is 0.
-    drawn = (logprobs - old_logprobs).exp() * (logprobs.detach() - teacher.logprobs)
+    sampled = (logprobs - old_logprobs).exp() * (logprobs.detach() - teacher.logprobs)
     if teacher.top_token_ids is None or teacher.top_logprobs is None:
-        return drawn
+        return sampled
     top = top_logprobs.exp() * (top_logprobs.detach() - teacher.top_logprobs)
     is_top = (teacher.top_token_ids == token_ids[:, None]).any(1)
-    return top.sum(1) + drawn.masked_fill(is_top, 0)
+    return top.sum(1) + sampled.masked_fill(is_top, 0)

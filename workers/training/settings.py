@@ -30,11 +30,11 @@ class Settings(TrainOptions, frozen=True, arbitrary_types_allowed=True):
 
     store: str | Path
     stages: Sequence[str]  # each job's route
-    seeded_draws: bool  # whether each job gets a sampling seed
+    seeds_jobs: bool  # whether each job gets a sampling seed
     served_dtype: torch.dtype | None  # the dtype in which weights are published
     identity: RunIdentity
     choices: dict[str, Any] = Field(default_factory=dict)  # flags that a resume may change, but names
 
     def seed_for(self, number: int) -> int | None:
         """Return the sampling seed of the prompt with this number, or None if sampling is not seeded."""
-        return (self.seed << 32) | number if self.seeded_draws else None
+        return (self.seed << 32) | number if self.seeds_jobs else None

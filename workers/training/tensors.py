@@ -67,7 +67,7 @@ class Tensors:
     """None if the batch has images, whose positions the model works out itself."""
     attention_mask: Tensor
     completion_mask: Tensor
-    """True on the tokens that carry loss: those that the policy drew."""
+    """True on the tokens that carry loss: those that the policy sampled."""
     advantages: Tensor | None
     """None if the jobs had no rewards, and no stage that gives rewards or a teacher's scores."""
     old_logprobs: Tensor | None

@@ -220,7 +220,7 @@ def sequences_of(prompt, n):
             stream=stream,
             completion=[],
             rng_key=0,
-            draw_parameters=b"",
+            packed_sampling=b"",
             stop=stop,
         )
         for index in range(n)

@@ -16,7 +16,7 @@ from workers.training.settings import Settings
 @pytest.fixture
 def new_trainer(tiny, tmp_path):
     def new(**options):
-        given = {"stages": ["generate", "reward"], "seeded_draws": True, "served_dtype": torch.float32}
+        given = {"stages": ["generate", "reward"], "seeds_jobs": True, "served_dtype": torch.float32}
         settings = Settings(model=tiny(), steps=9, store=tmp_path, identity=IDENTITY, **given | options)
         return Trainer(settings, [], Folder(tmp_path), Ranks())
 

@@ -20,7 +20,7 @@ class Hardware:
     spare_bytes: Callable[[torch.device, int], float]
     logit_bytes: int  # the most logits that are held at once
     tile_keys: int  # the most keys that plain attention gathers at once, which bounds a step's memory
-    state_bytes: int  # the most recurrent state that one recurrent layer gathers at once
+    state_bytes: int  # the most recurrent state that one layer gathers at once
     # Top-p first looks among so many tokens. None is for a device where a second look would stall the host.
     top_p_candidates: int | None
     check_tokens: int  # the length of the load-time check's sequence, which must fill more than a block

@@ -59,7 +59,7 @@ class Kernels:
         self.has_dot = bool(c_int.in_dll(library, "has_dot").value)
         self.linear = declare("linear", pointers=4, integers=2)
         self.rms_norm = declare("rms_norm", pointers=3, integers=2)
-        self.draw_tokens = declare("draw_tokens", pointers=6, integers=2)
+        self.sample_tokens = declare("sample_tokens", pointers=6, integers=2)
         self.attend = declare("attend", pointers=6, integers=0)
         self.delta_net = declare("delta_net", pointers=5, integers=0)
         self.run_experts = declare("run_experts", pointers=6, integers=3)

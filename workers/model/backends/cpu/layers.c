@@ -1,6 +1,6 @@
 /* RMS norm, and whole decoder layers. `layers.py` and `fused.py` have the same structures, and describe them.
  *
- * A layer has two blocks: attention or a delta net, and then an MLP or a mixture of experts. Each block computes
+ * A layer has two blocks: attention or a delta net, then an MLP or a mixture of experts. Each block computes
  * y = residual + block(x), where x is a linear layer's input and `residual` may be null or y.
  * A function that returns an int returns 1 if memory ran out. */
 

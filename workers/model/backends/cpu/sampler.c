@@ -1,4 +1,4 @@
-/* The Gumbel-max draw of `plain_sampler.py`, with the same noise, in one pass over the logits. */
+/* The Gumbel-max sampling of `plain_sampler.py`, with the same noise, in one pass over the logits. */
 
 #include "vectors.h"
 
@@ -42,10 +42,10 @@ static float block_logmass(float *logits, i64 count, float temperature, float *m
   return logsumexp(padded, VOCAB_BLOCK, max);
 }
 
-/* Divides each row of logits by its temperature, and draws its token unless one is given.
+/* Divides each row of logits by its temperature, and samples its token unless one is given.
  * A row of `out` is the token, its logprob, and the logsumexp of the divided logits. */
-void draw_tokens(float *all_logits, const float *temperatures, const uint64_t *rng_keys, const i64 *positions,
-                 const i64 *tokens, float (*out)[3], i64 num_rows, i64 vocab_size) {
+void sample_tokens(float *all_logits, const float *temperatures, const uint64_t *rng_keys,
+                   const i64 *positions, const i64 *tokens, float (*out)[3], i64 num_rows, i64 vocab_size) {
   i64 num_blocks = (vocab_size + VOCAB_BLOCK - 1) / VOCAB_BLOCK;
   i64 padded_blocks = (num_blocks + LANES - 1) / LANES * LANES;
 #pragma omp parallel for if (num_rows > 1)

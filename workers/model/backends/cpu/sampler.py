@@ -16,13 +16,13 @@ from workers.model.step import SamplingBatch
 def sample_logits(kernels: Kernels, logits: Tensor, batch: SamplingBatch, num_top: int) -> Tensor:
     """Sample or score one token for each row, as `plain_sampler.sample_logits` does."""
     logits = logits.contiguous()
-    result = _draw(kernels, logits, batch)
+    result = _sample(kernels, logits, batch)
     log_total = result[:, 2].copy()
     result[:, 2] = 0
     if len(rows := batch.truncated.nonzero()[0]):
         again = replace(batch[rows], temperature=np.ones(len(rows)))
         kept = truncate(logits[rows], torch.from_numpy(log_total[rows]), again, CPU.top_p_candidates)
-        tokens, _, log_kept = _draw(kernels, kept, again).T
+        tokens, _, log_kept = _sample(kernels, kept, again).T
         result[rows, 0] = tokens
         with np.errstate(invalid="ignore"):  # infinite logits give NaN, for the engine to report
             result[rows, 1] = logits.numpy()[rows, tokens.astype(np.int64)] - log_total[rows]
@@ -32,7 +32,7 @@ def sample_logits(kernels: Kernels, logits: Tensor, batch: SamplingBatch, num_to
     return torch.cat([torch.from_numpy(result), top_columns(logits, torch.from_numpy(log_total), num_top)], 1)
 
 
-def _draw(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> np.ndarray:
+def _sample(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> np.ndarray:
     """Apply the temperatures in place. Returns each row's token, its logprob and the row's logsumexp."""
     vocab_size = logits.shape[1]
     if count_rows(logits, vocab_size) != len(batch) or (batch.token >= vocab_size).any():
@@ -45,5 +45,5 @@ def _draw(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> np.ndarray:
         np.ascontiguousarray(batch.token, np.int64),
         result,
     )
-    kernels.draw_tokens(logits.data_ptr(), *(array.ctypes.data for array in arrays), len(batch), vocab_size)
+    kernels.sample_tokens(logits.data_ptr(), *(array.ctypes.data for array in arrays), len(batch), vocab_size)
     return result

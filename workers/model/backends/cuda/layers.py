@@ -1,4 +1,4 @@
-"""Triton kernels for the work between a layer's matrix products. `plain_layers.py` has their twins.
+"""Triton kernels for the work between a layer's matrix products. `plain_layers.py` has them in torch.
 
 Each rounds where the model's own code does. Tile shapes depend only on the model, so a row has the same bits
 in any batch. The number of rows is never specialised, so that no new batch size compiles a kernel.

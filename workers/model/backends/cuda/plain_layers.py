@@ -1,6 +1,6 @@
-"""The twins in plain torch of the kernels in `layers.py`.
+"""Reference implementations in plain torch of the kernels in `layers.py`.
 
-A twin is its kernel's oracle, and takes its place if it fails. None reads a value on the host, so a CUDA
+Each is its kernel's oracle, and takes its place if it fails. None reads a value on the host, so a CUDA
 graph can capture any of them.
 """
 

@@ -110,7 +110,7 @@ def pick_tokens(
     num_top: int,
     PADDED_BLOCKS: tl.constexpr,
 ) -> None:
-    """Draw a token for each row that is given none, and store the rows that `sample_logits` describes.
+    """Sample a token for each row that is given none, and store the rows that `sample_logits` describes.
 
     The grid is `(rows,)`.
     """

@@ -28,7 +28,7 @@ Forward = Callable[[ForwardBatch, Inputs, KVCache], Tensor]
 
 
 class SelfCheck:
-    """Chooses between parts and their twins, and keeps the reason for each slower path that is taken."""
+    """Chooses between fast parts and plain ones, and keeps the reason for each slower path."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.slow_paths: list[str] = []
@@ -45,14 +45,14 @@ class SelfCheck:
     def slow_path(self) -> str | None:
         return "; ".join(self.slow_paths) or None
 
-    def choose(self, name: str, fast: Part, twin: Part, trial: Callable[[Part], Sequence[Tensor]]) -> Part:
-        """Return `fast` if it `passes`, and else `twin`."""
-        return fast if self.passes(name, fast, twin, trial) else twin
+    def choose(self, name: str, fast: Part, plain: Part, trial: Callable[[Part], Sequence[Tensor]]) -> Part:
+        """Return `fast` if it `passes`, and else `plain`."""
+        return fast if self.passes(name, fast, plain, trial) else plain
 
-    def passes(self, name: str, fast: Part, twin: Part, trial: Callable[[Part], Sequence[Tensor]]) -> bool:
-        """Whether `trial` gives the same tensors with `fast` as with `twin`. If not, `fast` falls back."""
+    def passes(self, name: str, fast: Part, plain: Part, trial: Callable[[Part], Sequence[Tensor]]) -> bool:
+        """Whether `trial` gives the same tensors with `fast` as with `plain`. If not, `fast` falls back."""
         self._generator.manual_seed(0)
-        expected = trial(twin)
+        expected = trial(plain)
         self._generator.manual_seed(0)
         try:
             for output, reference in zip(trial(fast), expected, strict=True):
@@ -71,13 +71,13 @@ class SelfCheck:
         self.slow_paths.append(reason)
 
     def _compare(self, output: Tensor, expected: Tensor) -> None:
-        """Raise `ValueError` if any row lies too far from the twin's, relative to that row's size."""
+        """Raise `ValueError` if any row lies too far from the expected one, relative to that row's size."""
         if output.shape != expected.shape:
             raise ValueError(f"it gives the shape {tuple(output.shape)}, not {tuple(expected.shape)}")
         error = float(relative_errors(output, expected).max())
         if not error <= self._tolerance:
             raise ValueError(
-                f"it differs from its twin by {error:.2g}, where {self._tolerance:.2g} is allowed"
+                f"it differs from the plain code by {error:.2g}, where {self._tolerance:.2g} is allowed"
             )
 
 
