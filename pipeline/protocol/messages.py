@@ -334,3 +334,11 @@ class Failure:
     def row(self) -> dict[str, Any]:
         """Return the failure as an output row, as `rollstream run` writes it."""
         return {"id": self.id, "error": {"code": self.code, "message": self.message}}
+
+
+def failure_of(group: Group) -> Failure | None:
+    """Return the failure of a group whose episodes all failed. It has the first one's error."""
+    errors = [sample.error for sample in group.samples if sample.error]
+    if not errors or len(errors) < len(group.samples):
+        return None
+    return Failure(group.id, errors[0].code, errors[0].message, group.meta)

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 from redis.exceptions import OutOfMemoryError
 
-from pipeline.protocol.errors import RedisUnavailable
+from pipeline.protocol.errors import Dropped, RedisUnavailable
+from pipeline.protocol.messages import Failure
 from pipeline.stats.tally import Tally
-from pipeline.streams.images import read_image as read_image
 from pipeline.streams.transport.connection import Connection, load_script, text
 
 _KEEP = load_script("keep_history")
@@ -40,13 +40,17 @@ class Interval(Figures):
 
 
 class KeptJob(NamedTuple):
-    """A job as it ended. A `code` that is not empty marks a failure."""
+    """A job as it ended. Its `code` is empty unless it failed or was dropped."""
 
     owner: str
     id: str
     body: bytes
     code: str
     message: str
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.code) and not isinstance(Failure(self.id, self.code, "", {}).error, Dropped)
 
 
 async def keep(
@@ -63,8 +67,12 @@ async def keep(
     """
     figures_bytes = int(max_bytes * _FIGURES_SHARE)
     jobs_bytes = max_bytes - figures_bytes
-    rows = zip_longest(jobs, map(",".join, images))
-    fields = (field for job, hashes in rows if len(job.body) < jobs_bytes for field in (*job, hashes or ""))
+    fields = (
+        field
+        for job, hashes in zip_longest(jobs, map(",".join, images))
+        if len(job.body) < jobs_bytes
+        for field in ("failures" if job.has_failed else "groups", *job, hashes or "")
+    )
     settings = jobs_bytes, figures_bytes, INTERVAL_SECONDS
     with suppress(RedisUnavailable, OutOfMemoryError):
         await connection.call(_KEEP, *settings, figures.model_dump_json(), *fields, outage_timeout=0)

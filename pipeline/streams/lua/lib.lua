@@ -58,10 +58,10 @@
 --   lost_images    set     held images that someone waits for, as their file is missing
 --   counts         hash    totals for `status`
 --   history:groups   stream  copies of the latest outcomes; the list history:sizes has their entries, sizes
---                            and images
+--                            and images, and history:failures has those of the jobs that failed
 --   history:images   hash    hash -> how many of those outcomes show that image
 --   history:figures  list    the JSON of each interval's figures
---   history:bytes    hash    how much of its budget each of those two uses
+--   history:bytes    hash    how much of its budget each of those lists uses
 --
 -- The invariant: an entry is live only while its owner's ledger points to it. So a job is in one place,
 -- and deleting its ledger line, or letting the ledger expire, cancels it.

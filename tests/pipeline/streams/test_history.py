@@ -1,6 +1,8 @@
 """The history that workers keep in Redis."""
 
 import asyncio
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -107,6 +109,36 @@ async def test_a_flood_is_counted_whole_and_copied_in_part(any_url, run, size, c
     jobs, intervals = await kept(any_url, run)
     assert len(jobs) == copies
     assert totals(intervals, "trainer").means["reward"] == Mean(total=2000, count=2000)
+
+
+async def test_groups_do_not_push_out_failures_nor_failures_all_groups(server):
+    budget = 1 << 20
+
+    async def keep(*jobs):
+        await history.keep(connection, Figures(), jobs, max_bytes=budget)
+        keys = server.client.keys()
+        assert sum(server.client.memory_usage(key, samples=0) for key in keys) < 1.2 * budget
+        return Counter(job.code for job in (await kept(server.url, "run"))[0])
+
+    failure, dropped = (KeptJob("trainer", "a", b"", code, "why") for code in ("worker_error", "stale"))
+    large, small = (KeptJob("trainer", "a", bytes(size), "", "") for size in (100_000, 200))
+    async with Connection(server.url, "run") as connection:
+        assert await keep(*[failure, dropped] * 5, *[large] * 30) == {"worker_error": 5, "": 9}
+        assert await keep(*[failure] * 500) == {"worker_error": 76, "": 7}
+        await keep(*[failure, *[small] * 16] * 400)  # a failure in each node of the stream
+
+
+@pytest.mark.parametrize(("prompt", "shown"), [("Why?", "Why?"), ("x" * 20_000, None)], ids=["short", "long"])
+async def test_a_failure_passes_the_rate_limit_and_a_large_one_loses_its_samples(any_url, run, prompt, shown):
+    job = Group(id="a", prompt=prompt, samples=[Sample(reward=1)])
+    async with Connection(any_url, run) as connection:
+        writer = HistoryWriter(connection, 64 << 20)
+        for size, code in [(9 << 20, ""), (1, ""), (2 << 20, "worker_error"), (1, "worker_error")]:
+            writer.add(replace(ended(bytes(size)), code=code, message=code and "No."), job)
+        await writer.send()
+    _, large, small = (await kept(any_url, run))[0]
+    assert (large.message, small.message, small.body) == ("No. (Its samples are not kept.)", "No.", bytes(1))
+    assert (decode(large.body, Group).prompt if large.body else None) == shown
 
 
 async def test_it_can_be_turned_off(server):

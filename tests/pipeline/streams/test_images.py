@@ -13,7 +13,7 @@ from pipeline.protocol.samples import Span
 from pipeline.protocol.status import WorkerInfo
 from pipeline.streams import history
 from pipeline.streams.admin import dead_letters, remove_dead_letter
-from pipeline.streams.images import ImageFetcher
+from pipeline.streams.images import ImageFetcher, read_image
 from pipeline.streams.job_queue import EncodedJob, JobQueue
 from pipeline.streams.queue_consumer import QueueConsumer, take_paced
 from pipeline.streams.transport.connection import Connection
@@ -306,7 +306,7 @@ async def test_the_history_keeps_images_within_its_budget(url, run, pipe, connec
             await pipe.generate([1], images=[file])
     await pipe.__aexit__()
     assert len(await history.read_jobs(connection, after="0-0", count=9)) == 5
-    kept = [await history.read_image(connection, hash) for hash in by_hash(*files, too_large)]
+    kept = [await read_image(connection, hash) for hash in by_hash(*files, too_large)]
     assert kept == [None] * 3 + files[3:] + [None]
     assert all(
         [await connection.redis.ttl(connection.prefix + key) > 0 for key in await image_keys(connection)]
