@@ -13,26 +13,25 @@ class DeadLetter(NamedTuple):
 
     entry: str
     id: str
+    reply: str  # its owner
     route: list[str]  # from the stage where it died
     message: str
     body: bytes
 
 
 async def dead_letters(connection: Connection) -> list[DeadLetter]:
-    """Return the run's dead letters, oldest first. Each is read by itself, because its body may be large."""
-    read_next = partial(connection.redis.xrange, f"{connection.prefix}dead", count=1)
+    """Return the run's dead letters, oldest first."""
     result: list[DeadLetter] = []
-    while found := await connection.retry(partial(read_next, f"({result[-1].entry}" if result else "-")):
-        result.append(_parse_dead_letter(*found[0]))
+    while found := await next_dead_letter(connection, after=result[-1].entry if result else "0-0"):
+        result.append(found)
     return result
 
 
-async def latest_dead_letters(connection: Connection, count: int) -> list[DeadLetter]:
-    """Return a few dead letters, newest first."""
-    found = await connection.retry(
-        partial(connection.redis.xrevrange, f"{connection.prefix}dead", count=count)
-    )
-    return [_parse_dead_letter(*entry) for entry in found]
+async def next_dead_letter(connection: Connection, *, after: str) -> DeadLetter | None:
+    """Return the dead letter that follows an entry. Each is read by itself, because its body may be large."""
+    key = f"{connection.prefix}dead"
+    found = await connection.retry(partial(connection.redis.xrange, key, f"({after}", count=1))
+    return _parse_dead_letter(*found[0]) if found else None
 
 
 def _parse_dead_letter(entry: bytes, fields: dict[bytes, bytes]) -> DeadLetter:
@@ -41,6 +40,7 @@ def _parse_dead_letter(entry: bytes, fields: dict[bytes, bytes]) -> DeadLetter:
     return DeadLetter(
         entry=text(entry),
         id=text(fields[b"id"]),
+        reply=text(fields[b"reply"]),
         route=[stage, *later_stages],
         message=text(fields[b"message"]),
         body=fields[b"body"],

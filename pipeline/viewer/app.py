@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
@@ -23,7 +23,7 @@ from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
 from pipeline.protocol.images import ImageHash, web_image
 from pipeline.runtime.http_server import create_app, error_response, require_key
 from pipeline.viewer.detail import GroupDetail, Tokens
-from pipeline.viewer.sources.protocol import About, Gone, Reading, Source
+from pipeline.viewer.sources.protocol import About, Gone, Reading, Source, Unreachable
 from pipeline.viewer.table import Outcome, TableQuery, TableRow
 
 _HEADERS = {
@@ -215,6 +215,9 @@ def _route(
             return await method(viewer, query)
         except Gone as error:
             return error_response(error, 404)
+        except Unreachable as error:
+            body = {"error": {"message": error.problem.text, "command": error.problem.command}}
+            return JSONResponse(body, 503)
         except (InvalidRequest, OSError) as error:  # the source is at fault, not the request
             return error_response(error, 500)
         except sqlite3.OperationalError as error:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from pipeline.protocol.codec import decode, encodable
 from pipeline.protocol.errors import Dropped, PipelineError
 from pipeline.protocol.images import is_image_part
-from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.messages import Failure, Group, failure_of
 from pipeline.protocol.samples import Chat, Sample
 from pipeline.rows import job_of, outcome_of
 from pipeline.stats.tally import Tally
@@ -97,7 +97,8 @@ class TableRow(Place):
 
     @classmethod
     def of(cls, outcome: Outcome, place: Place, tally: Tally) -> Self:
-        group, failure = outcome.group, outcome.failure
+        group = outcome.group
+        failure = outcome.failure or (failure_of(group) if group else None)
         samples = group.samples if group else []
         errors = [error for sample in samples if (error := error_of(sample))]
         best = max(samples, key=lambda one: (one.reward is not None, one.reward or 0), default=None)

@@ -3,11 +3,24 @@
 export const REFRESH_MS = 2000;
 
 export class ApiError extends Error {
-  /** `status` is 0 if the server did not answer. */
-  constructor(status, message) {
+  /** `status` is 0 if the server did not answer. `command` may help. */
+  constructor(status, message, command) {
     super(message);
     this.status = status;
+    this.command = command;
   }
+}
+
+let requests = new AbortController();
+
+/** End all requests that are under way, as if the server had refused them. */
+export function giveUp() {
+  requests.abort();
+  requests = new AbortController();
+}
+
+function noAnswer(error) {
+  throw new ApiError(0, error.message);
 }
 
 export function setKey(key) {
@@ -19,21 +32,17 @@ export function hasKey() {
 }
 
 export async function get(route, params = {}) {
-  return (await request(route, params)).json();
+  return JSON.parse(await (await request(route, params)).text().catch(noAnswer));
 }
 
 export async function request(route, params) {
   const bytes = new TextEncoder().encode(sessionStorage.getItem("key") ?? "");
   const headers = hasKey() ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
-  let response;
-  try {
-    response = await fetch(`api/${route}${query({ run: here().run, ...params })}`, { headers });
-  } catch (error) {
-    throw new ApiError(0, error.message);
-  }
+  const url = `api/${route}${query({ run: here().run, ...params })}`;
+  const response = await fetch(url, { headers, signal: requests.signal }).catch(noAnswer);
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  throw new ApiError(response.status, body.error?.message ?? response.statusText);
+  throw new ApiError(response.status, body.error?.message ?? response.statusText, body.error?.command);
 }
 
 /** Return what the page's URL names. With several sources, it starts with a run's number: `#/2/groups`. */

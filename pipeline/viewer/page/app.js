@@ -3,9 +3,10 @@
 // A view is {element, title, load(params)}. `load` fetches, and returns a function that draws. That returns
 // the milliseconds until the next load, or null for none. It is told if the reader comes back from a group.
 
-import { ApiError, REFRESH_MS, get, hasKey, here, link, setKey } from "./api.js";
+import { ApiError, REFRESH_MS, get, giveUp, hasKey, here, link, setKey } from "./api.js";
 import { comparisonView, runMenu } from "./comparison.js";
-import { h, refresh, sentence } from "./dom.js";
+import { commandLine, h, refresh, sentence } from "./dom.js";
+import * as format from "./format.js";
 import { groupView } from "./group.js";
 import { groupsView } from "./groups.js";
 import { runView } from "./run.js";
@@ -15,6 +16,9 @@ const VIEWS = new Map([
   ["groups", groupsView],
   ["group", groupView],
 ]);
+const LATE_MS = 5000; // without an answer, until the page says how old it is
+const PATIENCE_MS = { first: 15_000, most: 240_000 }; // for an answer, before the page asks again
+const CLICK_MS = 300;
 const main = document.querySelector("main");
 const alertBox = document.getElementById("alert");
 const places = new Map(); // by URL: where the reader was, for the back button
@@ -24,6 +28,9 @@ let sources; // what each one is
 let shownRun;
 let shown = { name: null, view: null };
 let latest = 0; // the number of the navigation that may draw
+let drawnAt;
+let trouble = null; // the error of the last load
+let patience = PATIENCE_MS.first;
 
 async function navigate() {
   const navigation = ++latest;
@@ -33,7 +40,10 @@ async function navigate() {
   shownRun = run;
 
   let delay = 0;
+  let lateAt = Date.now() + LATE_MS;
   while (delay != null && navigation === latest) {
+    const started = Date.now();
+    const watching = setInterval(() => navigation === latest && watch(started, lateAt), 1000);
     try {
       sources ??= (await get("about")).sources;
       if (navigation !== latest) return;
@@ -45,16 +55,31 @@ async function navigate() {
       if (!views.has(name)) views.set(name, isComparison ? comparisonView(sources) : VIEWS.get(name)(about));
       const view = views.get(name);
       const draw = await whileBusy(view.load(params), view !== shown.view);
+      if (main.matches(":active")) await pause(CLICK_MS); // a click on what is replaced would be lost
       if (navigation !== latest) return;
+      trouble = null;
       refresh(alertBox);
       delay = view === shown.view ? draw() : open(name, view, draw);
+      drawnAt = Date.now();
+      lateAt = drawnAt + LATE_MS + 2 * (drawnAt - started); // a long search is slow each time
       document.title = [view.title, !isComparison && about.title, "Rollstream"].filter(Boolean).join(" · ");
     } catch (error) {
       if (navigation !== latest) return;
-      if (!(error instanceof ApiError)) throw error;
+      if (!(error instanceof ApiError)) reportError(error);
       delay = showError(error, name);
+    } finally {
+      clearInterval(watching);
     }
     await pause(delay);
+  }
+}
+
+/** Say so if a load is late, and end it if it hangs. */
+function watch(started, lateAt) {
+  if (Date.now() > lateAt) showAlert(trouble ?? { message: "Waiting for `rollstream view`." });
+  if (Date.now() > started + patience) {
+    patience = Math.min(2 * patience, PATIENCE_MS.most); // it may only have been slow
+    giveUp();
   }
 }
 
@@ -97,20 +122,27 @@ function showSource(source, run) {
 }
 
 /** Say what went wrong and what to do. Returns when to try again. */
-function showError({ status, message }, name) {
-  const advice = {
-    0: "`rollstream view` does not answer. Start it again, and this page goes on by itself.",
-    503: "Redis does not answer. Check that it runs and that `--redis` names it. This page keeps trying.",
-  }[status];
+function showError(error, name) {
+  const { status } = error;
+  const mayPass = !(status >= 400 && status < 500);
   if (status === 401 || shown.name !== name || status === 404) {
     views.delete(shown.name);
     shown = { name: null, view: null };
     const wayOut = h("p.empty", {}, h("a", { href: link("groups") }, "Show all rollouts"));
-    refresh(main, status === 401 ? keyForm() : !advice && wayOut);
+    refresh(main, status === 401 ? keyForm() : (!mayPass || status === 500) && wayOut);
   }
-  const text = advice ? [sentence(advice), status > 0 && h("small", {}, message)] : message;
-  refresh(alertBox, status !== 401 && h("p.banner.bad", {}, text));
-  return advice || status === 500 ? REFRESH_MS : null;
+  const message = "`rollstream view` does not answer. Start it again, and this page goes on by itself.";
+  trouble = mayPass ? (status === 0 ? { message } : error) : null;
+  if (status === 401) refresh(alertBox);
+  else showAlert(trouble ?? error);
+  return mayPass ? REFRESH_MS : null;
+}
+
+/** Show a message above the view, with the view's age. The style sheet greys the view meanwhile. */
+function showAlert({ message, command }) {
+  const age = shown.view && drawnAt && `This page is ${format.duration((Date.now() - drawnAt) / 1000)} old. `;
+  const text = h("p", {}, age && h("b", { "aria-hidden": "true" }, age), sentence(message));
+  refresh(alertBox, h("div.banner.bad", {}, text, command && commandLine("alert-command", command)));
 }
 
 function keyForm() {

@@ -28,18 +28,48 @@ function present(children) {
   return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 }
 
-/** Give `region` new children, unless they are the same or the reader is selecting text in it. */
+/** Give `region` new children, unless they are the same. The focus, scrolling and a selection stay. */
 export function refresh(region, ...children) {
+  const restoreSelection = rememberSelection(region);
   const next = region.cloneNode();
   next.append(...present(children));
-  const selection = getSelection();
-  if (region.isEqualNode(next) || (!selection.isCollapsed && region.contains(selection.anchorNode))) return;
+  if (region.isEqualNode(next)) return;
 
   const focused = region.contains(document.activeElement) && document.activeElement.id;
   const offsets = [...region.querySelectorAll(".scroll")].map((box) => [box.scrollLeft, box.scrollTop]);
   region.replaceChildren(...next.childNodes);
   region.querySelectorAll(".scroll").forEach((box, index) => box.scrollTo(...(offsets[index] ?? [0, 0])));
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+  restoreSelection?.();
+}
+
+/** If a selection ends in `region`, return a function that selects the same places in its new children. */
+function rememberSelection(region) {
+  const selection = getSelection();
+  const { anchorNode, anchorOffset, focusNode, focusOffset } = selection;
+  if (selection.isCollapsed || !(region.contains(anchorNode) || region.contains(focusNode))) return null;
+  const size = (node) => node.length ?? node.childNodes.length;
+  const remember = (node, offset) => {
+    const find = finder(region, node);
+    const wasAtEnd = offset === size(node);
+    return (found = find()) => found && [found, wasAtEnd ? size(found) : Math.min(offset, size(found))];
+  };
+  const ends = [remember(anchorNode, anchorOffset), remember(focusNode, focusOffset)];
+  return () => {
+    const places = ends.map((end) => end());
+    if (places.every(Boolean)) selection.setBaseAndExtent(...places.flat());
+  };
+}
+
+/** Return a function that finds what has taken a node's place: by id, or else by its order among its like. */
+function finder(region, node) {
+  if (node === region || !region.contains(node)) return () => node;
+  const { id, nodeName, className } = node;
+  if (id) return () => document.getElementById(id);
+  const isAlike = (other) => !other.id && other.nodeName === nodeName && other.className === className;
+  const index = [...node.parentNode.childNodes].filter(isAlike).indexOf(node);
+  const findParent = finder(region, node.parentNode);
+  return () => [...(findParent()?.childNodes ?? [])].filter(isAlike)[index];
 }
 
 export function onceInView(element, action) {
@@ -53,7 +83,18 @@ export function onceInView(element, action) {
 
 /** Return a sentence of ours, with its `commands` set as code. */
 export function sentence(text) {
-  return text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}
+
+/** Return a line for a shell, with a button that copies it. */
+export function commandLine(id, command) {
+  const code = h("code", { id }, command);
+  const onclick = ({ target }) => {
+    getSelection().selectAllChildren(code);
+    // Unlike `navigator.clipboard`, this works on plain HTTP from another host.
+    if (document.execCommand("copy")) target.textContent = "Copied";
+  };
+  return h("div.command", {}, code, h("button", { id: `copy-${id}`, type: "button", onclick }, "Copy"));
 }
 
 export function notices(texts) {
@@ -64,15 +105,15 @@ export function badge(text, tone = "plain") {
   return h(`span.badge.${tone}`, {}, text);
 }
 
-/** Return a table. A column is {title, cell(row), numeric}. */
-export function table(id, columns, rows) {
+/** Return a table. A column is {title, cell(row), numeric}. `keyOf` tells a row that may move from the others. */
+export function table(id, columns, rows, keyOf) {
   const kind = (column) => (column.numeric ? ".number" : "");
   const head = columns.map((column) => h(`th${kind(column)}`, { scope: "col" }, column.title));
   const line = (row) =>
     h(
       "tr",
-      {},
-      columns.map((column) => h(`td${kind(column)}`, {}, column.cell(row))),
+      { id: keyOf && `${id}-${keyOf(row)}` },
+      columns.map((column) => h(`td${kind(column)}`, { "data-title": column.title }, column.cell(row))),
     );
   const grid = h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows.map(line)));
   return h("div.card.scroll", { id, tabindex: 0 }, grid);

@@ -1,10 +1,24 @@
-// The parts of a live run's view: the flow of stages, the workers, and the jobs that failed.
+// The parts of a live run's view: its diagnosis, the flow of stages, the workers, and the jobs that failed.
 
 import { groupLink, link } from "./api.js";
-import { badge, h, sentence, table } from "./dom.js";
+import { badge, commandLine, h, table } from "./dom.js";
 import * as format from "./format.js";
 
 const ROUTE = ["episode", "generate", "reward", "reference", "split"];
+const LATE_SECONDS = 5; // a worker reports at least once a second
+
+export function diagnosis(status) {
+  const ids = status.diagnosis.map(({ kind, stage }) => `${kind}-${stage ?? "run"}`);
+  return status.diagnosis.map(({ kind, text, command }, index) => {
+    const id = `${ids[index]}-${ids.slice(0, index).filter((other) => other === ids[index]).length}`;
+    return h(
+      "div.banner.bad",
+      { id, "data-kind": kind },
+      h("p", {}, text),
+      command && commandLine(`command-${id}`, command),
+    );
+  });
+}
 
 export function flow(status) {
   const rank = (name) => ROUTE.indexOf(name.split(":")[0]);
@@ -20,65 +34,70 @@ export function flow(status) {
       backlog: stage.backlog,
       running: stage.running,
       "jobs/s": stage.jobs_per_second,
-      "oldest job, s": Math.round(stage.oldest_seconds),
+      "oldest job": stage.backlog + stage.running ? format.duration(stage.oldest_seconds) : null,
     }),
   );
-  const { consumers, waiting, uncommitted, staleness } = status.results;
+  const { consumers, waiting, uncommitted, staleness, wait_share: waitShare } = status.results;
   const trainer = box("trainer", status, {
     ranks: consumers,
     backlog: waiting,
     uncommitted,
+    waits: waitShare == null ? null : `${format.percent(Math.round(100 * waitShare) / 100)} of the time`,
     staleness,
     version: status.version,
   });
-  return [h("div.heading", {}, h("h2", {}, "Stages")), h("ol.flow", {}, [...stages, trainer])];
+  return [heading("Stages"), h("ol.flow", {}, [...stages, trainer])];
 }
 
 function box(name, status, figures) {
   const isBottleneck = status.bottleneck === name;
   const lines = Object.entries(figures).map(([label, value]) => [
     h("dt", {}, label),
-    h("dd", {}, format.number(value)),
+    h("dd", {}, typeof value === "string" ? value : format.number(value)),
   ]);
   const title = h("h3", {}, name, isBottleneck && badge("bottleneck", "warning"));
-  return h(isBottleneck ? "li.card.bottleneck" : "li.card", {}, title, h("dl", {}, lines));
+  return h(isBottleneck ? "li.card.bottleneck" : "li.card", { id: `stage-${name}` }, title, h("dl", {}, lines));
 }
 
-export function workerTable(workers) {
+export function workerTable(status) {
+  const isSilent = (one) => status.silent_workers.includes(one) || one.heard_seconds > LATE_SECONDS;
+  const load = (title, write, value) => ({
+    title,
+    numeric: true,
+    cell: (one) => write(isSilent(one) ? null : value(one)), // its last report is no longer true
+  });
   const columns = [
     { title: "Worker", cell: (one) => [h("b", {}, one.role), h("small", {}, one.name)] },
-    { title: "Health", cell: health },
+    { title: "Health", cell: (one) => (isSilent(one) ? lastHeard(one) : health(one)) },
     { title: "Model or reward", cell: (one) => one.reward ?? one.model },
-    {
-      title: "Backend",
-      cell: (one) => [
-        one.backend ?? one.engine,
-        h(
-          "small",
-          {},
-          [one.backend && one.engine, one.dtype, one.device && `on ${one.device}`].filter(Boolean).join(" "),
-        ),
-      ],
-    },
+    { title: "Backend", cell: backend },
     { title: "Version", numeric: true, cell: (one) => format.number(one.version) },
     { title: "Jobs", numeric: true, cell: (one) => format.number(one.jobs) },
-    { title: "Jobs/s", numeric: true, cell: (one) => format.number(one.jobs_per_second) },
-    {
-      title: "Tokens/s",
-      numeric: true,
-      cell: (one) => format.number(one.tokens ? one.tokens_per_second : null),
-    },
-    { title: "Cache", numeric: true, cell: (one) => format.percent(one.cache) },
+    load("Jobs/s", format.number, (one) => one.jobs_per_second),
+    load("Tokens/s", format.number, (one) => (one.tokens ? one.tokens_per_second : null)),
+    load("Cache", format.percent, (one) => one.cache),
   ];
-  const sickFirst = workers.toSorted(
-    (a, b) => Boolean(b.problem) - Boolean(a.problem) || (a.role + a.name).localeCompare(b.role + b.name),
-  );
+  const key = (one) => `${one.role}-${one.name}`;
+  const gravity = (one) => (isSilent(one) ? 2 : Number(Boolean(one.problem)));
+  const workers = [...status.workers, ...status.silent_workers];
+  workers.sort((a, b) => gravity(b) - gravity(a) || key(a).localeCompare(key(b)));
+  const silent = workers.filter(isSilent).length;
+  const counts = `${workers.length - silent} live${silent ? `, ${silent} silent` : ""}`;
   return [
-    h("div.heading", {}, h("h2", {}, "Workers"), h("span.muted", {}, `${workers.length} live`)),
+    heading("Workers", h("span.muted", {}, counts)),
     workers.length
-      ? table("workers", columns, sickFirst)
-      : h("p.card.empty", {}, sentence("No worker is connected. Start some with `rollstream up`.")),
+      ? table("workers", columns, workers, key)
+      : h("p.card.empty", {}, "No worker is connected."),
   ];
+}
+
+function backend(worker) {
+  const details = [worker.backend && worker.engine, worker.dtype, worker.device && `on ${worker.device}`];
+  return [worker.backend ?? worker.engine, h("small", {}, details.filter(Boolean).join(" "))];
+}
+
+function lastHeard(worker) {
+  return [badge("silent", "bad"), h("small", {}, `last heard ${format.duration(worker.heard_seconds)} ago`)];
 }
 
 function health(worker) {
@@ -89,44 +108,26 @@ function health(worker) {
   return badge("healthy", "good");
 }
 
-export function failureList({ status, dead_letters: deadLetters }, failures) {
+/** `page` is the first of the table of groups, filtered for failures. */
+export function failureList(status, page) {
   const counts = Object.entries(status.counts).map(
     ([code, amount]) => `${code.replaceAll("_", " ")}: ${format.number(amount)}`,
   );
-  const failureColumns = [
+  const columns = [
     { title: "Time", cell: (row) => format.position("time", row.position) },
     { title: "Job", cell: (row) => h("a", { id: `failure-${row.key}`, href: groupLink(row) }, row.id) },
     { title: "Error", cell: (row) => row.message },
   ];
-  const deadColumns = [
-    { title: "Job", cell: (letter) => letter.id },
-    { title: "Stage", cell: (letter) => letter.stage },
-    { title: "Reason", cell: (letter) => letter.message },
-  ];
-  const all = h(
-    "a",
-    { id: "all-failures", href: link("groups", { problem: "failed" }) },
-    "All that are kept",
-  );
+  const href = link("groups", { problem: "failed" });
+  const all = h("a", { id: "all-failures", href }, `All ${format.number(page.total)} that are kept`);
   return [
-    h(
-      "div.heading",
-      {},
-      h("h2", {}, "Latest failures"),
-      h("span.muted", {}, counts.join(", ")),
-      failures.length > 0 && all,
-    ),
-    failures.length
-      ? table("failures", failureColumns, failures)
-      : h("p.card.empty", {}, "None among the groups that are kept."),
-    deadLetters.length > 0 && [
-      h(
-        "div.heading",
-        {},
-        h("h2", {}, "Dead letters"),
-        h("span.muted", {}, `The latest of ${status.dead_letters}`),
-      ),
-      table("dead-letters", deadColumns, deadLetters),
-    ],
+    heading("Latest failures", h("span.muted", {}, counts.join(", ")), page.total > page.rows.length && all),
+    page.total
+      ? table("failures", columns, page.rows, (row) => row.key)
+      : h("p.card.empty", {}, page.complete ? "None among the groups that are kept." : "Reading…"),
   ];
+}
+
+function heading(title, ...rest) {
+  return h("div.heading", {}, h("h2", {}, title), rest);
 }

@@ -44,6 +44,13 @@ export function count(amount, noun) {
   return `${WHOLE.format(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 }
 
+/** Write a length of time, as in "45 s", "5 min" or "2 h 10 min". */
+export function duration(seconds) {
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 2) return `${Math.floor(seconds)} s`;
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
 /** Write a step, a row's number or a time, as the source's axis has it. */
 export function position(axis, value) {
   return axis === "time" ? new Date(1000 * value).toLocaleTimeString("en-GB") : WHOLE.format(value);

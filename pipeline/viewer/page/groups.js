@@ -22,6 +22,7 @@ export function groupsView(about) {
 
   function isBeingRead() {
     if (scrollY > 0 || list.querySelector("tbody:focus-within")) return true;
+    if (!getSelection().isCollapsed && list.contains(getSelection().anchorNode)) return true;
     // After a click on a chart the pointer lies on the table, whose first rows are not yet the best.
     return list.matches(":hover") && (shown.page.complete || about.kind === "live");
   }
@@ -30,7 +31,7 @@ export function groupsView(about) {
     const url = link("groups", query);
     if (shown.url !== url) {
       scrollTo(0, 0);
-      if (list.contains(getSelection().anchorNode)) getSelection().empty(); // or the old rows would stay
+      if (list.contains(getSelection().anchorNode)) getSelection().empty(); // or it would pass to other rows
     }
     shown = { url, page };
     refresh(

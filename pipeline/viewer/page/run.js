@@ -3,12 +3,12 @@
 import { REFRESH_MS, get, link } from "./api.js";
 import { h, notices, refresh, sentence } from "./dom.js";
 import { Figures } from "./figures.js";
-import { failureList, flow, workerTable } from "./fleet.js";
+import { diagnosis, failureList, flow, workerTable } from "./fleet.js";
 import * as format from "./format.js";
 
 const LATEST_FAILURES = { problem: "failed", limit: 8 };
 const NO_FIGURES = {
-  live: "No job has ended in this run. Start workers with `rollstream up` and submit jobs, or choose another `--run`.",
+  live: "No job has ended in this run. Start workers with `rollstream up --model MODEL` and submit jobs, or choose another `--run`.",
   output: "The file has no rows yet. They appear here as `rollstream run` writes them.",
   training: "No step has ended yet. The charts appear here after the first.",
 };
@@ -33,7 +33,8 @@ export function runView(about) {
         const hasWorked = Object.values(status?.stages ?? {}).some((stage) => stage.finished);
         refresh(
           above,
-          problems(overview, isActive),
+          status && diagnosis(status),
+          problems(overview, isActive && !status?.diagnosis.length),
           notices(overview.notices),
           status ? flow(status) : totals(overview),
         );
@@ -43,7 +44,7 @@ export function runView(about) {
             ? chartsHeading(about, overview)
             : h("p.card.empty", {}, sentence(hasWorked ? NO_HISTORY : NO_FIGURES[about.kind])),
         );
-        refresh(below, status && [workerTable(status.workers), failureList(overview, failures.rows)]);
+        refresh(below, status && [workerTable(status), failureList(status, failures)]);
         return overview.complete ? REFRESH_MS : 0;
       };
     },

@@ -1,17 +1,16 @@
 """What a source gives the viewer's routes: its groups, its metrics, and what is wrong with it."""
 
-from collections import Counter
 from typing import Literal, Protocol
 
 from pydantic import BaseModel
 
 from pipeline.protocol.errors import PipelineError
+from pipeline.protocol.status import Problem as Diagnosed
 from pipeline.protocol.status import RunStatus
 from pipeline.viewer.index import GroupIndex
 from pipeline.viewer.table import Outcome, TableQuery
 
 _MOSTLY = 0.5
-_MAX_NAMED_WORKERS = 3
 
 # No task reads in the background. A request reads for this long, and the page asks again until all is read.
 READ_SECONDS = 0.4
@@ -32,52 +31,13 @@ class Problem(BaseModel):
     filter: dict[str, str | float] | None = None
 
 
-class DeadLetterRow(BaseModel):
-    """A job that kept killing its workers."""
-
-    id: str
-    stage: str
-    message: str
-
-
 class Overview(BaseModel):
-    """The view of the run. Only a live run has `status` and `dead_letters`."""
+    """The view of the run. Only a live run has a `status`, and that holds its diagnosis."""
 
     series: dict[str, list[Point]]
     totals: dict[str, float] = {}  # of a whole output
     problems: list[Problem]
     status: RunStatus | None = None
-    dead_letters: list[DeadLetterRow] = []
-
-
-def status_problems(status: RunStatus) -> list[Problem]:
-    """Say what holds up a live run, the gravest first."""
-    texts = [
-        f"The {name} stage has a backlog of {stage.backlog:,} and no worker. Start one with `rollstream up`."
-        for name, stage in status.stages.items()
-        if stage.backlog and not stage.workers
-    ]
-    texts += _worker_problems(status)
-    if status.dead_letters:
-        texts.append(f"Dead letters: {status.dead_letters:,}. `rollstream dead retry` runs them again.")
-    return [Problem(text=text) for text in texts]
-
-
-def _worker_problems(status: RunStatus) -> list[str]:
-    """Return `all_problems`. Many sick workers get one sentence for each stage."""
-    sick = [one for one in status.workers if one.problem]
-    if len(sick) <= _MAX_NAMED_WORKERS:
-        return status.problems
-    texts = list(status.problems)
-    for name, stage in status.stages.items():
-        if problems := Counter(one.problem for one in sick if one.role == name):
-            refusing = sum(one.refusing for one in sick if one.role == name)
-            [(commonest, _)] = problems.most_common(1)
-            texts.append(
-                f"Sick {name} workers: {problems.total()} of {stage.workers}, "
-                f"with {refusing} taking no jobs. Most often: {commonest}"
-            )
-    return texts
 
 
 def outcome_problems(
@@ -117,6 +77,13 @@ class Gone(PipelineError):
     """The group or the image that a link names is not there any more."""
 
     code = "gone"
+
+
+class Unreachable(Exception):
+    """Redis does not answer. `problem` is the diagnosis."""
+
+    def __init__(self, problem: Diagnosed) -> None:
+        self.problem = problem
 
 
 class Source(Protocol):

@@ -14,10 +14,8 @@ from pipeline import Failure, InvalidRequest, Pipeline, Sampling
 from pipeline.outputs import steps
 from pipeline.outputs.jsonl import settings_path, write_settings
 from pipeline.protocol.images import decode_image, image_hash
-from pipeline.protocol.status import WorkerInfo
 from pipeline.stats.tally import Tally
 from pipeline.streams import history
-from pipeline.streams.queue_consumer import QueueConsumer
 from pipeline.streams.transport.connection import Connection
 from pipeline.viewer.app import create
 from pipeline.viewer.sources import live, output, training
@@ -309,28 +307,21 @@ async def test_a_long_history_has_few_points_with_exact_means(url, run):
         series = (await Api(LiveSource(connection)).get("overview"))["series"]
     assert [point["values"]["reward"] for point in series["trainer"]] == [0.75] * 102
     assert (series["trainer"][1]["start"], series["trainer"][1]["end"]) == (60, 119)
-    assert [point["values"]["tokens_per_second"] for point in series["run"]] == [7] * 100 + [0, 0, 7, 7]
+    assert [point["values"]["tokens_per_second"] for point in series["run"]] == [7] * 100 + [0, 0, 7, 7, 0, 0]
     assert series["run"][1]["values"]["staleness"] == 2
 
 
-async def test_many_sick_workers_get_one_sentence(url, run):
-    async with Connection(url, run) as connection:
-        for number, problem in enumerate(["slow", "no GPU", "no GPU", "no GPU", None]):
-            info = WorkerInfo(problem=problem, refusing=number in (1, 2))
-            await QueueConsumer(connection, "stage:generate", 30).register(info, [])
-        [problem] = (await Api(LiveSource(connection)).get("overview"))["problems"]
-    assert problem["text"] == "Sick generate workers: 4 of 5, with 2 taking no jobs. Most often: no GPU"
-
-
-async def test_a_dead_letter_that_takes_the_place_of_another_is_shown(url, run):
+async def test_a_dead_letter_that_takes_the_place_of_another_is_listed_and_opens(url, run):
     async with Connection(url, run) as connection:
         api = Api(LiveSource(connection))
-        for id in "ab":
+        for number, id in enumerate("ab", 1):
             await connection.redis.delete(f"{connection.prefix}dead")
-            letter = {"stream": "stage:reward", "id": id, "route": "", "body": "", "message": "5 died"}
-            await connection.redis.xadd(f"{connection.prefix}dead", letter)
-            await connection.redis.hincrby(f"{connection.prefix}counts", "dead_lettered")
-            assert [one["id"] for one in (await api.get("overview"))["dead_letters"]] == [id]
+            letter = {"stream": "stage:reward", "id": id, "reply": "results", "message": "5 died"}
+            await connection.redis.xadd(
+                f"{connection.prefix}dead", letter | {"route": "", "body": ""}, f"{number}-0"
+            )
+            assert (await api.ids(problem="failed", series="trainer")).endswith(id)
+        assert "5 died" in str(await Api(LiveSource(connection)).get("group", **await api.place("b")))
 
 
 async def test_a_link_to_a_lost_group_is_answered_while_workers_outrun_the_viewer(url, run, monkeypatch):
@@ -370,7 +361,7 @@ async def test_reading_a_live_run_writes_nothing_and_takes_nothing_from_the_trai
     changes = server.client.info("persistence")["rdb_changes_since_last_save"]
     api = Api(LiveSource(connection))
     overview = await api.get("overview")
-    assert overview["problems"][0]["text"].startswith("The reward stage has a backlog of 1 and no worker.")
+    assert overview["status"]["stages"]["reward"]["backlog"] == 1
     assert overview["series"]["clients"][0]["values"]["length"] == 9
     assert (await api.whole("groups"))["total"] == 20
     assert (await api.get("group", **await api.place("z")))["prompt"] == "a"
@@ -381,23 +372,6 @@ async def test_reading_a_live_run_writes_nothing_and_takes_nothing_from_the_trai
     server.kill()
     assert "Redis" in (await api.get("overview", 503))["error"]["message"]
     await connection.close()
-
-
-async def test_a_stall_and_a_dead_letter_are_named(any_url, run, monkeypatch):
-    monkeypatch.setattr(live, "_STALL_SECONDS", 0)
-    async with Pipeline(any_url, run) as pipe, Connection(any_url, run) as connection:
-        await history.keep(connection, history.Figures(tokens=1), [], max_bytes=1 << 20)
-        letter = {"stream": "stage:reward", "id": "poison", "route": "", "body": "", "message": "5 died"}
-        await connection.redis.xadd(f"{connection.prefix}dead", letter)
-        role = Scripted()
-        async with serving(any_url, run, role):
-            await pipe.submit("a", meta={"seconds": 100})
-            await until(lambda: role.begun)
-            await asyncio.sleep(0.01)
-            overview = await Api(LiveSource(connection)).get("overview")
-    dead, stall = (problem["text"] for problem in overview["problems"])
-    assert (dead.startswith("Dead letters: 1."), stall.endswith("held at: generate.")) == (True, True)
-    assert overview["dead_letters"] == [{"id": "poison", "stage": "reward", "message": "5 died"}]
 
 
 @pytest.mark.parametrize(
