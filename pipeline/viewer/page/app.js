@@ -5,7 +5,7 @@
 
 import { ApiError, REFRESH_MS, get, giveUp, hasKey, here, link, setKey } from "./api.js";
 import { comparisonView, runMenu } from "./comparison.js";
-import { commandLine, h, refresh, sentence } from "./dom.js";
+import { h, problemBanner, refresh, sentence } from "./dom.js";
 import * as format from "./format.js";
 import { groupView } from "./group.js";
 import { groupsView } from "./groups.js";
@@ -141,8 +141,8 @@ function showError(error, name) {
 /** Show a message above the view, with the view's age. The style sheet greys the view meanwhile. */
 function showAlert({ message, command }) {
   const age = shown.view && drawnAt && `This page is ${format.duration((Date.now() - drawnAt) / 1000)} old. `;
-  const text = h("p", {}, age && h("b", { "aria-hidden": "true" }, age), sentence(message));
-  refresh(alertBox, h("div.banner.bad", {}, text, command && commandLine("alert-command", command)));
+  const text = [age && h("b", { "aria-live": "off" }, age), sentence(message)];
+  refresh(alertBox, problemBanner("trouble", text, command));
 }
 
 function keyForm() {

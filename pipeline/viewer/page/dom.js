@@ -86,15 +86,16 @@ export function sentence(text) {
   return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }
 
-/** Return a line for a shell, with a button that copies it. */
-export function commandLine(id, command) {
-  const code = h("code", { id }, command);
+/** Return a red banner. A `command` for a shell follows its text, with a button that copies it. */
+export function problemBanner(id, text, command) {
+  const code = h("code", {}, command);
   const onclick = ({ target }) => {
     getSelection().selectAllChildren(code);
     // Unlike `navigator.clipboard`, this works on plain HTTP from another host.
     if (document.execCommand("copy")) target.textContent = "Copied";
   };
-  return h("div.command", {}, code, h("button", { id: `copy-${id}`, type: "button", onclick }, "Copy"));
+  const line = command && h("div.command", {}, code, h("button", { id: `copy-${id}`, onclick }, "Copy"));
+  return h("div.banner.bad.problem", { id }, h("p", {}, text), line);
 }
 
 export function notices(texts) {

@@ -1,23 +1,18 @@
 // The parts of a live run's view: its diagnosis, the flow of stages, the workers, and the jobs that failed.
 
 import { groupLink, link } from "./api.js";
-import { badge, commandLine, h, table } from "./dom.js";
+import { badge, h, problemBanner, table } from "./dom.js";
 import * as format from "./format.js";
 
 const ROUTE = ["episode", "generate", "reward", "reference", "split"];
 const LATE_SECONDS = 5; // a worker reports at least once a second
+const STILL_SECONDS = 30;
 
+/** Show what `rollstream status` says of the run. The page adds no judgement of its own. */
 export function diagnosis(status) {
-  const ids = status.diagnosis.map(({ kind, stage }) => `${kind}-${stage ?? "run"}`);
-  return status.diagnosis.map(({ kind, text, command }, index) => {
-    const id = `${ids[index]}-${ids.slice(0, index).filter((other) => other === ids[index]).length}`;
-    return h(
-      "div.banner.bad",
-      { id, "data-kind": kind },
-      h("p", {}, text),
-      command && commandLine(`command-${id}`, command),
-    );
-  });
+  const banner = ({ kind, stage, text, command }) =>
+    problemBanner(`${kind}-${stage ?? "run"}`, text, command);
+  return [status.diagnosis.map(banner), h("p.banner.plain", { id: "summary" }, status.summary)];
 }
 
 export function flow(status) {
@@ -103,7 +98,11 @@ function lastHeard(worker) {
 function health(worker) {
   if (worker.starting) return badge("starting");
   if (worker.refusing) return [badge("takes no jobs", "bad"), h("small", {}, worker.problem)];
+  if (worker.problem_kind === "waiting") return [badge("waiting"), h("small", {}, worker.problem)];
   if (worker.problem) return [badge("has a problem", "warning"), h("small", {}, worker.problem)];
+  if (worker.jobs && worker.still_seconds > STILL_SECONDS) {
+    return [badge("no progress"), h("small", {}, `for ${format.duration(worker.still_seconds)}`)];
+  }
   if (worker.slow_path) return [badge("slower path", "warning"), h("small", {}, worker.slow_path)];
   return badge("healthy", "good");
 }

@@ -8,7 +8,7 @@ import * as format from "./format.js";
 
 const LATEST_FAILURES = { problem: "failed", limit: 8 };
 const NO_FIGURES = {
-  live: "No job has ended in this run. Start workers with `rollstream up --model MODEL` and submit jobs, or choose another `--run`.",
+  live: "No job has ended in this run. Start workers and submit jobs, or choose another `--run`.",
   output: "The file has no rows yet. They appear here as `rollstream run` writes them.",
   training: "No step has ended yet. The charts appear here after the first.",
 };
@@ -29,12 +29,11 @@ export function runView(about) {
       const failures = status && (await get("groups", LATEST_FAILURES));
       return () => {
         const hasFigures = figures.update(overview.series);
-        const isActive = hasFigures || status?.workers.length > 0;
-        const hasWorked = Object.values(status?.stages ?? {}).some((stage) => stage.finished);
+        const hasWorked = Object.values(status?.stages ?? {}).some((stage) => stage.finished + stage.failed);
         refresh(
           above,
           status && diagnosis(status),
-          problems(overview, isActive && !status?.diagnosis.length),
+          problems(overview, hasFigures && !status),
           notices(overview.notices),
           status ? flow(status) : totals(overview),
         );
@@ -51,12 +50,10 @@ export function runView(about) {
   };
 }
 
-function problems(overview, isActive) {
+function problems(overview, mayApprove) {
   if (!overview.problems.length) {
-    const text = overview.status
-      ? "Nothing is wrong."
-      : "No failures, reward errors or mass truncation in the latest figures.";
-    return isActive && overview.complete && !overview.notices.length && h("p.banner.good", {}, text);
+    const text = "No failures, reward errors or mass truncation in the latest figures.";
+    return mayApprove && overview.complete && !overview.notices.length && h("p.banner.good", {}, text);
   }
   return overview.problems.map(({ text, filter }, index) =>
     h(

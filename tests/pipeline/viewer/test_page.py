@@ -37,7 +37,7 @@ async def test_a_live_run_from_its_start_to_an_outage(page, view, server):
         for number in range(30):
             await pipe.submit(f"Question {number}", id=f"q{number}", **job)
         await pipe.submit([1], completion_ids=[[10**9]])
-        await expect(page.get_by_text("The reward stage has a backlog of 30 and no worker")).to_be_visible()
+        await expect(page.locator("#no_worker-reward")).to_contain_text("30 jobs")
         await expect(page.locator(".bottleneck h3")).to_contain_text("reward")
         await expect(page.locator("#workers tbody tr")).to_have_text([re.compile("healthy")] * 2)
         await expect(page.locator("#failures")).to_contain_text("invalid_request")
@@ -67,7 +67,7 @@ async def test_a_live_run_from_its_start_to_an_outage(page, view, server):
         assert len((await anext(pipe.results(groups=31))).groups) == 31
 
     server.kill()
-    await expect(page.get_by_role("alert")).to_contain_text("Redis does not answer. Check that it runs")
+    await expect(page.get_by_role("alert")).to_contain_text("Redis cannot be reached")
     await expect(rows(page)).to_have_count(32)
     server.start()
     await expect(page.get_by_role("alert")).to_be_empty()
