@@ -148,7 +148,8 @@ class Viewer:
                 chosen = [chosen, *(chosen.branches or [])][query.sequence]
             except IndexError:
                 raise Gone("The group has no such sample.") from None
-            return _json(Tokens.of(chosen, await self._load_vocabulary()))
+            assert group
+            return _json(Tokens.of(chosen, group, await self._load_vocabulary()))
 
     async def image(self, query: _ImageQuery) -> Response:
         async with self._lock:

@@ -1,6 +1,6 @@
 """One group as the page reads it: its samples, and the tokens of one sequence."""
 
-import codecs
+import heapq
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -8,10 +8,14 @@ from pydantic import BaseModel
 from pipeline.inputs.vocabulary import Vocabulary
 from pipeline.protocol.arrays import Array, as_list
 from pipeline.protocol.images import image_part
-from pipeline.protocol.messages import Group
-from pipeline.protocol.samples import Chat, Sample, Span
+from pipeline.protocol.messages import Group, common_length
+from pipeline.protocol.samples import Sample, Span
 from pipeline.stats.tally import advantages, floored_rewards
+from pipeline.viewer.conversation import Content, MessageDetail, as_text, marked_conversations, turns_of
 from pipeline.viewer.table import Outcome, error_of
+from pipeline.viewer.token_text import Lookup, lookup_for, partial_bytes, pieces
+
+_LEAST_LIKELY = 20  # as many as the page steps through
 
 
 class ImageTokens(BaseModel):
@@ -32,19 +36,43 @@ class SequenceDetail(BaseModel):
     """A sample's own sequence, or a branch."""
 
     text: str | None
-    messages: Chat | None
+    messages: list[MessageDetail] | None  # from where they leave the prompt, or the sample's own
+    shared_messages: int  # how many a branch leaves out because the sample's own sequence has them
     tokens: int
-    versions: list[int]
+    loss_tokens: int
+    forced_tokens: int
+    versions: list[Span]
+    least_likely: list[tuple[float, int]]  # the logprobs and positions of such tokens with loss
 
     @classmethod
-    def of(cls, sequence: Sample) -> Self:
-        return cls(
-            text=sequence.text,
-            messages=sequence.messages
-            or ([{"role": "assistant", **sequence.reply}] if sequence.reply else None),
-            tokens=sequence.num_tokens,
-            versions=sorted({span.version for span in sequence.versions}),
-        )
+    def all_of(cls, sample: Sample, group: Group, lookup: Lookup | None) -> list[Self]:
+        """Return a sample's own sequence, and then its branches."""
+        sequences = [sample, *(sample.branches or [])]
+        prompt = group.prompt if isinstance(group.prompt, list) else []
+        given = [common_length((one.messages or [])[:-1], prompt) for one in sequences]
+        chats = marked_conversations(sample, given, lookup)
+        details = []
+        for sequence, chat, start in zip(sequences, chats, given, strict=True):
+            shared = 0
+            if sequence is not sample:
+                first_turn = next((index for index, one in enumerate(chat) if one.origin == "sampled"), -1)
+                shared = common_length((sequence.messages or [])[:first_turn], sample.messages or [])
+            if sequence.reply and not chat:
+                chat = [MessageDetail.of({"role": "assistant", **sequence.reply})]
+            mask = sequence.loss_mask or [1] * sequence.num_tokens
+            logprobs = [(value, index) for index, value in enumerate(sequence.logprobs or ()) if mask[index]]
+            detail = cls(
+                text=None if chat else sequence.text,
+                messages=chat[max(start, shared) :] or None,
+                shared_messages=shared if shared > start else 0,
+                tokens=sequence.num_tokens,
+                loss_tokens=sum(mask),
+                forced_tokens=len(_forced(sequence, group)),
+                versions=sequence.versions,
+                least_likely=heapq.nsmallest(_LEAST_LIKELY, logprobs),
+            )
+            details.append(detail)
+        return details
 
 
 class SampleDetail(BaseModel):
@@ -54,7 +82,6 @@ class SampleDetail(BaseModel):
     rewards: dict[str, float]
     advantage: float | None
     finish_reason: str | None
-    drawn_tokens: int
     error: str | None
     sequences: list[SequenceDetail]  # its own, and then its branches
 
@@ -64,14 +91,12 @@ class GroupDetail(BaseModel):
 
     id: str
     failure: str | None
-    meta: dict[Any, Any]
-    prompt: str | Chat | None = None
+    columns: list[tuple[str, str]]
+    prompt: str | list[MessageDetail] | None = None
     prompt_tokens: int = 0
     prompt_images: list[str] = []  # their hashes
-    rendered_prompt: str | list[dict[str, Any]] | None = (
-        None  # `prompt_ids` as content, if the vocabulary is known
-    )
-    settings: dict[str, Any] = {}  # the sampling, and the chat's options
+    rendered_prompt: Content | None = None  # `prompt_ids`, if their vocabulary is known
+    settings: list[tuple[str, str]] = []  # the sampling, and the chat's options
     samples: list[SampleDetail] = []
     references: list[str] = []  # the stages whose logprobs the samples have
     vocabulary_notice: str | None = None
@@ -82,23 +107,19 @@ class GroupDetail(BaseModel):
         detail = cls(
             id=outcome.id,
             failure=f"{failure.code}: {failure.message}" if failure else None,
-            meta=outcome.result.meta,
+            columns=_fields(outcome.result.meta),
         )
         if not group:
             return detail
-        detail.prompt = group.prompt
+        prompt = group.prompt
+        detail.prompt = [MessageDetail.of(one) for one in prompt] if isinstance(prompt, list) else prompt
         detail.prompt_tokens = group.num_prompt_tokens
         detail.prompt_images = group.image_hashes
-        if vocabulary is None:
-            detail.vocabulary_notice = "Tokens are shown as ids. For their text, add --tokenizer MODEL."
-        elif group.tokenizer not in (None, vocabulary.fingerprint):
-            detail.vocabulary_notice = (
-                "These ids seem to be of another tokenizer, so their text may be wrong."
-            )
-        if vocabulary is not None and group.prompt_ids:
-            detail.rendered_prompt = _rendered(group, vocabulary)
+        lookup, detail.vocabulary_notice = lookup_for(group, vocabulary)
+        if lookup and group.prompt_ids:
+            detail.rendered_prompt = _rendered(group, lookup)
         options = {name: value for name, value in vars(group.chat_options).items() if value}
-        detail.settings = {**group.sampling.model_dump(exclude_unset=True), **options}
+        detail.settings = _fields({**group.sampling.model_dump(exclude_unset=True), **options})
         detail.references = sorted({stage for one in group.sequences for stage in _references(one)})
         rewards = floored_rewards(group.samples)
         detail.samples = [
@@ -107,9 +128,8 @@ class GroupDetail(BaseModel):
                 rewards=sample.rewards or {},
                 advantage=None if reward is None else advantage,
                 finish_reason=sample.finish_reason,
-                drawn_tokens=sample.num_loss_tokens,
                 error=error_of(sample),
-                sequences=[SequenceDetail.of(sequence) for sequence in (sample, *(sample.branches or []))],
+                sequences=SequenceDetail.all_of(sample, group, lookup),
             )
             for sample, reward, advantage in zip(group.samples, rewards, advantages(rewards), strict=True)
         ]
@@ -121,36 +141,54 @@ class Tokens(BaseModel):
 
     ids: list[int]
     pieces: list[str] | None  # what each token adds to the text
+    partial_bytes: dict[int, str]  # by id, of the tokens that hold part of a character
     logprobs: list[float] | None
     references: dict[str, list[float]]
     loss_mask: list[int] | None
+    forced: list[int]  # positions
     versions: list[Span]
     images: list[ImageTokens]
 
     @classmethod
-    def of(cls, sequence: Sample, vocabulary: Vocabulary | None) -> Self:
+    def of(cls, sequence: Sample, group: Group, vocabulary: Vocabulary | None) -> Self:
+        lookup, _ = lookup_for(group, vocabulary)
         return cls(
             ids=sequence.token_ids,
-            pieces=None if vocabulary is None else _pieces(sequence.token_ids, vocabulary),
+            pieces=pieces(sequence.token_ids, lookup) if lookup else None,
+            partial_bytes=partial_bytes(sequence.token_ids, lookup) if lookup else {},
             logprobs=sequence.logprobs,
             references={stage: as_list(array) for stage, array in _references(sequence).items()},
             loss_mask=sequence.loss_mask,
+            forced=_forced(sequence, group),
             versions=sequence.versions,
             images=ImageTokens.all_of(sequence),
         )
 
 
-def _rendered(group: Group, vocabulary: Vocabulary) -> str | list[dict[str, Any]]:
-    """Return the prompt's ids as text, or as parts in which each image stands for its tokens."""
-    pieces = _pieces(group.prompt_ids, vocabulary)
-    parts: list[dict[str, Any]] = []
+def _fields(values: dict[Any, Any]) -> list[tuple[str, str]]:
+    """Return names and values as text. They are pairs, since JavaScript sorts an object's numeric keys."""
+    return [(str(name), as_text(value) or '""') for name, value in values.items()]
+
+
+def _forced(sequence: Sample, group: Group) -> list[int]:
+    """Return the positions that a thinking budget forced. Other masks came with rollouts made elsewhere."""
+    mask = sequence.loss_mask
+    if not mask or (group.sampling.thinking_budget is None and sequence.messages is None):
+        return []
+    turns = (turn for turn in turns_of(sequence) if turn.loss_tokens < turn.end - turn.start)
+    return [index for turn in turns for index in range(turn.start, turn.end) if not mask[index]]
+
+
+def _rendered(group: Group, lookup: Lookup) -> Content:
+    """Return the prompt's ids as text, in which each image stands for its tokens."""
+    texts = pieces(group.prompt_ids, lookup)
+    parts: Content = []
     end = 0
     for image in ImageTokens.all_of(group):
-        parts.append({"text": "".join(pieces[end : image.start])})
+        parts.append("".join(texts[end : image.start]))
         parts.append({**image_part(image.sha256), "tokens": image.end - image.start})
         end = image.end
-    rest = "".join(pieces[end:])
-    return [*parts, {"text": rest}] if parts else rest
+    return [*parts, "".join(texts[end:])]
 
 
 def _references(sequence: Sample) -> dict[str, Array]:
@@ -158,10 +196,3 @@ def _references(sequence: Sample) -> dict[str, Array]:
     arrays = {"reference": sequence.peek("ref_logprobs")}
     arrays |= {f"reference:{name}": one.peek("logprobs") for name, one in (sequence.scores or {}).items()}
     return {stage: array for stage, array in arrays.items() if array is not None}
-
-
-def _pieces(ids: list[int], vocabulary: Vocabulary) -> list[str]:
-    """Return each token's text. A character that spans several tokens goes with the last."""
-    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    tokens = (vocabulary[id] for id in ids)
-    return [token.name if token.data is None else decode(token.data) for token in tokens]

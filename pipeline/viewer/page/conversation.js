@@ -1,41 +1,58 @@
-// Shows chat messages with their images, thinking and tool calls. Any field may have an unexpected shape.
+// Shows texts, and chat messages with their images, thinking, tool calls and origin.
 
 import { h, marked } from "./dom.js";
 import * as format from "./format.js";
-import { image, isImage } from "./images.js";
+import { image } from "./images.js";
 
-const THINKING_FIELDS = ["reasoning_content", "reasoning", "thinking"];
 const MAX_UNFOLDED = 4000; // characters
 const HEAD = 300; // of a longer text, the characters before the fold and after it
 const TAIL = 600;
 const ROLES = ["system", "user", "assistant", "tool"];
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
+const CODE = /(```[^]*?(?:```|$)|`[^`\n]+`)/;
 
 export function conversation(messages, search) {
   return messages.map((message) => {
-    const thinking = THINKING_FIELDS.map((field) => message[field]).find(Boolean);
-    const calls = [message.tool_calls ?? []].flat();
+    const role = ROLES.includes(message.role) ? message.role : "other";
+    const isContext = message.origin && message.origin !== "sampled";
     return h(
-      `div.message.${ROLES.includes(message.role) ? message.role : "other"}`,
+      `div.message.${role}${isContext ? ".context" : ""}`,
       {},
-      h("h4", {}, asText(message.role), message.name && ` · ${asText(message.name)}`),
-      thinking && thought(asText(thinking), search),
+      h("h4", {}, message.role, message.name && ` · ${message.name}`, origin(message)),
+      message.thinking && thought(message.thinking, search),
       messageContent(message.content, search),
-      calls.map((call) => toolCall(call?.function ?? call, search)),
+      message.calls.map((call) => toolCall(call, search)),
     );
   });
 }
 
-/** Return a message's content: a text, or texts and images in their order. */
-export function messageContent(value, search) {
-  const parts = Array.isArray(value) && value.some(isImage) ? value : null;
-  const words = (given) => asText(given) && text(asText(given), search);
-  return parts ? parts.map((part) => (isImage(part) ? image(part) : words([part]))) : words(value);
+/** Say where a reply of an episode comes from, and whether it has loss. */
+function origin({ origin: kind, turn, sequence }) {
+  const by = turn?.versions.length ? ` by v${format.versions(turn.versions)}` : "";
+  const forced = turn && turn.end - turn.start - turn.loss_tokens;
+  const words = {
+    sampled: () =>
+      `sampled${by} · loss on ${format.count(turn.loss_tokens, "token")}${forced ? ` · ${forced} forced` : ""}`,
+    repeated: () => `sampled${by} in ${sequenceName(sequence)} · no loss here`,
+    agent: () => "written by the agent · no loss",
+    unknown: () => "may be sampled or the agent's: see its tokens",
+  }[kind];
+  return words && h("span.origin", {}, " ", words());
+}
+
+export function sequenceName(number) {
+  return number ? `branch ${number}` : "the main sequence";
+}
+
+/** Return texts and images in their order. */
+export function messageContent(parts, search) {
+  return parts.map((part) => (typeof part === "string" ? part && text(part, search) : image(part)));
 }
 
 /** Return a text. The middle of a long one is folded, because its answer is at the end. */
 export function text(content, search) {
-  const element = h("div.text", { dir: "auto", tabindex: -1 });
-  const unfold = () => element.replaceChildren(...[marked(content, search)].flat());
+  const element = h("div.text", { tabindex: -1 });
+  const unfold = () => element.replaceChildren(prose(content, search));
   if (content.length <= MAX_UNFOLDED || contains(content, search)) {
     unfold();
     return element;
@@ -46,46 +63,42 @@ export function text(content, search) {
     element.focus({ preventScroll: true });
   };
   const between = format.count(characters.length - HEAD - TAIL, "character");
+  const tail = characters.slice(-TAIL).join("");
+  const isInCode = content.slice(0, -tail.length).split("```").length % 2 === 0;
   element.append(
-    characters.slice(0, HEAD).join(""),
+    prose(characters.slice(0, HEAD).join("")),
     h("button.fold", { onclick }, `Show the ${between} between`),
-    characters.slice(-TAIL).join(""),
+    prose(tail, null, isInCode),
   );
   return element;
 }
 
+/** Return a text with its matches marked. Its code runs left to right, even within Arabic or Hebrew. */
+function prose(content, search, startsInCode = false) {
+  if (!RIGHT_TO_LEFT.test(content) || search?.includes("`")) return h("span", {}, marked(content, search));
+  const opening = startsInCode ? "```" : "";
+  const parts = (opening + content).split(CODE).map((part, index) => {
+    const words = marked(index === 1 ? part.slice(opening.length) : part, search);
+    return index % 2 ? h("bdi", { dir: "ltr" }, words) : words;
+  });
+  return h("span", {}, parts);
+}
+
 function contains(content, search) {
-  return Boolean(search) && content.toLowerCase().includes(search.toLowerCase());
-}
-
-/** Return how many messages two conversations begin with alike. */
-export function sharedLength(first, second) {
-  const differs = first.findIndex(
-    (message, index) => JSON.stringify(message) !== JSON.stringify(second[index]),
-  );
-  return differs < 0 ? first.length : differs;
-}
-
-export function asText(value) {
-  if (value == null || typeof value === "string") return value ?? "";
-  const isParts = Array.isArray(value) && value.every((part) => typeof part?.text === "string");
-  return isParts ? value.map((part) => part.text).join("") : JSON.stringify(value, null, 2);
+  return Boolean(search) && [marked(content, search)].flat().length > 1;
 }
 
 function thought(content, search) {
   return h(
     "details.thinking",
-    { open: contains(content, search) || content.length < 600 },
+    { open: content.length < 600 || contains(content, search) },
     h("summary", {}, "Thinking"),
     text(content, search),
   );
 }
 
-function toolCall(call, search) {
-  const name = h("h5", {}, "Calls ", h("code", {}, marked(asText(call?.name), search)));
+function toolCall([name, given], search) {
   // Code in JSON is one line, so each of its escaped line ends gets a real one too.
-  const lines = asText(call?.arguments ?? call).replace(/\\./g, (escape) =>
-    escape === "\\n" ? "\\n\n" : escape,
-  );
-  return h("div.call", {}, name, text(lines, search));
+  const lines = given.replace(/\\./g, (escape) => (escape === "\\n" ? "\\n\n" : escape));
+  return h("div.call", {}, h("h5", {}, "Calls ", h("code", {}, marked(name, search))), text(lines, search));
 }

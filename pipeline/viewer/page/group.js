@@ -1,40 +1,69 @@
 // One group: its prompt, and its samples side by side, as text or as tokens.
 
 import { get, link } from "./api.js";
-import { asText, conversation, messageContent, sharedLength, text } from "./conversation.js";
+import { conversation, messageContent, sequenceName, text } from "./conversation.js";
 import { badge, h, menu, notices, onceInView, refresh } from "./dom.js";
 import * as format from "./format.js";
 import { image, openImages } from "./images.js";
+import { jumpBar, leastLikely, versionChanges } from "./jumps.js";
 import { colourings, tokenLegend, tokenList } from "./tokens.js";
 
 export function groupView(about) {
   const top = h("div");
   const controls = h("div");
   const samples = h("div");
+  const bar = jumpBar(go);
+  const lists = new Map(); // by "SAMPLE.SEQUENCE": the function that loads its list of tokens
   let loaded = { url: null, group: null };
-  let params;
+  let params = {}; // as in the URL, or as it is about to be
+  let drawn = {};
 
-  const choose = (event) =>
-    location.replace(link("group", { ...params, [event.target.name]: event.target.value }));
+  /** Change the URL. The reader's place is a `token` or a `match`, and any change replaces it. */
+  function go(changes) {
+    const before = link("group", params);
+    params = { ...params, token: null, match: null, ...changes };
+    if (link("group", params) === before) reveal();
+    else location.replace(link("group", params));
+  }
+
+  function draw(group) {
+    const differs = (...names) => names.some((name) => params[name] !== drawn[name]);
+    if (differs("key", "id")) {
+      openImages(params.key);
+      controls.replaceChildren(group.samples.length ? choices(group, go) : "");
+    }
+    if (differs("key", "id", "text")) top.replaceChildren(header(about, group, params));
+    if (differs("key", "id", "text", "colour", "order", "only")) {
+      const shown = shownSamples(group, params);
+      lists.clear();
+      samples.replaceChildren(sampleCards(group, shown, params, { lists, go, onRead: bar.read }));
+      for (const field of controls.querySelectorAll("[name]")) field.value = params[field.name] ?? "";
+      controls.querySelector("#ends")?.setAttribute("aria-pressed", Boolean(params.only));
+      bar.offer(shown, [...view.element.querySelectorAll("mark")], params);
+    }
+    if (link("group", params) !== link("group", drawn)) queueMicrotask(reveal); // once the view is in place
+    drawn = params;
+  }
+
+  async function reveal() {
+    const { token } = params;
+    bar.moveTo(params);
+    const [sample, sequence, index] = token?.split(".") ?? [];
+    const list = await lists.get(`${sample}.${sequence}`)?.();
+    if (params.token === token) list?.reveal(Number(index));
+  }
 
   const view = {
     title: "Group",
-    element: h("div", {}, top, controls, samples),
+    element: h("div.group", {}, top, controls, samples, bar.element),
     async load(given) {
       const url = link("group", { key: given.key, id: given.id });
-      const isNew = url !== loaded.url;
-      const group = isNew ? await get("group", { key: given.key, id: given.id }) : loaded.group;
+      const group = url === loaded.url ? loaded.group : await get("group", { key: given.key, id: given.id });
       return () => {
         loaded = { url, group };
         params = given;
         view.title = `Group ${group.id}`;
-        if (isNew) {
-          openImages(given.key);
-          top.replaceChildren(header(about, group, params));
-          controls.replaceChildren(group.samples.length ? choices(group, choose) : "");
-        }
-        for (const field of controls.querySelectorAll("select")) field.value = params[field.name] ?? "";
-        samples.replaceChildren(sampleCards(group, params));
+        draw(group);
         return null;
       };
     },
@@ -46,14 +75,11 @@ function header(about, group, { at, text: search }) {
   const neighbours = link("groups", about.axis === "step" ? { start: at, end: at } : {});
   const place = at && h("a", { href: neighbours }, format.range(about.axis, Number(at), Number(at)));
   const folded = (title, content) => h("details", {}, h("summary", {}, title), content);
-  const fields = (object) =>
+  const fields = (pairs) =>
     h(
       "dl.fields",
       {},
-      Object.entries(object).map(([name, value]) => [
-        h("dt", {}, name),
-        h("dd", {}, text(asText(value), search)),
-      ]),
+      pairs.map(([name, value]) => [h("dt", {}, name), h("dd", {}, text(value, search))]),
     );
   return h(
     "div",
@@ -67,13 +93,13 @@ function header(about, group, { at, text: search }) {
       h(
         "section",
         {},
-        Object.keys(group.meta).length > 0 && [h("h2", {}, "Columns"), h("div.long", {}, fields(group.meta))],
+        group.columns.length > 0 && [h("h2", {}, "Columns"), h("div.long", {}, fields(group.columns))],
         group.rendered_prompt &&
           folded(
             `As the model saw it: ${format.count(group.prompt_tokens, "token")}`,
-            messageContent(group.rendered_prompt, search),
+            messageContent(group.rendered_prompt),
           ),
-        Object.keys(group.settings).length > 0 && folded("Sampling and options", fields(group.settings)),
+        group.settings.length > 0 && folded("Sampling and options", fields(group.settings)),
       ),
     ),
   );
@@ -81,14 +107,17 @@ function header(about, group, { at, text: search }) {
 
 function prompt(group, search) {
   if (Array.isArray(group.prompt)) return conversation(group.prompt, search);
-  const shown = group.prompt ?? group.rendered_prompt;
+  if (group.prompt == null && group.rendered_prompt) return messageContent(group.rendered_prompt, search);
   return [
-    !Array.isArray(shown) && group.prompt_images.map((sha256) => image({ sha256 })),
-    shown ? messageContent(shown, search) : h("p.muted", {}, "The prompt's text is not in this row."),
+    group.prompt_images.map((sha256) => image({ sha256 })),
+    group.prompt ? text(group.prompt, search) : h("p.muted", {}, "The prompt's text is not in this row."),
   ];
 }
 
-function choices(group, onchange) {
+function choices(group, go) {
+  const onchange = ({ target }) => go({ [target.name]: target.value });
+  const find = ({ target }) => go({ text: target.value, colour: null, match: target.value && 1 });
+  const onclick = ({ target }) => go({ only: target.ariaPressed === "true" ? null : "ends" });
   const views = [
     ["", "text"],
     ...colourings(group.references).map(([value, name]) => [value, `tokens, by ${name}`]),
@@ -97,20 +126,51 @@ function choices(group, onchange) {
     "div.heading.controls",
     {},
     h("h2", {}, format.count(group.samples.length, "sample")),
+    h("label", {}, h("span", {}, "Find"), h("input", { type: "search", name: "text", onchange: find })),
     menu("Show", { name: "colour", onchange }, views),
     menu("Order", { name: "order", onchange }, [
       ["", "highest reward first"],
       ["lowest", "lowest reward first"],
-      ["drawn", "as drawn"],
+      ["drawn", "as sampled"],
     ]),
+    ends(group.samples).length > 0 && h("button", { id: "ends", onclick }, "Best and worst"),
   );
 }
 
-function sampleCards(group, params) {
-  const sign = { drawn: 0, lowest: 1 }[params.order] ?? -1;
+/** Return the first samples with the highest and with the lowest reward, or none if no rewards differ. */
+function ends(samples) {
+  const rewards = samples.map((sample) => sample.reward).filter((reward) => reward != null);
+  const extremes = new Set(rewards).size > 1 ? [Math.max(...rewards), Math.min(...rewards)] : [];
+  return extremes.map((reward) => samples.find((sample) => sample.reward === reward));
+}
+
+function shownSamples(group, { order, only }) {
+  const sign = { drawn: 0, lowest: 1 }[order] ?? -1;
   const numbered = group.samples.map((sample, index) => ({ ...sample, index }));
-  if (sign) numbered.sort((a, b) => (a.reward == null) - (b.reward == null) || sign * (a.reward - b.reward));
-  const cards = numbered.map((sample) => sampleCard(group, sample, params));
+  const pair = only ? ends(numbered) : [];
+  const shown = pair.length ? pair.map((one, place) => ({ ...one, end: ["best", "worst"][place] })) : numbered;
+  if (sign) shown.sort((a, b) => (a.reward == null) - (b.reward == null) || sign * (a.reward - b.reward));
+  return shown;
+}
+
+function sampleCards(group, shown, params, tokens) {
+  const writer = (valueOf) => format.numbers(group.samples.map(valueOf));
+  const names = new Set(group.samples.flatMap((sample) => Object.keys(sample.rewards)));
+  const write = {
+    reward: writer((sample) => sample.reward),
+    advantage: writer((sample) => sample.advantage),
+    parts: new Map([...names].map((name) => [name, writer(({ rewards }) => new Map(Object.entries(rewards)).get(name))])),
+  };
+  const body = (sample) => (sequence, number) => [
+    sample.sequences.length > 1 && branchHeading(sequence, number),
+    params.colour ? lazyTokens(params, sample, number, tokens) : sequenceText(sequence, params.text),
+  ];
+  const jump = (token) => tokens.go({ token, colour: params.colour || "logprob" });
+  const cards = shown.map((sample) => {
+    const box = h("div.long", { tabindex: 0 }, sample.sequences.map(body(sample)));
+    if (params.text && !params.match) onceInView(box, () => scrollToMatch(box));
+    return h("article.card.sample", {}, summary(sample, write, jump), box);
+  });
   return h(
     "div",
     {},
@@ -119,40 +179,58 @@ function sampleCards(group, params) {
   );
 }
 
-function sampleCard(group, sample, params) {
+function summary(sample, write, jump) {
   const figure = (title, value, tone = "plain") =>
     h("div", {}, h("dt", {}, title), h(`dd.${tone}`, {}, value));
+  const total = (field) => sample.sequences.reduce((sum, sequence) => sum + sequence[field], 0);
   const direction = sample.advantage > 0 ? "good" : sample.advantage < 0 ? "bad" : "plain";
-  const versions = [...new Set(sample.sequences.flatMap((sequence) => sequence.versions))].sort(
-    (a, b) => a - b,
-  );
-  const sequences = sample.sequences.map((sequence, number) => [
-    number > 0 && h("h4.branch", {}, `Branch ${number}`),
-    params.colour
-      ? lazyTokens(params, sample.index, number)
-      : sequenceText(group, sample, number, params.text),
-  ]);
-  const box = h("div.long", { tabindex: 0 }, sequences);
-  if (params.text) onceInView(box, () => scrollToMatch(box));
-  return h(
-    "article.card.sample",
-    {},
-    h("h3", {}, `Sample ${sample.index}`, sample.finish_reason === "length" && badge("truncated", "warning")),
+  const [unlikely] = leastLikely([sample]);
+  const forced = total("forced_tokens");
+  return [
+    h(
+      "h3",
+      {},
+      `Sample ${sample.index}`,
+      sample.end && badge(sample.end, sample.end === "best" ? "good" : "bad"),
+      sample.finish_reason === "length" && badge("truncated", "warning"),
+      forced > 0 && badge(`${format.count(forced, "forced token")}, no loss`, "warning"),
+    ),
     h(
       "dl.figures",
       {},
-      figure("reward", format.number(sample.reward)),
-      figure("advantage", format.signed(sample.advantage), direction),
-      figure("tokens", format.number(sample.drawn_tokens)),
-      figure("version", format.versions(versions)),
+      figure("reward", write.reward(sample.reward)),
+      figure("advantage", format.signed(sample.advantage, write.advantage), direction),
+      figure("tokens", format.number(total("loss_tokens"))),
+      figure("version", format.versions(versionsOf(sample.sequences))),
+      unlikely &&
+        figure(
+          "least likely",
+          h("button.link", { onclick: () => jump(unlikely.token) }, format.number(unlikely.logprob)),
+        ),
     ),
     h(
       "p.parts",
       {},
-      Object.entries(sample.rewards).map(([name, part]) => badge(`${name} ${format.number(part)}`)),
+      Object.entries(sample.rewards).map(([name, part]) => badge(`${name} ${write.parts.get(name)(part)}`)),
     ),
     sample.error && h("p.banner.bad", {}, sample.error),
-    box,
+  ];
+}
+
+function versionsOf(sequences) {
+  const all = sequences.flatMap((sequence) => sequence.versions.map((span) => span.version));
+  return [...new Set(all)].sort((a, b) => a - b);
+}
+
+function branchHeading(sequence, number) {
+  const versions = versionsOf([sequence]);
+  return h(
+    "h4.branch",
+    {},
+    format.capital(sequenceName(number)),
+    " ",
+    versions.length > 0 && h("span.version", {}, `v${format.versions(versions)}`),
+    h("span.muted", {}, ` loss on ${format.count(sequence.loss_tokens, "token")}`),
   );
 }
 
@@ -163,36 +241,39 @@ function scrollToMatch(box) {
   if (depth > box.clientHeight / 3) box.scrollTop = depth - 60;
 }
 
-/** Show a sequence's messages from where they leave the prompt, or for a branch, the sample's own. */
-function sequenceText(group, sample, number, search) {
-  const { messages, text: content } = sample.sequences[number];
-  if (!messages)
-    return content
-      ? text(content, search)
-      : h("p.muted", {}, content == null ? "This sample has only tokens." : "The text is empty.");
-  const before = number ? sample.sequences[0].messages : group.prompt;
-  const shared = Array.isArray(before) ? Math.min(sharedLength(messages, before), messages.length - 1) : 0;
-  const start =
-    number > 0 &&
-    shared > 0 &&
-    h(
-      "details",
-      {},
-      h("summary", {}, `After the same ${format.count(shared, "message")}`),
-      conversation(messages.slice(0, shared), search),
-    );
-  return [start, conversation(messages.slice(shared), search)];
+function sequenceText({ messages, shared_messages: shared, text: content }, search) {
+  if (messages)
+    return [
+      shared > 0 && h("p.shared.muted", {}, `After the same ${format.count(shared, "message")}, as context`),
+      conversation(messages, search),
+    ];
+  if (content) return text(content, search);
+  return h("p.muted", {}, content == null ? "This sample has no text." : "The text is empty.");
 }
 
-/** Return an element that loads a sequence's tokens once it comes into view. */
-function lazyTokens({ key, id, colour }, sample, sequence) {
+/** Return an element that loads a sequence's tokens once it comes into view, or `lists` is asked for them. */
+function lazyTokens({ key, id, colour }, sample, sequence, { lists, go, onRead }) {
+  if (!sample.sequences[sequence].tokens) return h("p.muted", {}, "This sample has no tokens.");
   const element = h("div.lazy", {}, h("p.muted", {}, "Loading tokens…"));
-  onceInView(element, async () => {
+  const name = `${sample.index}.${sequence}`;
+  const options = {
+    colour,
+    marksVersions: versionChanges([sample]).length > 0,
+    onRead: (facts) => onRead(h("b", {}, `Sample ${sample.index} `), facts),
+    onPick: (index) => go({ token: `${name}.${index}` }),
+  };
+  async function load() {
     try {
-      refresh(element, tokenList(await get("tokens", { key, id, sample, sequence }), colour));
+      const list = tokenList(await get("tokens", { key, id, sample: sample.index, sequence }), options);
+      element.replaceChildren(list.element);
+      return list;
     } catch (error) {
+      loading = null; // the next jump tries again
       refresh(element, h("p.banner.bad", {}, `The tokens did not load: ${error.message}`));
     }
-  });
+  }
+  let loading;
+  lists.set(name, () => (loading ??= load()));
+  onceInView(element, lists.get(name));
   return element;
 }

@@ -12,10 +12,6 @@ export function openImages(key) {
   open = { key, urls: new Map() };
 }
 
-export function isImage(part) {
-  return part?.type === "image" && typeof part.sha256 === "string";
-}
-
 /** Return an image, which a click enlarges. `tokens` is how many it stands for, if that is known. */
 export function image({ sha256, tokens }) {
   const frame = h("span.frame", {}, h("span.muted", {}, "Loading an image…"));

@@ -1,7 +1,7 @@
 // Shows one sequence token by token, coloured by logprob or by the gap to a reference.
 // An image takes one place, however many tokens it has.
 
-import { h, refresh } from "./dom.js";
+import { h } from "./dom.js";
 import * as format from "./format.js";
 import { image } from "./images.js";
 
@@ -32,23 +32,27 @@ export function tokenLegend(colour) {
     "p.token-legend",
     {},
     scale,
-    swatch("masked", 0, "not drawn, so no loss"),
-    h("span", {}, h("span.version", {}, "v2"), " the version changes"),
-    h("span.muted", {}, "Point at a token, or use the arrow keys, for its figures."),
+    swatch("masked", 0, "context: no loss"),
+    swatch("forced", 0, "forced: no loss"),
+    h("span", {}, h("span.version", {}, "v2"), " sampled by this version from here"),
   );
 }
 
-export function tokenList(tokens, colour) {
+/**
+ * Return {element, reveal(index)}. `marksVersions` asks for a mark at the first version too.
+ * `onRead` gets the readout of the current token, and `onPick` the index of one that the reader chose.
+ */
+export function tokenList(tokens, { colour, marksVersions, onRead, onPick }) {
+  const forced = new Set(tokens.forced);
   const images = new Map(tokens.images.map((one) => [one.start, one]));
   const places = []; // the index of the token at each
   for (let index = 0; index < tokens.ids.length; index = Math.max(images.get(index)?.end ?? 0, index + 1))
     places.push(index);
   const count = places.length;
-  const starts = versionChanges(tokens.versions);
-  const readout = h("p.readout", { "aria-live": "polite" });
-  const onchange = () => turnTo(Number(pages.value));
+  const starts = versionStarts(tokens.versions, marksVersions);
+  const onchange = () => onPick(places[pages.value]);
   const pages = h("select", { "aria-label": "Page of tokens", onchange }, pageOptions(tokens, places, starts));
-  const next = h("button", { onclick: onNext }, "Next tokens");
+  const next = h("button", { onclick: () => onPick(places[first + PAGE_TOKENS]) }, "Next tokens");
   let first = 0; // the page's first place
   let spans = [];
   let current = -1;
@@ -58,29 +62,33 @@ export function tokenList(tokens, colour) {
     const length = Math.min(PAGE_TOKENS, count - first);
     spans = places
       .slice(first, first + length)
-      .map((index) => (images.has(index) ? imageSpan(images.get(index)) : tokenSpan(tokens, index, colour)));
+      .map((index) =>
+        images.has(index) ? imageSpan(images.get(index)) : tokenSpan(tokens, index, colour, forced),
+      );
     const mark = (at) => (starts.has(at) ? [h("span.version", {}, `v${starts.get(at)}`)] : []);
     box.replaceChildren(...spans.flatMap((span, offset) => [...mark(places[first + offset]), span]));
     pages.value = first;
     next.hidden = first + length === count;
     current = first - 1;
-    refresh(readout);
-    const scroller = element.closest(".long");
-    scroller?.scrollBy(0, element.getBoundingClientRect().top - scroller.getBoundingClientRect().top);
   }
 
   function select(place) {
     if (place < 0 || place >= count) return;
     if (!spans[place - first]) turnTo(place);
-    spans[current - first]?.classList.remove("current");
+    document.querySelector(".tokens .current")?.classList.remove("current");
     current = place;
     spans[place - first].classList.add("current");
-    refresh(readout, describe(tokens, places[place]));
+    onRead(describe(tokens, places[place], forced));
   }
 
-  function onNext() {
-    turnTo(first + PAGE_TOKENS);
-    box.focus({ preventScroll: true });
+  function reveal(index) {
+    select(places.findLastIndex((start) => start <= index));
+    const span = spans[current - first];
+    if (!span) return;
+    const { x, y, width, height } = span.getClientRects()[0] ?? span.getBoundingClientRect();
+    const isVisible = span.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+    if (!isVisible) span.scrollIntoView({ block: "center" });
+    if (document.activeElement !== pages) box.focus({ preventScroll: true });
   }
 
   function onkeydown(event) {
@@ -91,23 +99,23 @@ export function tokenList(tokens, colour) {
     spans[current - first]?.scrollIntoView({ block: "nearest" });
   }
 
-  function onpointermove(event) {
+  /** Return a listener that acts on the place under the pointer. */
+  const atPointer = (action) => (event) => {
     const offset = spans.indexOf(event.target);
-    if (offset >= 0) select(first + offset);
-  }
+    if (offset >= 0) action(first + offset);
+  };
 
   const box = h("div.text.tokens", {
     tabindex: 0,
     role: "application",
     "aria-label": "Tokens",
     onkeydown,
-    onpointermove,
+    onpointermove: atPointer(select),
+    onclick: atPointer((place) => onPick(places[place])),
   });
   const lacks = !values(tokens, colour) && h("p.muted", {}, "This sample lacks those logprobs.");
-  const bar = h("div.token-bar", {}, count > PAGE_TOKENS && pages, readout);
-  const element = h("div", {}, lacks, bar, box, next);
   turnTo(0);
-  return element;
+  return { element: h("div", {}, lacks, count > PAGE_TOKENS && h("div.token-bar", {}, pages), box, next), reveal };
 }
 
 /** Return an option for each page of tokens, which names the versions that begin in it. */
@@ -120,9 +128,9 @@ function pageOptions(tokens, places, starts) {
   });
 }
 
-/** Return the new version at each token whose version is not that of the drawn token before it. */
-function versionChanges(spans) {
-  const changes = spans.filter((span, index) => index && span.version !== spans[index - 1].version);
+/** Return the version at each token whose version is not that of the sampled token before it. */
+function versionStarts(spans, withFirst) {
+  const changes = spans.filter((span, index) => (index ? span.version !== spans[index - 1].version : withFirst));
   return new Map(changes.map((span) => [span.start, span.version]));
 }
 
@@ -138,24 +146,31 @@ function imageSpan({ sha256, start, end }) {
   return image({ sha256, tokens: end - start });
 }
 
-function tokenSpan(tokens, index, colour) {
-  const piece = tokens.pieces ? tokens.pieces[index].replaceAll("\n", "↵\n") : `${tokens.ids[index]} `;
-  if (tokens.loss_mask?.[index] === 0) return h("span.token.masked", {}, piece);
+function tokenSpan(tokens, index, colour, forced) {
+  const id = tokens.ids[index];
+  const piece = tokens.pieces ? tokens.pieces[index].replaceAll("\n", "↵\n") : `${id} `;
+  const bytes = { "data-bytes": tokens.partial_bytes[id] }; // shown if it completes no character
+  if (tokens.loss_mask?.[index] === 0)
+    return h(forced.has(index) ? "span.token.forced" : "span.token.masked", bytes, piece);
   const value = values(tokens, colour)?.(index) ?? 0;
   return h(
     value > 0 ? "span.token.high" : "span.token.low",
-    { style: { "--strength": Math.min(Math.abs(value), 1) } },
+    { style: { "--strength": Math.min(Math.abs(value), 1) }, ...bytes },
     piece,
   );
 }
 
-function describe(tokens, index) {
-  const facts = [`#${index}`, `id ${tokens.ids[index]}`];
-  if (tokens.loss_mask?.[index] === 0) facts.push("no loss");
-  else if (tokens.logprobs) facts.push(`logprob ${format.number(tokens.logprobs[index])}`);
-  for (const [stage, logprobs] of Object.entries(tokens.references))
-    facts.push(`${stage} ${format.number(logprobs[index])}`);
+function describe(tokens, index, forced) {
+  const id = tokens.ids[index];
+  const bytes = tokens.partial_bytes[id];
+  const references = Object.entries(tokens.references).map(([stage, all]) => [stage, all[index]]);
+  const write = format.numbers([tokens.logprobs?.[index], ...references.map(([, logprob]) => logprob)]);
+  const facts = [`#${index}`, `id ${id}`];
+  if (tokens.loss_mask?.[index] === 0) facts.push(`${forced.has(index) ? "forced" : "context"}, no loss`);
+  else if (tokens.logprobs) facts.push(`logprob ${write(tokens.logprobs[index])}`);
+  for (const [stage, logprob] of references) facts.push(`${stage} ${write(logprob)}`);
   const span = tokens.versions.find(({ start, end }) => start <= index && index < end);
   if (span) facts.push(`version ${span.version}`);
-  return [tokens.pieces && h("code", {}, JSON.stringify(tokens.pieces[index])), " ", facts.join(" · ")];
+  const name = bytes ? `bytes ${bytes}` : tokens.pieces && JSON.stringify(tokens.pieces[index]);
+  return [name && h("code", { dir: "ltr" }, name), " ", facts.join(" · ")];
 }
