@@ -55,8 +55,8 @@ class SequenceDetail(BaseModel):
         for sequence, chat, start in zip(sequences, chats, given, strict=True):
             shared = 0
             if sequence is not sample:
-                first_turn = next((index for index, one in enumerate(chat) if one.origin == "sampled"), -1)
-                shared = common_length((sequence.messages or [])[:first_turn], sample.messages or [])
+                own = (index for index, one in enumerate(chat) if one.origin in ("sampled", "unknown"))
+                shared = common_length((sequence.messages or [])[: next(own, -1)], sample.messages or [])
             if sequence.reply and not chat:
                 chat = [MessageDetail.of({"role": "assistant", **sequence.reply})]
             mask = sequence.loss_mask or [1] * sequence.num_tokens

@@ -8,7 +8,10 @@ from PIL import Image
 
 from pipeline import Group, Sample
 from pipeline.protocol.images import image_hash, image_part
+from pipeline.protocol.samples import ChatOptions
 from pipeline.rows import encode_row
+from workers.engine.stub import ByteTokenizer
+from workers.episodes.recorder import Recorder, share_prompt
 
 # The browser belongs to the event loop that started it, so its tests and their async fixtures run there.
 IN_CHROMIUM = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
@@ -52,7 +55,7 @@ def episode(tokenizer):
     retry = [*messages[:3], {"role": "assistant", "content": "Forty-two."}]
     solved = Sample(
         token_ids=ids,
-        text="It costs 42.",
+        text="It",
         loss_mask=mask,
         logprobs=[-2.5 * drawn for drawn in mask],
         ref_logprobs=[-3.5] * len(ids),
@@ -67,6 +70,29 @@ def episode(tokenizer):
     guess = sample("10", 0, messages=[*question, {"role": "assistant", "content": "10"}])
     crashed = Sample(messages=question, error={"code": "agent_error", "message": "KeyError: 'tea'"})
     return group("tea", solved, guess, crashed, prompt=question)
+
+
+def branching_episode():
+    """An episode on the stub's bytes. Its agent writes a reply, and then starts again under a new version."""
+    recorder = Recorder(ByteTokenizer())
+
+    def say(role, content):
+        return {"role": role, "content": content}
+
+    def play(messages, text, version, **fields):
+        reply = say("assistant", text)
+        recorder.record(
+            recorder.prompt(messages, ChatOptions()), sample(text, None, version, **fields), reply
+        )
+        return [*messages, reply]
+
+    question = [say("user", "Where to?")]
+    chat = play(question, "e", 3)
+    play([*chat, say("user", "A wall."), say("assistant", "e"), say("user", "Again.")], "north", 3)
+    summary = [*question, say("user", "In short:"), say("assistant", "north"), say("user", "A door.")]
+    play(summary, "Your move", 4, loss_mask=[1, 1, 0, 0, 1, 1, 1, 1, 1])
+    samples = [recorder.sample(1)]
+    return Group(id="maze", prompt=question, prompt_ids=share_prompt(samples).ids, samples=samples)
 
 
 def append(path, outcomes):
@@ -89,7 +115,6 @@ def with_images(id, asked, shown):
     reply = {"role": "tool", "content": [{"type": "text", "text": "Zoomed:"}, image_part(second)]}
     looked = Sample(
         token_ids=[40, *[9] * 3000, 41],
-        text="Red.",
         loss_mask=[1, *[0] * 3000, 1],
         logprobs=[-1.0, *[0.0] * 3000, -2.0],
         messages=[*question, {"role": "assistant", "content": "Let me look."}, reply, answer],

@@ -28,12 +28,13 @@ export function groupView(about) {
 
   function draw(group) {
     const differs = (...names) => names.some((name) => params[name] !== drawn[name]);
-    if (differs("key", "id")) {
+    const isFirst = differs("key", "id");
+    if (isFirst) {
       openImages(params.key);
       controls.replaceChildren(group.samples.length ? choices(group, go) : "");
     }
-    if (differs("key", "id", "text")) top.replaceChildren(header(about, group, params));
-    if (differs("key", "id", "text", "colour", "order", "only")) {
+    if (isFirst || differs("text")) top.replaceChildren(header(about, group, params));
+    if (isFirst || differs("text", "colour", "order", "only", "sample")) {
       const shown = shownSamples(group, params);
       lists.clear();
       samples.replaceChildren(sampleCards(group, shown, params, { lists, go, onRead: bar.read }));
@@ -41,13 +42,16 @@ export function groupView(about) {
       controls.querySelector("#ends")?.setAttribute("aria-pressed", Boolean(params.only));
       bar.offer(shown, [...view.element.querySelectorAll("mark")], params);
     }
-    if (link("group", params) !== link("group", drawn)) queueMicrotask(reveal); // once the view is in place
+    // The place can be shown only once the view is on the page.
+    if (link("group", params) !== link("group", drawn)) queueMicrotask(() => reveal(isFirst));
     drawn = params;
   }
 
-  async function reveal() {
+  async function reveal(isFirst) {
     const { token } = params;
     bar.moveTo(params);
+    if (isFirst && !token && !params.match)
+      samples.querySelector(".sample[aria-current]")?.scrollIntoView({ block: "nearest" });
     const [sample, sequence, index] = token?.split(".") ?? [];
     const list = await lists.get(`${sample}.${sequence}`)?.();
     if (params.token === token) list?.reveal(Number(index));
@@ -169,7 +173,8 @@ function sampleCards(group, shown, params, tokens) {
   const cards = shown.map((sample) => {
     const box = h("div.long", { tabindex: 0 }, sample.sequences.map(body(sample)));
     if (params.text && !params.match) onceInView(box, () => scrollToMatch(box));
-    return h("article.card.sample", {}, summary(sample, write, jump), box);
+    const isNamed = String(sample.index) === params.sample; // by the table, whose filters it passed
+    return h("article.card.sample", { "aria-current": isNamed && "true" }, summary(sample, write, jump), box);
   });
   return h(
     "div",

@@ -225,7 +225,7 @@ async def test_odd_data_is_shown(tmp_path):
     api = Api(OutputSource(path))
     assert await api.ids(text="x") == "a"
     found = await api.get("group", **await api.place("a"))
-    assert (found["meta"], found["samples"][0]["sequences"][0]["text"]) == ({"k": None}, "\ud83d")
+    assert (found["columns"], found["samples"][0]["sequences"][0]["text"]) == ([["k", "NaN"]], "\ud83d")
 
 
 async def test_tokens_get_their_text_from_the_model_of_the_output(tmp_path, tiny):

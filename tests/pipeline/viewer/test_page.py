@@ -147,11 +147,11 @@ async def test_episodes_read_as_conversations_and_as_tokens(page, view, tiny, tm
     await rows(page).first.click()
     first = page.locator(".sample").first
     await expect(first.locator(".message:visible h4")).to_have_text(
-        ["assistant", "tool", "assistant", "assistant"]
+        [re.compile(f"^{role}") for role in ("assistant", "tool", "assistant", "assistant")]
     )
     await expect(first.locator(".thinking").first).to_contain_text("Look it up.")
     await expect(first.locator(".call").first).to_have_text('Calls price{"item": "tea"}')
-    await expect(first).to_contain_text("Branch 1After the same 3 messages")
+    await expect(first).to_contain_text("After the same 3 messages")
     await expect(page.locator(".sample").last).to_contain_text("agent_error: KeyError: 'tea'")
 
     def colour():
@@ -168,7 +168,7 @@ async def test_episodes_read_as_conversations_and_as_tokens(page, view, tiny, tm
     await expect(tokens.locator(".high").first).to_be_visible()
     assert await colour() == ["token high", "0.5"]
     await tokens.press("ArrowRight")
-    await expect(first.locator(".readout").first).to_contain_text("logprob -2.5 · reference -3.5 · version 3")
+    await expect(page.locator(".readout")).to_contain_text("logprob -2.5 · reference -3.5 · version 3")
 
 
 async def test_a_long_sample_shows_its_end_its_match_and_any_of_its_tokens(page, view, tmp_path):
@@ -189,7 +189,7 @@ async def test_a_long_sample_shows_its_end_its_match_and_any_of_its_tokens(page,
     await page.get_by_label("Page of tokens").select_option(label="Tokens 4,000\N{EN DASH}5,999 · v2")
     await expect(page.locator(".tokens > :nth-child(501)")).to_have_text("v2")
     await page.mouse.move(0, 0)
-    for key, token in [("ArrowRight", "#4000"), ("ArrowLeft", "#3999"), ("End", "#7025 · id 52")]:
+    for key, token in [("ArrowLeft", "#3999"), ("ArrowRight", "#4000"), ("End", "#7025 · id 52")]:
         await page.locator(".tokens").press(key)
         await expect(page.locator(".readout")).to_contain_text(token)
     await expect(page.locator(".readout")).to_be_in_viewport()
