@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from pipeline.client.commands import advise, advise_worker
-from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.stages import Stage, is_group_stage
 from pipeline.protocol.status import FAILING_FROM, Problem, ProblemKind, TrainerInfo, WorkerInfo
 from pipeline.streams.status import ConsumerSnapshot, Info, QueueSnapshot, RunSnapshot
@@ -28,9 +27,9 @@ _FULL_SHARE = 0.98  # of `maxmemory`; a full Redis that is being drained hovers 
 _MAX_NAMES = 3
 
 
-def unreachable(connection: Connection, error: RedisUnavailable) -> Problem:
+def unreachable(connection: Connection, error: Exception) -> Problem:
     """Return the problem to show when a run's status cannot be read."""
-    text = f"Redis cannot be reached, so nothing is known of the run ({error})."
+    text = f"Redis cannot be reached, so nothing is known of the run ({str(error) or 'no answer'})."
     return _problem("redis_unreachable", text, advise(connection, "Try again", "status"))
 
 
@@ -77,7 +76,7 @@ class Diagnosis:
         if any(self._active[stage].live and seconds < _NOTICED_SECONDS for stage, seconds in still.items()):
             sentences.insert(0, "Work is moving.")
         if self._for_trainer and not self._trainers:
-            sentences.append(f"No trainer is connected, for {_count(self._for_trainer, 'group')}.")
+            sentences.append(self._describe_absence())
         elif self._for_trainer and not self._trainer_wait:
             sentences.append(self._describe_step())
         elif self._trainer_wait >= _NOTICED_SECONDS:
@@ -92,7 +91,7 @@ class Diagnosis:
         if stage not in self._active:
             return 0.0
         if queue.length > queue.waiting:
-            seconds = min(worker.info.still_seconds for worker in queue.live if worker.held)
+            seconds = min(_held_still(worker.info) for worker in queue.live if worker.held)
         else:
             # Pacing may have held the jobs back until the trainer asked for them.
             is_paced = self._run.paced and Stage.parse(stage).paced
@@ -144,7 +143,7 @@ class Diagnosis:
         results = self._run.results
         if not self._trainers:
             if self._for_trainer and (self._held_back or self._run.has_had_trainer):
-                text = f"No trainer is connected, with {_count(self._for_trainer, 'group')} waiting for one."
+                text = self._describe_absence()
                 if results.silent:
                     text += (
                         f" The last was heard {_span(min(one.heard_seconds for one in results.silent))} ago."
@@ -161,10 +160,14 @@ class Diagnosis:
         if self._for_trainer and not evaluates and all(map(_is_overdue, self._trainers)):
             yield self._watched("trainer_stalled", f"{self._describe_step()} It may hang.")
 
+    def _describe_absence(self) -> str:
+        return f"No trainer is connected, with {_count(self._for_trainer, 'group')} waiting for one."
+
     def _describe_step(self) -> str:
         busy = min(one.busy_seconds for one in self._trainers)
         longest = max(one.longest_step_seconds for one in self._trainers)
-        text = f"The trainer took its last batch {_span(busy)} ago, with {_count(self._for_trainer, 'group')}"
+        groups = _count(self._for_trainer, "group")
+        text = f"The trainer has not asked for a batch for {_span(busy)}, with {groups}"
         if busy > max(longest, _NOTICED_SECONDS) and longest >= 1:
             return f"{text} waiting; its longest step before took {_span(longest)}."
         return f"{text} waiting."
@@ -221,7 +224,7 @@ class Diagnosis:
         if Stage.parse(stage).calls in self._active:  # it waits for that stage, which is judged by itself
             return None
         if busy := [worker for worker in queue.live if worker.held]:
-            stalled = [one for one in busy if one.info.still_seconds > _stall_limit(one.info)]
+            stalled = [one for one in busy if _held_still(one.info) > _stall_limit(one.info)]
             if not stalled:
                 return None
             jobs = _count(sum(one.held for one in stalled), "job")
@@ -230,6 +233,8 @@ class Diagnosis:
             text = f"no token has come and no job has ended for {still}, with {jobs} held."
             return f"{_workers(stage, stalled)}: {text}{said}"
 
+        if any(one.info.problem_kind == "service_away" for one in queue.live):  # the jobs wait for that
+            return None
         still = self.still_seconds(stage)
         if Stage.parse(stage).paced:  # pacing may wait for a group at any stage
             if any(one.length > one.waiting for one in self._run.stages.values()):
@@ -262,6 +267,10 @@ def _reported_kind(info: WorkerInfo) -> ProblemKind | None:
     if not info.problem or info.problem_kind == "waiting":
         return None
     return info.problem_kind or "worker_sick"
+
+
+def _held_still(info: WorkerInfo) -> float:
+    return 0.0 if info.idle else info.still_seconds
 
 
 def _stall_limit(info: WorkerInfo) -> float:

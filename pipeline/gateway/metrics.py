@@ -1,5 +1,6 @@
 """A run's status as Prometheus metrics. It is read from Redis, so any one gateway reports the whole run."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import get_args
@@ -16,14 +17,17 @@ from pipeline.gateway.handlers import Gateway
 from pipeline.protocol.errors import RedisUnavailable
 from pipeline.protocol.status import Problem, ProblemKind, RunStatus, StageStatus, WorkerStatus
 
+_READ_SECONDS = 8  # Prometheus gives up after 10, and would then not hear that Redis is away
+
 
 async def metrics(gateway: Gateway, _: Request) -> Response:
     """Report the run's status in Prometheus's text format."""
     connection = gateway.client.connection
     try:
-        status = await run_status(connection)
+        async with asyncio.timeout(_READ_SECONDS):
+            status = await run_status(connection)
         collectors = [_StatusCollector(status), _ProblemCollector(connection.run, status.diagnosis)]
-    except RedisUnavailable as error:
+    except (RedisUnavailable, TimeoutError) as error:
         collectors = [_ProblemCollector(connection.run, [unreachable(connection, error)])]
     return Response(b"".join(map(generate_latest, collectors)), media_type=CONTENT_TYPE_LATEST)
 

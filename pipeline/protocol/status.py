@@ -106,6 +106,7 @@ class WorkerInfo(ConsumerInfo):
 
     # Whether its work moves
     still_seconds: float = 0.0  # since it last gave a token, saved progress, ended a job or ceased to be idle
+    idle: bool = False  # it held no job at this heartbeat, so that time says nothing of one that it holds now
     longest_pause_seconds: float = 0.0  # the longest such time so far, while it held jobs
     allowed_pause_seconds: float = 0.0  # by its own timeouts
     job_seconds: float = 0.0  # the mean of its last jobs, or the time of one that has run for longer

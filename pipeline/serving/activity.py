@@ -56,6 +56,7 @@ class Activity:
             tokens_per_second=(role.tokens - tokens_then) / seconds,
             job_seconds=round(max(mean_seconds, now - (oldest_started_at or now)), 4),
             still_seconds=round(now - self._moved_at, 1),
+            idle=not is_busy,
             longest_pause_seconds=round(self._longest_pause, 1),
         )
         if self._succeeded_at is not None:

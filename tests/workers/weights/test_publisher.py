@@ -108,7 +108,7 @@ async def test_a_write_that_hangs_is_shown(any_url, run, tmp_path, monkeypatch):
         publisher.publish(weights(1))
         [problem] = await until(lambda: problems(any_url, run))
         gate.set()
-    assert problem.endswith("s for the weight store")
+    assert "s for the weight store. " in problem
     assert await problems(any_url, run) == []
 
 
