@@ -158,7 +158,7 @@ class Summary:
         self._failed_by_code: Counter[str] = Counter()
         self._graded = 0
         self._verdicts: Counter[Verdict] = Counter()
-        self._samples_by_length: Counter[int] = Counter()
+        self.samples_by_length: Counter[int] = Counter()
         self._tokens_by_version: Counter[int] = Counter()
 
     def add(self, outcome: Group | Failure) -> None:
@@ -178,7 +178,7 @@ class Summary:
         for sample in outcome.samples:
             self._reward_errors += sample.reward_error is not None
             if not sample.error:
-                self._samples_by_length[sample.num_loss_tokens] += 1
+                self.samples_by_length[sample.num_loss_tokens] += 1
             for span in (span for sequence in sample.sequences for span in sequence.versions):
                 self._tokens_by_version[span.version] += span.end - span.start
 
@@ -209,7 +209,7 @@ class Summary:
             pass_at_stderr={k: estimate.stderr for k, estimate in pass_at.items()},
             pass_at_prompts={k: estimate.count for k, estimate in pass_at.items()},
             pass_at_1_if_ungraded_fail=first.mean * first.count / self._rows if has_mark else None,
-            length=self._lengths(means["length"]) if any(self._samples_by_length) else None,
+            length=self._lengths(means["length"]) if any(self.samples_by_length) else None,
             truncated=means.get("truncated"),
             versions={str(version): tokens for version, tokens in sorted(self._tokens_by_version.items())},
         )
@@ -226,8 +226,8 @@ class Summary:
 
     def _quantile(self, share: float) -> int:
         """Return the least length that this share of the samples does not exceed."""
-        remaining = math.ceil(share * self._samples_by_length.total())
-        for length, samples in sorted(self._samples_by_length.items()):
+        remaining = math.ceil(share * self.samples_by_length.total())
+        for length, samples in sorted(self.samples_by_length.items()):
             remaining -= samples
             if remaining <= 0:
                 return length

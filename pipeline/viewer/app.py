@@ -22,6 +22,7 @@ from pipeline.protocol.codec import encodable, strict_json
 from pipeline.protocol.errors import InvalidRequest, PipelineError, explain
 from pipeline.protocol.images import ImageHash, web_image
 from pipeline.runtime.http_server import create_app, error_response, require_key
+from pipeline.viewer.comparison import Comparer
 from pipeline.viewer.detail import GroupDetail, Tokens
 from pipeline.viewer.sources.protocol import About, Gone, Reading, Source, Unreachable
 from pipeline.viewer.table import Outcome, TableQuery, TableRow
@@ -177,13 +178,18 @@ class Viewer:
 def create(*sources: Source, key: str | None = None, vocabulary: Vocabulary | None = None) -> Starlette:
     """Build the app. Without a `vocabulary`, it looks for that of each source's model on this machine."""
     viewers = [Viewer(source, vocabulary) for source in sources]
+    comparer = Comparer(sources)
 
     async def about(_: Request) -> Response:
         return _json(Sources(sources=[source.about for source in sources]))
 
+    async def comparison(_: Request) -> Response:
+        return _json(comparer.compare())
+
     app = create_app(
         [
             Route("/api/about", about),
+            Route("/api/comparison", comparison),
             _route(viewers, Viewer.overview, _NoQuery),
             _route(viewers, Viewer.groups, TableQuery),
             _route(viewers, Viewer.group, _GroupQuery),

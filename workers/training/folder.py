@@ -52,6 +52,7 @@ class Folder:
             raise InvalidRequest(
                 f"another `rollstream train` uses {self.path}; choose another --out"
             ) from None
+        (self.path / steps.LOCK).touch()  # tells the viewer when this trainer started
         if not self.checkpoint.is_symlink() and (saved := self.saved()):
             folder = self.path / f"step-{saved.step}"
             if folder.exists():  # either of the two may be cut short

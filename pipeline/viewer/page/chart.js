@@ -3,16 +3,33 @@
 import { h, refresh, svg } from "./dom.js";
 import * as format from "./format.js";
 
-const MARGIN = { top: 10, right: 24, bottom: 22, left: 56 };
+const MARGIN = { top: 10, right: 24, bottom: 22, left: 48 };
 const MAX_DOTS = 80; // on a line; with more points they would hide it
-const MAX_THICK = 300; // points on a line of full width
+// In pixels between a line's points
+const MARKER_GAP = 12; // with less, only some points of a run have its marker
+const SMOOTH_GAP = 2.5; // with less, a line over steps is smoothed
+const DIGIT_WIDTH = 6.5;
+const ROUNDING = 1e-12; // values that differ by less than this share are the same
+const COLOURS = 8;
+// They tell runs apart without colour: a disc, a square, a triangle, a diamond, a cross, a wedge and a plus.
+const MARKERS = [
+  "m-3,0a3,3 0 1 0 6,0a3,3 0 1 0 -6,0",
+  "m-3,-3h6v6h-6z",
+  "m0,-4.5l4,7.5h-8z",
+  "m0,-4.5l4,4.5l-4,4.5l-4,-4.5z",
+  "m-3.5,-3.5l7,7m0,-7l-7,7",
+  "m0,4.5l4,-7.5h-8z",
+  "m-4.5,0h9m-4.5,-4.5v9",
+];
 const TIME_STEPS = [10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400];
 
 export class Chart {
   #axis;
   #write;
+  #writeValue;
   #lines = [];
   #positions = [0, 0];
+  #ticks;
   #points = []; // of all lines, from left to right, with their pixels
   #cursor = null; // one of #points
   #plot;
@@ -20,7 +37,7 @@ export class Chart {
   #readout = h("span.readout");
   #legend = h("div.legend");
 
-  /** `write` turns a value into text. */
+  /** `axis` is that of a source, or "value". `write` is `format.percent` for shares. */
   constructor({ id, title, axis, write }) {
     this.#axis = axis;
     this.#write = write;
@@ -44,57 +61,74 @@ export class Chart {
     new ResizeObserver(() => this.#draw()).observe(this.#plot);
   }
 
-  /** A line is {name, style, points}, and a point is {start, end, value, href}. All charts share `positions`. */
-  update(lines, positions) {
-    this.#positions = positions;
+  /**
+   * A line is {name, points}, with the number of its `run` or else a `style`. A point is {start, end, value,
+   * href}, and may have a `label` for its place. `ticks` are pairs of a position and its text.
+   */
+  update(lines, positions, ticks) {
     this.#lines = lines;
-    refresh(this.#legend, lines.length > 1 && lines.map((line) => h(`span.${line.style}`, {}, line.name)));
+    this.#positions = positions;
+    this.#ticks = ticks;
     this.#draw();
   }
 
   #draw() {
     const { width, height } = this.#plot.getBoundingClientRect();
-    const all = this.#lines.flatMap((line) => line.points);
-    if (!width || !all.length) return;
+    const values = this.#lines.flatMap((line) => line.points.map((point) => point.value));
+    if (!width || !values.length) return;
+    const levels = valueTicks(...extent(values));
+    const names = levels.map(this.#writer(levels));
+    this.#writeValue = this.#writer([levels[0], levels[0] + (levels[1] - levels[0]) / 10, ...levels]);
+    const left = Math.max(MARGIN.left, 12 + DIGIT_WIDTH * Math.max(...names.map((name) => name.length)));
     const [first, last] = this.#positions;
-    const levels = valueTicks(...extent([0, ...all.map((point) => point.value)]));
-    const x = scale(first, last, MARGIN.left + 6, width - MARGIN.right);
+    const x = scale(first, last, left + 6, width - MARGIN.right);
     const y = scale(levels[0], levels.at(-1), height - MARGIN.bottom, MARGIN.top);
 
-    const grid = levels.map((level) => [
-      svg("line.grid", { x1: MARGIN.left, x2: width - MARGIN.right, y1: y(level), y2: y(level) }),
-      svg("text", { x: MARGIN.left - 6, y: y(level) + 4, "text-anchor": "end" }, this.#write(level)),
+    const grid = levels.map((level, index) => [
+      svg("line.grid", { x1: left, x2: width - MARGIN.right, y1: y(level), y2: y(level) }),
+      svg("text.level", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, names[index]),
     ]);
-    const labels = positionTicks(first, last, width / 100, this.#axis)
-      .filter((at) => this.#axis !== "time" || x(at) < width - 26)
-      .map((at) =>
-        svg("text", { x: x(at), y: height - 5, "text-anchor": "middle" }, format.position(this.#axis, at)),
-      );
+    const labels = (this.#ticks ?? positionTicks(first, last, width / 100, this.#axis))
+      .filter(([at]) => this.#axis !== "time" || x(at) < width - 26)
+      .map(([at, text]) => svg("text", { x: x(at), y: height - 5, "text-anchor": "middle" }, text));
     const placed = this.#lines.map((line) =>
-      line.points.map((point) => ({ ...point, line: line.name, x: x(point.start), y: y(point.value) })),
+      line.points.map((point) => ({ line, point, x: x(point.start), y: y(point.value) })),
     );
-    const shapes = placed.map((points, index) => lineShape(points, this.#lines[index].style));
+    const shapes = placed.map((points, index) => lineShape(points, this.#lines[index], this.#axis));
     this.#plot.replaceChildren(...grid.flat(), ...labels, ...shapes, this.#marker);
 
-    const cursor = this.#cursor;
+    const { line, point } = this.#cursor ?? {};
     this.#points = placed.flat().sort((a, b) => a.x - b.x);
-    this.#select(this.#points.find((point) => point.line === cursor?.line && point.start === cursor.start));
+    const isSame = (one) => one.point.start === point?.start && one.line.name === line.name && one.line.run === line.run;
+    this.#select(this.#points.find(isSame));
   }
 
-  /** Mark a point and show its value. With none, the latest value is shown. */
-  #select(point) {
-    this.#cursor = point;
-    this.#marker.style.display = point ? "" : "none";
-    this.#marker.setAttribute("cx", point?.x ?? 0);
-    this.#marker.setAttribute("cy", point?.y ?? 0);
-    const read = point ?? this.#lines[0]?.points.at(-1);
-    if (!read) return;
-    const line = point && this.#lines.length > 1 ? `${point.line}, ` : "";
-    refresh(
-      this.#readout,
-      `${line}${format.range(this.#axis, read.start, read.end)} `,
-      h("b", {}, this.#write(read.value)),
-    );
+  /** Return a function that writes values with the digits that tell these apart. */
+  #writer(values) {
+    if (this.#write !== format.percent) return format.numbers(values);
+    const write = format.numbers(values.map((value) => 100 * value));
+    return (value) => `${write(100 * value)}%`;
+  }
+
+  /** Mark a point and show its value, and that of each run there. With none, the latest ones are shown. */
+  #select(chosen) {
+    this.#cursor = chosen;
+    this.#marker.style.display = chosen ? "" : "none";
+    this.#marker.setAttribute("cx", chosen?.x ?? 0);
+    this.#marker.setAttribute("cy", chosen?.y ?? 0);
+    const lines = this.#lines;
+    const read = chosen?.point ?? lines[0].points.at(-1);
+    const name = chosen && lines.length > 1 ? `${chosen.line.run ? `run ${chosen.line.run}` : chosen.line.name}, ` : "";
+    const place = read.label ?? format.range(this.#axis, read.start, read.end);
+    const isLatest = !chosen && !read.label;
+    const value = (point) => h("b", {}, this.#writeValue(point?.value));
+    const valueOf = ({ points }) => (chosen ? points.find((point) => point.start === read.start) : isLatest && points.at(-1));
+    const entry = (line) => {
+      if (!line.run) return lines.length > 1 && h(`span.${line.style}`, {}, line.name);
+      return h("span.entry", {}, runLabel(line.run, line.name), valueOf(line) && value(valueOf(line)));
+    };
+    refresh(this.#legend, lines.map(entry));
+    refresh(this.#readout, chosen || !lines[0].run ? [`${name}${place} `, value(read)] : isLatest && "latest");
   }
 
   /** Return the point nearest to the pointer. The height decides only between points above each other. */
@@ -125,22 +159,49 @@ export class Chart {
     this.#select(this.#points[Math.min(Math.max(target, 0), last)]);
   }
 
-  #open(point) {
-    if (point) location.hash = point.href;
+  #open(chosen) {
+    if (chosen) location.hash = chosen.point.href;
   }
 }
 
-function lineShape(points, style) {
-  const path = svg(points.length > MAX_THICK ? "polyline.thin" : "polyline", {
-    points: points.map((point) => `${point.x},${point.y}`).join(" "),
+/** Return a run's line and marker, its number and its name. */
+export function runLabel(run, name) {
+  const line = svg("g.line", { style: colour(run) }, svg("polyline", { points: "0,6 22,6" }), marker(run, 11, 6));
+  const swatch = svg("svg.swatch", { width: 22, height: 12, "aria-hidden": "true" }, line);
+  return h("span.run", { title: name }, swatch, h("span", {}, `${run} · ${name}`));
+}
+
+function colour(run) {
+  return { "--line": `var(--run-${((run - 1) % COLOURS) + 1})` };
+}
+
+function marker(run, x, y) {
+  return svg("path", { d: `M${x},${y}${MARKERS[(run - 1) % MARKERS.length]}` });
+}
+
+/** Draw a line. A dense one is faint, behind its running mean. */
+function lineShape(points, { style, run }, axis) {
+  const through = (some) => ({ points: some.map((point) => `${point.x},${point.y}`).join(" ") });
+  const gap = (points.at(-1).x - points[0].x) / (points.length - 1) || Infinity;
+  const isDense = axis === "step" && gap < SMOOTH_GAP;
+  const drawn = isDense ? runningMean(points, Math.ceil((2 * SMOOTH_GAP) / gap)) : points;
+  const paths = [isDense && svg("polyline.faint", through(points)), svg("polyline", through(drawn))];
+  if (!run) {
+    const dots = isDense || points.length > MAX_DOTS ? [] : points;
+    return svg(`g.line.${style}`, {}, paths, dots.map(({ x, y }) => svg("circle", { cx: x, cy: y, r: 2.5 })));
+  }
+  const every = gap < MARKER_GAP ? Math.ceil((3 * MARKER_GAP) / gap) : 1;
+  const marked = drawn.filter((_, index) => (drawn.length - 1 - index) % every === 0);
+  return svg("g.line", { style: colour(run) }, paths, marked.map(({ x, y }) => marker(run, x, y)));
+}
+
+function runningMean(points, reach) {
+  const sums = [0];
+  points.forEach(({ y }, index) => sums.push(sums[index] + y));
+  return points.map(({ x }, index) => {
+    const [from, to] = [Math.max(index - reach, 0), Math.min(index + reach + 1, points.length)];
+    return { x, y: (sums[to] - sums[from]) / (to - from) };
   });
-  const dots = points.length > MAX_DOTS ? [] : points;
-  return svg(
-    `g.line.${style}`,
-    {},
-    path,
-    dots.map((point) => svg("circle", { cx: point.x, cy: point.y, r: 2.5 })),
-  );
 }
 
 export function extent(values) {
@@ -164,17 +225,21 @@ function multiples(step, from, to) {
   return Array.from({ length: to - from + 1 }, (_, index) => (from + index) * step);
 }
 
-/** Return round values that enclose the range. */
+/** Return round values that enclose the range. They include 0, unless that would flatten the line. */
 function valueTicks(low, high) {
-  if (low === high) return [low, low + 1];
+  const size = Math.max(-low, high);
+  const isFlat = high - low <= ROUNDING * size;
+  if (isFlat || high - low >= size / 3) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
+  if (low === high) return [0, 1];
   const step = roundStep((high - low) / 4);
-  return multiples(step, Math.floor(low / step), Math.ceil(high / step));
+  return multiples(step, Math.floor(low / step + 1e-6), Math.ceil(high / step - 1e-6));
 }
 
-/** Return about `count` round positions within the range. */
+/** Return about `count` round positions within the range, each with its text. */
 function positionTicks(first, last, count, axis) {
-  if (first === last) return [first];
-  const least = Math.max((last - first) / count, 1);
+  const least = Math.max((last - first) / count, axis === "value" ? 0 : 1);
   const step = (axis === "time" && TIME_STEPS.find((seconds) => seconds >= least)) || roundStep(least);
-  return multiples(step, Math.ceil(first / step), Math.floor(last / step));
+  const ticks = first === last ? [first] : multiples(step, Math.ceil(first / step), Math.floor(last / step));
+  const write = axis === "value" ? format.numbers(ticks) : (at) => format.position(axis, at);
+  return ticks.map((at) => [at, write(at)]);
 }

@@ -1,8 +1,8 @@
-// The view of the whole run: what is wrong, its figures, and for a live run its stages and workers.
+// The view of the whole run: what is wrong, its metrics, and for a live run its stages and workers.
 
 import { REFRESH_MS, get, link } from "./api.js";
 import { h, notices, refresh, sentence } from "./dom.js";
-import { Figures } from "./figures.js";
+import { Figures, runSections, taskMenu, tasksOf } from "./figures.js";
 import { diagnosis, failureList, flow, workerTable } from "./fleet.js";
 import * as format from "./format.js";
 
@@ -13,33 +13,34 @@ const NO_FIGURES = {
   training: "No step has ended yet. The charts appear here after the first.",
 };
 const NO_HISTORY =
-  "No figures are kept yet. They appear as jobs leave their last stage, unless the workers have `--history-mib 0`.";
+  "No metrics are kept yet. They appear as jobs leave their last stage, unless the workers have `--history-mib 0`.";
 
 export function runView(about) {
-  const figures = new Figures(about);
+  const figures = new Figures();
   const above = h("div");
   const hint = h("div");
   const below = h("div");
   return {
     title: "Run",
     element: h("div", {}, h("h1.unseen", {}, "Run"), above, hint, figures.element, below),
-    async load() {
+    async load({ task }) {
       const overview = await get("overview");
       const { status } = overview;
       const failures = status && (await get("groups", LATEST_FAILURES));
       return () => {
-        const hasFigures = figures.update(overview.series);
+        const hasFigures = figures.update(runSections(about, overview.series, task));
         const hasWorked = Object.values(status?.stages ?? {}).some((stage) => stage.finished + stage.failed);
         refresh(
           above,
           status && diagnosis(status),
           problems(overview, hasFigures && !status),
           notices(overview.notices),
+          overview.progress && h("p.muted", { id: "progress" }, overview.progress),
           status ? flow(status) : totals(overview),
         );
         refresh(
           hint,
-          hasFigures
+          hasFigures || task
             ? chartsHeading(about, overview)
             : h("p.card.empty", {}, sentence(hasWorked ? NO_HISTORY : NO_FIGURES[about.kind])),
         );
@@ -52,7 +53,7 @@ export function runView(about) {
 
 function problems(overview, mayApprove) {
   if (!overview.problems.length) {
-    const text = "No failures, reward errors or mass truncation in the latest figures.";
+    const text = "No failures, reward errors or mass truncation in the latest metrics.";
     return mayApprove && overview.complete && !overview.notices.length && h("p.banner.good", {}, text);
   }
   return overview.problems.map(({ text, filter }, index) =>
@@ -85,7 +86,8 @@ function chartsHeading(about, overview) {
   return h(
     "div.heading",
     {},
-    h("h2", {}, `Figures ${over[about.axis]}`),
+    h("h2", {}, `Metrics ${over[about.axis]}`),
     h("span.muted", {}, hint, clients && sentence(clients)),
+    taskMenu(tasksOf(Object.values(overview.series).flat())),
   );
 }

@@ -12,7 +12,9 @@ from pipeline.outputs.jsonl import models_of, rows_path
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.rows import Record, encode_row, scan, starts_as_row
 from pipeline.stats.tally import Tally
+from pipeline.stats.tasks import TaskSummaries
 from pipeline.viewer.index import GroupIndex
+from pipeline.viewer.settings import Shown, output_settings, shown
 from pipeline.viewer.sources.protocol import READ_SECONDS, About, Overview, Point, Reading, outcome_problems
 from pipeline.viewer.table import Outcome, Place, TableQuery
 
@@ -69,9 +71,9 @@ class IndexedFile:
         name: str,
         series: str,
         step: int | None = None,
-        on_row: Callable[[int, Tally], None] | None = None,
+        on_row: Callable[[int, Outcome, Tally], None] | None = None,
     ) -> None:
-        """`on_row` gets each row's number and tally. The numbers start at 1 again if the file is replaced."""
+        """`on_row` gets each row, its number and its tally. A replaced file starts at row 1 again."""
         self.path = path
         self.series = series
         self.step = step
@@ -170,7 +172,7 @@ class IndexedFile:
         copy = encode_row(record.fields) if not self._lines and isinstance(record.fields, dict) else None
         tally = self._index.add(outcome, place, part=self._name, copy=copy)
         if self._on_row:
-            self._on_row(self.rows, tally)
+            self._on_row(self.rows, outcome, tally)
 
 
 def stamp(path: Path) -> tuple[int, int] | None:
@@ -209,10 +211,12 @@ class _Blocks:
 class OutputSource:
     """A `Source` for one file. It raises `InvalidRequest` if that is missing, or is not an output."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_compared: bool = False) -> None:
         self.about = About(kind="output", title=path.name, axis="row", series=[_SERIES])
         self.index = GroupIndex()
         self._path = path
+        self.summaries = TaskSummaries()  # only if it is compared, as they grow with the rows
+        self._is_compared = is_compared
         self._blocks = _Blocks()
         self._file = self._open()
         self._read(deadline=0)
@@ -243,13 +247,25 @@ class OutputSource:
     async def models(self) -> list[str]:
         return models_of(self._path)
 
+    def settings(self) -> Shown:
+        return shown(output_settings(self._path), {})
+
+    def _add_row(self, row: int, outcome: Outcome, tally: Tally) -> None:
+        self._blocks.add(row, tally)
+        if self._is_compared:
+            if row == 1:
+                self.summaries = TaskSummaries()
+            self.summaries.add(outcome.result, tally)
+
     def _read(self, deadline: float) -> Reading:
         if self._file.path != rows_path(self._path):
             self._file.forget()
             self._file = self._open()
         self._file.read(deadline)
+        if not self._file.rows:
+            self.summaries = TaskSummaries()
         return Reading(complete=self._file.complete, notices=self._file.notices())
 
     def _open(self) -> IndexedFile:
         path = rows_path(self._path)
-        return IndexedFile(path, self.index, name=path.name, series=_SERIES, on_row=self._blocks.add)
+        return IndexedFile(path, self.index, name=path.name, series=_SERIES, on_row=self._add_row)

@@ -36,6 +36,7 @@ class Overview(BaseModel):
 
     series: dict[str, list[Point]]
     totals: dict[str, float] = {}  # of a whole output
+    progress: str | None = None  # of a folder's trainer, unless that is among the problems
     problems: list[Problem]
     status: RunStatus | None = None
 

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.image_folder import ImageFolder
 from pipeline.outputs import steps
@@ -13,6 +14,8 @@ from pipeline.outputs.steps import StepMetrics
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.stats.tally import Tally
 from pipeline.viewer.index import GroupIndex
+from pipeline.viewer.progress import progress
+from pipeline.viewer.settings import Shown, folder_settings, shown
 from pipeline.viewer.sources.output import IndexedFile, stamp
 from pipeline.viewer.sources.protocol import (
     READ_SECONDS,
@@ -20,6 +23,7 @@ from pipeline.viewer.sources.protocol import (
     Gone,
     Overview,
     Point,
+    Problem,
     Reading,
     outcome_problems,
 )
@@ -27,8 +31,19 @@ from pipeline.viewer.table import Outcome, TableQuery
 
 _FOLDERS = {"training": steps.ROLLOUTS, "held-out": steps.EVALUATIONS}  # by series
 _METRICS = steps.BATCHES, steps.METRICS, steps.EVALUATION_METRICS
+_CHARTED = {"reward", "kl", "entropy", "grad_norm", "clip_fraction", "staleness", "logprob_gap"}
 _MAX_NOTICES = 5
 _MAX_INDEX_BYTES = 4 << 30  # the text of a long run would fill the disk
+
+
+class _Metrics(NamedTuple):
+    """What a folder's metrics files held when they had these stamps."""
+
+    stamps: object
+    training: list[StepMetrics]
+    held_out: list[StepMetrics]
+    series: dict[str, list[Point]]
+    notices: list[str]
 
 
 class TrainingSource:
@@ -44,7 +59,7 @@ class TrainingSource:
         self._folder = folder
         self._files: dict[str, IndexedFile] = {}  # by their path within the folder
         self._names: list[set[str]] = []  # in the subfolders, when `_files` was made
-        self._overview: tuple[object, tuple[Overview, Reading]] | None = None  # with its files' stamps
+        self._metrics: _Metrics | None = None
 
     async def read(self, query: TableQuery) -> Reading:
         self._list_files()
@@ -70,10 +85,20 @@ class TrainingSource:
         return Reading(complete=complete, notices=notices[:_MAX_NOTICES])
 
     async def overview(self) -> tuple[Overview, Reading]:
-        stamps = [stamp(self._folder / name) for name in _METRICS]
-        if not self._overview or self._overview[0] != stamps:
-            self._overview = stamps, self._read_overview()
-        return self._overview[1]
+        metrics = self._read_metrics()
+        sentence, is_problem = progress(self._folder, metrics.training, metrics.held_out)
+        problems = [Problem(text=sentence)] if is_problem else []
+        for last in metrics.series["training"][-1:]:
+            step_filter: dict[str, str | float] = {"series": "training", "start": last.start, "end": last.end}
+            problems += outcome_problems(last.values, where=f"In step {last.start:.0f}", filter=step_filter)
+        overview = Overview(
+            series=metrics.series, problems=problems, progress=None if is_problem else sentence
+        )
+        return overview, Reading(complete=True, notices=metrics.notices[:_MAX_NOTICES])
+
+    def settings(self) -> Shown:
+        changes = {line.step: line.changed for line in self._read_metrics().training if line.changed}
+        return shown(folder_settings(self._folder), changes)
 
     async def find(self, key: str) -> Outcome | None:
         self._list_files()
@@ -87,7 +112,7 @@ class TrainingSource:
         return ImageFolder.of(file.path).read([hash])[hash]
 
     async def models(self) -> list[str]:
-        return [str(self._folder / "checkpoint"), *models_of(self._folder / steps.ROLLOUTS)]
+        return [str(self._folder / steps.CHECKPOINT), *models_of(self._folder / steps.ROLLOUTS)]
 
     def _make_room(self, *, keep: list[IndexedFile], count: int) -> bool:
         """If the index is full, forget all but the first `count` files of `keep`. True if it has room."""
@@ -96,7 +121,10 @@ class TrainingSource:
                 file.forget()
         return self.index.size <= _MAX_INDEX_BYTES
 
-    def _read_overview(self) -> tuple[Overview, Reading]:
+    def _read_metrics(self) -> _Metrics:
+        stamps = [stamp(self._folder / name) for name in _METRICS]
+        if self._metrics and self._metrics.stamps == stamps:
+            return self._metrics
         notices: list[str] = []
 
         def read(name: str) -> list[StepMetrics]:
@@ -105,16 +133,11 @@ class TrainingSource:
             return lines
 
         has_batches = (self._folder / steps.BATCHES).exists()  # then a `metrics.jsonl` is the user's own
-        lines = _join_ranks(read(steps.BATCHES)) if has_batches else read(steps.METRICS)
-        training = [_point(line) for line in lines]
-        held_out = [_point(line) for line in read(steps.EVALUATION_METRICS)]
-        problems = []
-        if training:
-            last = training[-1]
-            step_filter: dict[str, str | float] = {"series": "training", "start": last.start, "end": last.end}
-            problems = outcome_problems(last.values, where=f"In step {last.start:.0f}", filter=step_filter)
-        overview = Overview(series={"training": training, "held-out": held_out}, problems=problems)
-        return overview, Reading(complete=True, notices=notices[:_MAX_NOTICES])
+        training = list(_join_ranks(read(steps.BATCHES))) if has_batches else read(steps.METRICS)
+        held_out = read(steps.EVALUATION_METRICS)
+        series = {"training": list(map(_point, training)), "held-out": list(map(_point, held_out))}
+        self._metrics = _Metrics(stamps, training, held_out, series, notices)
+        return self._metrics
 
     def _list_files(self) -> None:
         names = [_names_in(self._folder / subfolder) for subfolder in _FOLDERS.values()]
@@ -134,7 +157,7 @@ class TrainingSource:
 
 def _point(line: StepMetrics) -> Point:
     values = {
-        **line.model_dump(include={"reward", "kl", "staleness", "logprob_gap"}, exclude_none=True),
+        **line.model_dump(include=_CHARTED, exclude_none=True),
         **line.metrics,
         **{f"teacher_kl/{name}": kl for name, kl in line.teacher_kl.items()},
     }
