@@ -2,19 +2,26 @@
 
 import asyncio
 import json
+import re
 from collections import defaultdict
 
 import pytest
 import torch
+from playwright.async_api import expect
 from transformers import AutoModelForCausalLM
 
 from pipeline.outputs.reading import read_outcomes
 from pipeline.outputs.steps import step_files
+from pipeline.viewer.sources.training import TrainingSource
+from tests.pipeline.viewer.conftest import browser as browser
+from tests.pipeline.viewer.conftest import page as page
+from tests.pipeline.viewer.conftest import view as view
 from tests.support.policies import new_policy
 from tests.support.processes import ROLLSTREAM, rollstream, until
 from tests.support.serving import joined
 from tests.support.training import flags as flags
 from tests.support.training import train_on_two_ranks
+from tests.support.viewer import rows
 from workers.training.folder import Folder
 
 pytestmark = pytest.mark.slow
@@ -39,16 +46,42 @@ def mean_gradient(out):
     return torch.cat([policy.optimizer.state[one]["exp_avg"].flatten() for one in policy.parameters.values()])
 
 
-async def test_train_learns_on_policy_and_resumes_after_a_kill(flags, tmp_path, processes):
+@pytest.mark.asyncio(loop_scope="session")  # the browser's
+async def test_train_learns_on_policy_and_the_page_follows_a_resume_after_a_kill(
+    flags, tmp_path, processes, page, view
+):
     out = tmp_path / "out"
-    command = "train", *flags, f"--out={out}", "--steps=20", "--groups=2", "-n", "16", "--save-every=5"
+    command = "train", *flags, f"--out={out}", "--steps=20", "--groups=2", "-n", "16", "--save-every=10"
     trainer = processes.start(ROLLSTREAM, *command)
-    await until(lambda: len(metrics(out)) > 5, 120)
+    await until(lambda: len(metrics(out)) > 10, 120)
     trainer.kill()
-    assert len(metrics(out)) < 20
+    killed_at = len(metrics(out))
+    assert killed_at < 20
 
-    done = await asyncio.to_thread(rollstream, *command)
+    await view(out)
+    await page.evaluate("window.isSamePage = true")
+    await expect(page.locator(".banner").first).to_have_text(
+        f"The trainer has stopped at step {killed_at} of 20. "
+        "The same rollstream train command resumes after step 10."
+    )
+    await page.locator("#chart-length .line circle").nth(10).click()
+    lengths = rows(page).locator("[data-title=Length]")
+    await expect(lengths).to_have_text([re.compile(r"^(3|2\.\d+)$")] * 2)
+    await page.go_back()
+
+    # Longer samples tell the new step 11 from the old one.
+    resumed = asyncio.create_task(asyncio.to_thread(rollstream, *command, "--max-tokens=4"))
+    await expect(page.locator("#progress")).to_contain_text("The trainer runs", timeout=120_000)
+    await page.go_forward()
+    done = await resumed
     assert done.returncode == 0, done.stderr
+    await expect(lengths).to_have_text([re.compile(r"^(4|3\.\d+)$")] * 2)
+    await page.go_back()
+    await expect(page.locator("#progress")).to_have_text("Training has finished, at step 20.")
+    await expect(page.locator("#chart-length .line circle")).to_have_count(20)
+    assert await page.evaluate("window.isSamePage")
+    assert TrainingSource(out).settings()["max_tokens"] == ["3", "from step 11: 4"]
+
     assert "step 1/" not in done.stderr
     lines = metrics(out)
     assert [line["step"] for line in lines] == list(range(1, 21))
