@@ -236,7 +236,7 @@ async def test_no_workers_gives_the_same_command_for_a_teacher(it):
     await (await it.worker("reference:big", flags=["--model=t"])).leave()
     async with Pipeline(it.url, it.name, worker_timeout=0, reply_ttl=0.4) as pipe:
         with pytest.raises(NoWorkers) as raised:
-            await pipe.score([1], [[2]], reference="big")
+            await pipe.score([1], [[2]], name="big")
     expected = {"role": "reference", "name": "big", "model": "t", "redis": it.url, "run": it.name}
     assert parse(str(raised.value).split("`")[1]).items() >= expected.items()
 
