@@ -1,5 +1,6 @@
 """The rows of files: the columns that have a meaning, and the one encoder and reader of output rows."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple, TypeGuard
@@ -142,6 +143,13 @@ def given_image_hashes(row: Fields) -> list[str]:
         return chat_image_hashes([message for message in prompt if isinstance(message, dict)])
     has_episodes = any(isinstance(one, dict) and "messages" in one for one in row.get("samples") or ())
     return [] if prompt and has_episodes else row.get("image_hashes", [])
+
+
+def prompt_key(row: Fields) -> str:
+    """Return a name that plain rows share if they have the same prompt, with the same images and tools."""
+    prompt = [row.get("prompt") or row.get("prompt_ids"), given_image_hashes(row), row.get("tools")]
+    text = json.dumps(json.loads(strict_json(prompt)), sort_keys=True)  # files order a message's keys freely
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def lacks_sampling(row: Fields) -> bool:

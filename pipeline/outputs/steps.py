@@ -3,7 +3,8 @@
 A step's file is `step-N.jsonl`. With several ranks, the later ones write `step-N.1.jsonl` and so on.
 
 Steps share their images. A hidden list beside each file names those that it needs, so that the images of a
-deleted step are found without reading the other steps.
+deleted step are found without reading the other steps. Another hidden list says where each prompt's rows lie,
+so that one prompt is followed through a run without reading all of it.
 """
 
 import errno
@@ -15,7 +16,7 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from pipeline.outputs.jsonl import replacing
 from pipeline.protocol.errors import InvalidRequest
 from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.messages import Failure, Group
-from pipeline.rows import encode_row
+from pipeline.rows import Fields, encode_row, is_output_row, plain_row, prompt_key
 from pipeline.stats.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ LOCK = ".lock"  # held for as long as `rollstream train` runs
 
 _STEP_FILE = re.compile(r"step-([0-9]+)(\.[0-9]+)?\.jsonl")
 _IMAGE_LISTS = ".step-*.images"
+_BUFFER_BYTES = 1 << 20
 _MEASURE_SECONDS = 60  # a folder may have many thousand files
 
 
@@ -152,11 +154,8 @@ class RolloutWriter:
             self._check_room()
             path = _create(self._folder, step)
             try:
-                groups = (outcome for outcome in outcomes if isinstance(outcome, Group))
-                save_images(path, dict(item for group in groups for item in group.image_files.items()))
-                with path.open("wb") as file:
-                    rows = ({**outcome.row(), "meta": outcome.meta} for outcome in outcomes)
-                    file.writelines(encode_row(row, compact=True) for row in rows)  # the trainer waits
+                save_images(path, dict(item for outcome in outcomes for item in outcome.image_files.items()))
+                _write_rows(path, map(_row, outcomes))
             except OSError:
                 path.unlink()
                 raise
@@ -175,6 +174,55 @@ class RolloutWriter:
             raise OSError(errno.ENOSPC, "they take more room than the disk has left; delete old steps' files")
 
 
+def _row(outcome: Group | Failure) -> Fields:
+    if isinstance(outcome, Group):
+        return outcome.row()
+    return {**outcome.row(), **outcome.prompt_columns, "meta": outcome.meta}
+
+
+def _write_rows(step_file: Path, rows: Iterable[Fields]) -> None:
+    """Write the rows, and then the list of their prompts, whose last line is the size of the file."""
+    entries = []
+    with step_file.open("wb") as file:
+        for row in rows:
+            entries.append(_prompt_entry(row, file.tell()))
+            file.write(encode_row(row, compact=True))  # the trainer waits
+        _prompt_list(step_file).write_text(f"{''.join(entries)}{file.tell()}\n")
+
+
+def prompt_entries(step_file: Path) -> Iterator[str]:
+    """Yield text that has a line for each row: its `prompt_key`, a space, and its offset in the file.
+
+    Without a list that fits the file, it reads the rows, and parses only what comes before their samples.
+    """
+    with suppress(OSError, UnicodeError):
+        listed = _prompt_list(step_file).read_text()
+        if listed.endswith(f"\n{step_file.stat().st_size}\n"):
+            yield listed
+            return
+    offset = 0
+    with step_file.open("rb", buffering=_BUFFER_BYTES) as file:
+        for line in file:
+            for text in (line[: line.find(b'"samples":')] + b'"samples":[]}', line):
+                with suppress(ValueError, RecursionError, InvalidRequest):
+                    if is_output_row(row := json.loads(text)):
+                        yield _prompt_entry(plain_row(row), offset)
+                        break
+            offset += len(line)
+
+
+def _prompt_entry(row: Fields, offset: int) -> str:
+    return f"{prompt_key(row)} {offset}\n"
+
+
+def _prompt_list(step_file: Path) -> Path:
+    return step_file.with_name(f".{step_file.name}.prompts")
+
+
+def rank_of(step_file: Path) -> int:
+    return int(step_file.stem.partition(".")[2] or 0)
+
+
 def step_files(folder: Path) -> dict[Path, int]:
     """Return the step of each such file in `folder`."""
     matches = {path: _STEP_FILE.fullmatch(path.name) for path in folder.glob("step-*")}
@@ -190,6 +238,7 @@ def discard(folder: Path, *, after: int | None) -> None:
         for path, step in step_files(folder / subfolder).items():
             if after is None or step > after:
                 path.unlink()
+                _prompt_list(path).unlink(missing_ok=True)
         _delete_unused_images(folder / subfolder)
 
 

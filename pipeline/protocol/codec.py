@@ -157,7 +157,7 @@ def decode_outcome(
         group.image_files = {
             hash: image_files[hash] for hash in group.all_image_hashes if hash in image_files
         }
-    return Failure(id, code, message, group.meta) if code else group
+    return Failure(id, code, message, group.meta, group.prompt_columns()) if code else group
 
 
 def count_ids(group: Group) -> int:

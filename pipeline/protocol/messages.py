@@ -8,7 +8,7 @@ lacks them.
 import hashlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -325,6 +325,10 @@ class Failure:
     code: str
     message: str
     meta: dict[str, Any]
+    prompt_columns: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The job's `Group.prompt_columns`, if it reached a worker."""
+    image_files: ImageFiles = field(default_factory=dict, compare=False, repr=False)
+    """In a trainer's batch, the files of that prompt's images."""
 
     @property
     def error(self) -> PipelineError:

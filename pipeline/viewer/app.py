@@ -24,8 +24,8 @@ from pipeline.protocol.images import ImageHash, web_image
 from pipeline.runtime.http_server import create_app, error_response, require_key
 from pipeline.viewer.comparison import Comparer
 from pipeline.viewer.detail import GroupDetail, Tokens
-from pipeline.viewer.sources.protocol import About, Gone, Reading, Source, Unreachable
-from pipeline.viewer.table import Outcome, TableQuery, TableRow
+from pipeline.viewer.sources.protocol import About, Gone, Source, Unreachable
+from pipeline.viewer.table import Outcome, TableQuery
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -103,14 +103,6 @@ class _ImageQuery(BaseModel):
     hash: ImageHash
 
 
-class TablePage(Reading):
-    """A page of the table of groups."""
-
-    rows: list[TableRow]
-    total: int  # of the rows that match
-    indexed: int  # of all rows that were read
-
-
 class Sources(BaseModel):
     """What the page can show. The number of a run is its place here, from 1."""
 
@@ -133,8 +125,7 @@ class Viewer:
     async def groups(self, query: TableQuery) -> Response:
         async with self._lock:
             reading = await self._source.read(query)
-            rows, total = self._source.index.page(query)
-            return _json(TablePage(**vars(reading), rows=rows, total=total, indexed=len(self._source.index)))
+            return _json(reading, self._source.index.page(query))
 
     async def group(self, query: _GroupQuery) -> Response:
         async with self._lock:

@@ -93,6 +93,7 @@ class GroupDetail(BaseModel):
     failure: str | None
     columns: list[tuple[str, str]]
     prompt: str | list[MessageDetail] | None = None
+    prompt_key: str | None = None  # by which the table follows it
     prompt_tokens: int = 0
     prompt_images: list[str] = []  # their hashes
     rendered_prompt: Content | None = None  # `prompt_ids`, if their vocabulary is known
@@ -113,6 +114,7 @@ class GroupDetail(BaseModel):
             return detail
         prompt = group.prompt
         detail.prompt = [MessageDetail.of(one) for one in prompt] if isinstance(prompt, list) else prompt
+        detail.prompt_key = outcome.prompt_key
         detail.prompt_tokens = group.num_prompt_tokens
         detail.prompt_images = group.image_hashes
         lookup, detail.vocabulary_notice = lookup_for(group, vocabulary)

@@ -243,7 +243,10 @@ class Consumer:
             try:
                 outcome.image_files = await self._images.fetch(hashes)
             except ImageLost as error:  # if the job is lost too, the renewal before the batch drops this
-                return Failure(outcome.id, error.code, str(error), outcome.meta)
+                return Failure(outcome.id, error.code, str(error), outcome.meta, outcome.prompt_columns())
+        elif isinstance(outcome, Failure) and (hashes := outcome.prompt_columns.get("image_hashes", [])):
+            with suppress(ImageLost):  # they are only saved with its prompt
+                outcome.image_files.update(await self._images.fetch(hashes, wait=False))
         return outcome
 
     async def _discard_stale_and_lost(self, options: BatchOptions) -> PolicySnapshot:

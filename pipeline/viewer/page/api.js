@@ -58,7 +58,7 @@ export function link(view, params = {}, run = here().run) {
 }
 
 export function groupLink(row, search) {
-  return link("group", { key: row.key, id: row.id, at: row.position, text: search });
+  return link("group", { key: row.key, id: row.id, at: row.position, text: search, sample: row.sample });
 }
 
 function query(params) {

@@ -126,11 +126,12 @@ export function menu(label, attributes, options) {
   return h("label", {}, h("span", {}, label), h("select", attributes, items));
 }
 
-/** Return a text with each occurrence of `search` marked. */
+/** Return a text with the occurrences of `search` marked. Any white space matches any other. */
 export function marked(text, search) {
-  if (!search) return text;
-  const pattern = new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
-  return text.split(pattern, 2001).length > 2000
-    ? text // too many to be of use
-    : text.split(pattern).map((part, index) => (index % 2 ? h("mark", {}, part) : part));
+  if (!search?.trim()) return text;
+  const words = search.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const pattern = new RegExp(`(${words.replace(/\s+/g, "\\s+")})`, "i");
+  const parts = text.split(pattern, 2000); // more marks would be of no use
+  const rest = text.slice(parts.join("").length);
+  return [...parts.map((part, index) => (index % 2 ? h("mark", {}, part) : part)), rest];
 }

@@ -6,6 +6,9 @@ import * as format from "./format.js";
 
 const TYPING_MS = 300;
 
+/** What a URL leaves out to show the first page. */
+export const FIRST_PAGE = { after: null, until: null, offset: null };
+
 export class Filters {
   #params = {};
   #timer;
@@ -24,22 +27,11 @@ export class Filters {
           name: "text",
           type: "search",
           maxlength: 1000,
-          placeholder: "Prompts, samples, ids, errors",
+          placeholder: "Prompts, samples, columns, ids, errors",
         }),
       ),
       about.axis !== "time" && pair(format.capital(about.axis), "start", "end", { type: "number", min: 0 }),
       pair("Mean reward", "min_reward", "max_reward", amount),
-      h(
-        "label",
-        {},
-        h("span", {}, "Version"),
-        h("input", { name: "version", type: "number", min: 0, placeholder: "any" }),
-      ),
-      menu("Finish reason", { name: "finish" }, [
-        ["", "any"],
-        ["stop", "stop"],
-        ["length", "length"],
-      ]),
       menu("Errors", { name: "problem" }, [
         ["", "with or without"],
         ["any", "any error"],
@@ -50,6 +42,23 @@ export class Filters {
       ]),
       about.series.length > 1 &&
         menu("Groups of", { name: "series" }, [["", "all"], ...about.series.map((name) => [name, name])]),
+      h(
+        "fieldset.one-sample",
+        {},
+        h("legend", {}, "One sample has all of"),
+        pair("Reward", "min_sample_reward", "max_sample_reward", amount),
+        menu("Finish reason", { name: "finish" }, [
+          ["", "any"],
+          ["stop", "stop"],
+          ["length", "length (truncated)"],
+        ]),
+        h(
+          "label",
+          {},
+          h("span", {}, "Version"),
+          h("input", { name: "version", type: "number", min: 0, placeholder: "any" }),
+        ),
+      ),
     );
   }
 
@@ -69,7 +78,7 @@ export class Filters {
       this.#timer = null;
       if (location.hash.split("?")[0] !== link("groups")) return; // the reader has gone on
       const values = Object.fromEntries(new FormData(this.element));
-      location.replace(link("groups", { ...this.#params, ...values, offset: null }));
+      location.replace(link("groups", { ...this.#params, ...values, ...FIRST_PAGE }));
     }, TYPING_MS);
   }
 }

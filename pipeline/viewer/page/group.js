@@ -78,6 +78,10 @@ export function groupView(about) {
 function header(about, group, { at, text: search }) {
   const neighbours = link("groups", about.axis === "step" ? { start: at, end: at } : {});
   const place = at && h("a", { href: neighbours }, format.range(about.axis, Number(at), Number(at)));
+  const follow =
+    about.kind !== "output" &&
+    group.prompt_key &&
+    h("a", { href: link("groups", { prompt: group.prompt_key }) }, "Follow this prompt");
   const folded = (title, content) => h("details", {}, h("summary", {}, title), content);
   const fields = (pairs) =>
     h(
@@ -88,7 +92,7 @@ function header(about, group, { at, text: search }) {
   return h(
     "div",
     {},
-    h("div.heading", {}, h("h1", {}, h("span.muted", {}, "Group "), group.id), place),
+    h("div.heading", {}, h("h1", {}, h("span.muted", {}, "Group "), group.id), place, follow),
     group.failure && h("p.banner.bad", {}, group.failure),
     h(
       "div.card.prompt",

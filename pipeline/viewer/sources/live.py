@@ -51,7 +51,9 @@ class _Copies:
         self._sizes: deque[tuple[str, int]] = deque()  # each one's key and size, the oldest first
 
     def add(self, key: str, job: KeptJob) -> None:
-        place = Place(key=key, series=job.owner, position=_entry_order(key)[0] // 1000)
+        milliseconds, number = _entry_order(key)
+        order = milliseconds, 2 * number + key.startswith(_DEAD)  # the two streams may have the same entry
+        place = Place(key=key, series=job.owner, position=milliseconds // 1000, order=order)
         self._index.add(Outcome.of_job(job), place, copy=msgpack.packb(job))
         self._sizes.append((key, len(job.body)))
         self._bytes_left -= len(job.body)

@@ -67,7 +67,7 @@ class TrainingSource:
         wanted.sort(
             key=lambda file: file.step or 0, reverse=query.order == "desc" or query.sort != "position"
         )
-        unread = [number for number, file in enumerate(wanted) if not file.is_current()]
+        unread = [number for number, file in enumerate(wanted) if not file.is_current(query.prompt)]
         deadline = time.monotonic() + READ_SECONDS  # from here, because a look at many files takes long too
         complete, notices = True, []
         for number in unread:
@@ -78,8 +78,7 @@ class TrainingSource:
                     "For the others, filter by step."
                 )
                 break
-            file.read(deadline)
-            if not (complete := file.complete):
+            if not (complete := file.read(deadline, query.prompt)):
                 break
         notices += [notice for file in wanted for notice in file.notices()]
         return Reading(complete=complete, notices=notices[:_MAX_NOTICES])
@@ -103,7 +102,9 @@ class TrainingSource:
     async def find(self, key: str) -> Outcome | None:
         self._list_files()
         name, _, address = key.rpartition(":")
-        return self._files[name].find(address) if name in self._files else None
+        if name not in self._files:
+            raise Gone("This group's step is not kept. Its file was deleted.")
+        return self._files[name].find(address)
 
     async def image(self, key: str, hash: str) -> bytes:
         self._list_files()
