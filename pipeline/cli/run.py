@@ -302,6 +302,6 @@ def _rollouts(
     )
     if after_sampling(route) != route:
         terminal.say(
-            f"{name} is an output, so its prompts and samples stay as they are; --prompts-only draws anew"
+            f"{name} is an output, so its prompts and samples stay as they are; --prompts-only samples anew"
         )
     return rollouts
