@@ -25,7 +25,7 @@ from pipeline.protocol.errors import (
     UniformRewards,
     WorkerError,
 )
-from pipeline.protocol.messages import Group
+from pipeline.protocol.messages import Group, failure_of
 from pipeline.protocol.stages import is_group_stage
 from pipeline.runtime.tasks import cancel
 from pipeline.serving.activity import Activity
@@ -287,8 +287,8 @@ class RunningJobs(Generic[M]):
 
 def _error_of_all_samples(result: Message) -> str | None:
     """Return a sample's error, if the result has no sample without one."""
-    samples = result.samples if isinstance(result, Group) else []
-    return samples[0].error if samples and all(sample.error for sample in samples) else None
+    failure = failure_of(result) if isinstance(result, Group) else None
+    return f"{failure.code}: {failure.message}" if failure else None
 
 
 def _message(error: PipelineError, max_length: int = 2000) -> str:
