@@ -19,22 +19,22 @@ _LATEST = 20
 
 def progress(
     folder: Path, training: Sequence[StepMetrics], held_out: Sequence[StepMetrics]
-) -> tuple[str, bool]:
+) -> tuple[str | None, bool]:
     """Return a sentence on the trainer, and whether that is a problem."""
     step = training[-1].step if training else 0
-    quiet = time.time() - _last_write(folder)
     if (folder / steps.BATCHES).exists():  # the user's own trainer has no lock, and no last step that we know
-        return f"Step {step:,} was saved {_duration(quiet)} ago.", False
+        return f"Step {step:,} was saved {_duration(_seconds_since_write(folder, steps.BATCHES))} ago.", False
     planned = output_settings(folder / steps.ROLLOUTS).get("steps")
     of_all = f"step {step:,} of {planned:,}" if isinstance(planned, int) else f"step {step:,}"
     if _is_held(folder / steps.LOCK):
+        quiet = _seconds_since_write(folder, steps.METRICS, steps.EVALUATION_METRICS, steps.LOCK)
         longest = max((line.seconds for line in (*training[-_LATEST:], *held_out[-_LATEST:])), default=0)
         if quiet > max(_MIN_OVERDUE_SECONDS, _OVERDUE_FACTOR * longest):
             return f"The trainer runs, but has ended no step for {_duration(quiet)}. It is at {of_all}.", True
         return f"The trainer runs, and is at {of_all}.", False
     saved = checkpoint_state(folder).get("step")
-    if not isinstance(planned, int):  # an older folder
-        return f"No trainer runs in this folder, which ends at {of_all}.", False
+    if not isinstance(planned, int):  # an older folder, or that of an own trainer before its first batch
+        return f"No trainer runs in this folder, which ends at {of_all}." if training else None, False
     if (saved if isinstance(saved, int) else step) >= planned:
         return f"Training has finished, at step {step:,}.", False
     again = f"resumes after step {saved}" if saved else "starts anew, as there is no checkpoint"
@@ -47,13 +47,12 @@ def _is_held(lock: Path) -> bool:
     return False
 
 
-def _last_write(folder: Path) -> float:
-    """Return when a step or an evaluation last ended, or a trainer started."""
+def _seconds_since_write(folder: Path, *names: str) -> float:
     times = [0.0]
-    for name in steps.METRICS, steps.BATCHES, steps.EVALUATION_METRICS, steps.LOCK:
+    for name in names:
         with suppress(OSError):
             times.append((folder / name).stat().st_mtime)
-    return max(times)
+    return time.time() - max(times)
 
 
 def _duration(seconds: float) -> str:

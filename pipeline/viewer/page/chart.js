@@ -99,7 +99,8 @@ export class Chart {
 
     const { line, point } = this.#cursor ?? {};
     this.#points = placed.flat().sort((a, b) => a.x - b.x);
-    const isSame = (one) => one.point.start === point?.start && one.line.name === line.name && one.line.run === line.run;
+    const isSame = (one) =>
+      one.point.start === point?.start && one.line.name === line.name && one.line.run === line.run;
     this.#select(this.#points.find(isSame));
   }
 
@@ -118,17 +119,22 @@ export class Chart {
     this.#marker.setAttribute("cy", chosen?.y ?? 0);
     const lines = this.#lines;
     const read = chosen?.point ?? lines[0].points.at(-1);
-    const name = chosen && lines.length > 1 ? `${chosen.line.run ? `run ${chosen.line.run}` : chosen.line.name}, ` : "";
+    const name =
+      chosen && lines.length > 1 ? `${chosen.line.run ? `run ${chosen.line.run}` : chosen.line.name}, ` : "";
     const place = read.label ?? format.range(this.#axis, read.start, read.end);
     const isLatest = !chosen && !read.label;
     const value = (point) => h("b", {}, this.#writeValue(point?.value));
-    const valueOf = ({ points }) => (chosen ? points.find((point) => point.start === read.start) : isLatest && points.at(-1));
+    const valueOf = ({ points }) =>
+      chosen ? points.find((point) => point.start === read.start) : isLatest && points.at(-1);
     const entry = (line) => {
       if (!line.run) return lines.length > 1 && h(`span.${line.style}`, {}, line.name);
       return h("span.entry", {}, runLabel(line.run, line.name), valueOf(line) && value(valueOf(line)));
     };
     refresh(this.#legend, lines.map(entry));
-    refresh(this.#readout, chosen || !lines[0].run ? [`${name}${place} `, value(read)] : isLatest && "latest");
+    refresh(
+      this.#readout,
+      chosen || !lines[0].run ? [`${name}${place} `, value(read)] : isLatest && "latest",
+    );
   }
 
   /** Return the point nearest to the pointer. The height decides only between points above each other. */
@@ -166,7 +172,12 @@ export class Chart {
 
 /** Return a run's line and marker, its number and its name. */
 export function runLabel(run, name) {
-  const line = svg("g.line", { style: colour(run) }, svg("polyline", { points: "0,6 22,6" }), marker(run, 11, 6));
+  const line = svg(
+    "g.line",
+    { style: colour(run) },
+    svg("polyline", { points: "0,6 22,6" }),
+    marker(run, 11, 6),
+  );
   const swatch = svg("svg.swatch", { width: 22, height: 12, "aria-hidden": "true" }, line);
   return h("span.run", { title: name }, swatch, h("span", {}, `${run} · ${name}`));
 }
@@ -188,11 +199,21 @@ function lineShape(points, { style, run }, axis) {
   const paths = [isDense && svg("polyline.faint", through(points)), svg("polyline", through(drawn))];
   if (!run) {
     const dots = isDense || points.length > MAX_DOTS ? [] : points;
-    return svg(`g.line.${style}`, {}, paths, dots.map(({ x, y }) => svg("circle", { cx: x, cy: y, r: 2.5 })));
+    return svg(
+      `g.line.${style}`,
+      {},
+      paths,
+      dots.map(({ x, y }) => svg("circle", { cx: x, cy: y, r: 2.5 })),
+    );
   }
   const every = gap < MARKER_GAP ? Math.ceil((3 * MARKER_GAP) / gap) : 1;
   const marked = drawn.filter((_, index) => (drawn.length - 1 - index) % every === 0);
-  return svg("g.line", { style: colour(run) }, paths, marked.map(({ x, y }) => marker(run, x, y)));
+  return svg(
+    "g.line",
+    { style: colour(run) },
+    paths,
+    marked.map(({ x, y }) => marker(run, x, y)),
+  );
 }
 
 function runningMean(points, reach) {

@@ -17,11 +17,17 @@ export function comparisonView(sources) {
     title: "Compare",
     element: h("div", {}, h("h1.unseen", {}, "Compare"), parts),
     async load({ task = "" }) {
-      const read = async (about, index) => ({ about, run: index + 1, ...(await get("overview", { run: index + 1 })) });
+      const read = async (about, index) => ({
+        about,
+        run: index + 1,
+        ...(await get("overview", { run: index + 1 })),
+      });
       const runs = await Promise.all(sources.map(read));
       const { settings, results } = await get("comparison");
       return () => {
-        const [folders, outputs] = ["training", "output"].map((kind) => runs.filter((one) => one.about.kind === kind));
+        const [folders, outputs] = ["training", "output"].map((kind) =>
+          runs.filter((one) => one.about.kind === kind),
+        );
         const points = folders.flatMap((folder) => Object.values(folder.series).flat());
         const outputTasks = Object.keys(results).filter(Boolean);
         refresh(list, h("ul.card.runs", {}, runs.map(runItem)));
@@ -60,7 +66,10 @@ function runItem({ run, about, series, progress, problems, notices, complete }) 
       `p.${filter ? "warning" : "bad"}`,
       {},
       sentence(text),
-      filter && [" ", h("a", { id: `problem-${run}-${index}`, href: link("groups", filter, run) }, "Read them")],
+      filter && [
+        " ",
+        h("a", { id: `problem-${run}-${index}`, href: link("groups", filter, run) }, "Read them"),
+      ],
     );
   return h(
     "li",

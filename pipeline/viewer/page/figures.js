@@ -158,7 +158,8 @@ function chartsOf(sources, axis, task, id) {
       .flatMap((name) => chart(task, name, figure.title + name.slice(figure.prefix.length), figure));
   });
   const tasks = task ? [] : tasksOf(all);
-  const rewardOf = (task) => chart(task, "reward", task, FIGURES[0]).map((one) => ({ ...one, id: `each-${one.id}` }));
+  const rewardOf = (task) =>
+    chart(task, "reward", task, FIGURES[0]).map((one) => ({ ...one, id: `each-${one.id}` }));
   return { charts, byTask: tasks.length > 1 ? tasks.flatMap(rewardOf) : [] };
 }
 

@@ -14,7 +14,10 @@ export function resultTable(outputs, results, task) {
   const rare = (title, name) => (reports.some((report) => report[name]) ? [counts(title, name)] : []);
   const lengths = (title, name) => [title, written(reports.map((report) => report.length?.[name]))];
   const rewards = (some) =>
-    some.map(({ report, comparison }) => ({ value: report.mean_reward, difference: comparison?.mean_reward }));
+    some.map(({ report, comparison }) => ({
+      value: report.mean_reward,
+      difference: comparison?.mean_reward,
+    }));
   const passes = (k) =>
     own.map(({ report, comparison }) => ({
       value: report.pass_at[k],
@@ -58,7 +61,11 @@ export function resultTable(outputs, results, task) {
 export function resultCharts(outputs, results, task) {
   function chart(id, title, pointsOf, ticks) {
     const lineOf = ({ run, about }, index) => {
-      const place = ({ at, opens, ...point }) => ({ ...point, start: at, href: link("groups", { task, ...opens }, run) });
+      const place = ({ at, opens, ...point }) => ({
+        ...point,
+        start: at,
+        href: link("groups", { task, ...opens }, run),
+      });
       return { run, name: about.title, points: pointsOf(results[index]).map(place) };
     };
     const lines = outputs.map(lineOf).filter((line) => line.points.length);
@@ -75,12 +82,25 @@ export function resultCharts(outputs, results, task) {
     }));
   };
   const passes = ({ report }) =>
-    ksOf([report]).map((k) => ({ at: Math.log2(k), value: report.pass_at[k], label: `k = ${k}`, opens: { sort: "best" } }));
+    ksOf([report]).map((k) => ({
+      at: Math.log2(k),
+      value: report.pass_at[k],
+      label: `k = ${k}`,
+      opens: { sort: "best" },
+    }));
   const ks = ksOf(results.map((result) => result.report)).map((k) => [Math.log2(k), k]);
   const charts = [
     ...chart("pass-at", "pass@k", passes, ks),
-    ...chart("rewards", "Prompts by mean reward", bins("rewards", (low, high) => ({ min_reward: low, max_reward: high }))),
-    ...chart("lengths", "Samples by length", bins("lengths", () => ({ sort: "length" }))),
+    ...chart(
+      "rewards",
+      "Prompts by mean reward",
+      bins("rewards", (low, high) => ({ min_reward: low, max_reward: high })),
+    ),
+    ...chart(
+      "lengths",
+      "Samples by length",
+      bins("lengths", () => ({ sort: "length" })),
+    ),
   ];
   return { title: "Distributions", hint: "Click a point to read that run's rollouts.", charts };
 }
@@ -114,11 +134,16 @@ function caveats({ report, comparison }, { about }, first) {
   const { shared_ids: shared, other_prompts: others, repeated_ids: repeated } = comparison ?? {};
   const texts = [
     shared === 0 && `it shares no id with run ${first.run}, so it has no differences.`,
-    shared > 0 && shared < report.rows && `its differences cover only the ${format.count(shared, "id")} that run ${first.run} has too.`,
+    shared > 0 &&
+      shared < report.rows &&
+      `its differences cover only the ${format.count(shared, "id")} that run ${first.run} has too.`,
     others > 0 && `${format.count(others, "id")} of it belong to other prompts in run ${first.run}.`,
     repeated > 0 && `its differences leave out ${format.count(repeated, "repeated id")}.`,
-    !report.pass_mark && report.ungraded < report.samples &&
+    !report.pass_mark &&
+      report.ungraded < report.samples &&
       "its reward has several parts. For pass@k, run `rollstream report --pass-reward NAME`.",
   ];
-  return texts.filter((text) => text && report.rows).map((text) => h("p.caveat", {}, `${about.title}: `, sentence(text)));
+  return texts
+    .filter((text) => text && report.rows)
+    .map((text) => h("p.caveat", {}, `${about.title}: `, sentence(text)));
 }

@@ -86,7 +86,7 @@ class TrainingSource:
     async def overview(self) -> tuple[Overview, Reading]:
         metrics = self._read_metrics()
         sentence, is_problem = progress(self._folder, metrics.training, metrics.held_out)
-        problems = [Problem(text=sentence)] if is_problem else []
+        problems = [Problem(text=sentence)] if sentence and is_problem else []
         for last in metrics.series["training"][-1:]:
             step_filter: dict[str, str | float] = {"series": "training", "start": last.start, "end": last.end}
             problems += outcome_problems(last.values, where=f"In step {last.start:.0f}", filter=step_filter)
