@@ -79,7 +79,7 @@ function prose(content, search, startsInCode = false) {
   const opening = startsInCode ? "```" : "";
   const parts = (opening + content).split(CODE).map((part, index) => {
     const words = marked(index === 1 ? part.slice(opening.length) : part, search);
-    return index % 2 ? h("bdi", { dir: "ltr" }, words) : words;
+    return index % 2 ? h(part.startsWith("```") ? "bdi.fenced" : "bdi", { dir: "ltr" }, words) : words;
   });
   return h("span", {}, parts);
 }

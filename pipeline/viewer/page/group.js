@@ -6,7 +6,7 @@ import { badge, h, menu, notices, onceInView, refresh } from "./dom.js";
 import * as format from "./format.js";
 import { image, openImages } from "./images.js";
 import { jumpBar, leastLikely, versionChanges } from "./jumps.js";
-import { colourings, tokenLegend, tokenList } from "./tokens.js";
+import { colourings, keepingCurrent, tokenLegend, tokenList } from "./tokens.js";
 
 export function groupView(about) {
   const top = h("div");
@@ -155,19 +155,20 @@ function ends(samples) {
 function shownSamples(group, { order, only }) {
   const sign = { drawn: 0, lowest: 1 }[order] ?? -1;
   const numbered = group.samples.map((sample, index) => ({ ...sample, index }));
-  const pair = only ? ends(numbered) : [];
-  const shown = pair.length ? pair.map((one, place) => ({ ...one, end: ["best", "worst"][place] })) : numbered;
+  const pair = ends(numbered).map((one, place) => ({ ...one, end: ["best", "worst"][place] }));
+  const shown = only && pair.length ? pair : numbered;
   if (sign) shown.sort((a, b) => (a.reward == null) - (b.reward == null) || sign * (a.reward - b.reward));
   return shown;
 }
 
 function sampleCards(group, shown, params, tokens) {
   const writer = (valueOf) => format.numbers(group.samples.map(valueOf));
+  const partOf = (name) => (sample) => (Object.hasOwn(sample.rewards, name) ? sample.rewards[name] : null);
   const names = new Set(group.samples.flatMap((sample) => Object.keys(sample.rewards)));
   const write = {
     reward: writer((sample) => sample.reward),
     advantage: writer((sample) => sample.advantage),
-    parts: new Map([...names].map((name) => [name, writer(({ rewards }) => new Map(Object.entries(rewards)).get(name))])),
+    parts: new Map([...names].map((name) => [name, writer(partOf(name))])),
   };
   const body = (sample) => (sequence, number) => [
     sample.sequences.length > 1 && branchHeading(sequence, number),
@@ -262,8 +263,11 @@ function sequenceText({ messages, shared_messages: shared, text: content }, sear
 
 /** Return an element that loads a sequence's tokens once it comes into view, or `lists` is asked for them. */
 function lazyTokens({ key, id, colour }, sample, sequence, { lists, go, onRead }) {
-  if (!sample.sequences[sequence].tokens) return h("p.muted", {}, "This sample has no tokens.");
-  const element = h("div.lazy", {}, h("p.muted", {}, "Loading tokens…"));
+  const count = sample.sequences[sequence].tokens;
+  if (!count) return h("p.muted", {}, "This sample has no tokens.");
+  // It is about as high as its tokens will be, so that those below it do not load yet.
+  const style = { height: `min(${count * 2}px, 100vh)`, "min-height": "2em" };
+  const element = h("div.lazy", {}, h("p.muted", { style }, "Loading tokens…"));
   const name = `${sample.index}.${sequence}`;
   const options = {
     colour,
@@ -274,7 +278,7 @@ function lazyTokens({ key, id, colour }, sample, sequence, { lists, go, onRead }
   async function load() {
     try {
       const list = tokenList(await get("tokens", { key, id, sample: sample.index, sequence }), options);
-      element.replaceChildren(list.element);
+      keepingCurrent(() => element.replaceChildren(list.element));
       return list;
     } catch (error) {
       loading = null; // the next jump tries again

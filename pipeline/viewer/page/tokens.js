@@ -85,9 +85,7 @@ export function tokenList(tokens, { colour, marksVersions, onRead, onPick }) {
     select(places.findLastIndex((start) => start <= index));
     const span = spans[current - first];
     if (!span) return;
-    const { x, y, width, height } = span.getClientRects()[0] ?? span.getBoundingClientRect();
-    const isVisible = span.contains(document.elementFromPoint(x + width / 2, y + height / 2));
-    if (!isVisible) span.scrollIntoView({ block: "center" });
+    if (!isVisible(span)) span.scrollIntoView({ block: "center" });
     if (document.activeElement !== pages) box.focus({ preventScroll: true });
   }
 
@@ -115,7 +113,22 @@ export function tokenList(tokens, { colour, marksVersions, onRead, onPick }) {
   });
   const lacks = !values(tokens, colour) && h("p.muted", {}, "This sample lacks those logprobs.");
   turnTo(0);
-  return { element: h("div", {}, lacks, count > PAGE_TOKENS && h("div.token-bar", {}, pages), box, next), reveal };
+  const bar = count > PAGE_TOKENS && h("div.token-bar", {}, pages);
+  return { element: h("div", {}, lacks, bar, box, next), reveal };
+}
+
+/** Make a change that may move the current token, and keep that in view if it was. */
+export function keepingCurrent(change) {
+  const span = document.querySelector(".tokens .current");
+  const wasVisible = span && isVisible(span);
+  change();
+  if (wasVisible && !isVisible(span)) span.scrollIntoView({ block: "center" });
+}
+
+/** True unless the element is scrolled away, or lies under a bar. */
+function isVisible(element) {
+  const { x, y, width, height } = element.getClientRects()[0] ?? element.getBoundingClientRect();
+  return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
 }
 
 /** Return an option for each page of tokens, which names the versions that begin in it. */
@@ -130,8 +143,8 @@ function pageOptions(tokens, places, starts) {
 
 /** Return the version at each token whose version is not that of the sampled token before it. */
 function versionStarts(spans, withFirst) {
-  const changes = spans.filter((span, index) => (index ? span.version !== spans[index - 1].version : withFirst));
-  return new Map(changes.map((span) => [span.start, span.version]));
+  const isStart = (span, index) => (index ? span.version !== spans[index - 1].version : withFirst);
+  return new Map(spans.filter(isStart).map((span) => [span.start, span.version]));
 }
 
 /** Return the function that gives a token's value, from -1 to 1, or null if the sequence lacks it. */

@@ -87,7 +87,7 @@ async def test_a_tap_reads_a_token_and_part_of_a_character_shows_its_bytes(page,
 
 
 async def test_code_in_an_arabic_sample_runs_left_to_right(page, show):
-    await show(group("g", sample("مرحبا `-y;` بك\nf(x);\n```\n{'نعم': 1}\n```")))
+    await show(group("g", sample("مرحبا `-y;` بك\nf(x);\n```\n'نعم': 1,\n```")))
     lefts = await page.locator(".sample .text").evaluate(
         """element => {
             const nodes = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), lefts = [];
@@ -101,7 +101,7 @@ async def test_code_in_an_arabic_sample_runs_left_to_right(page, show):
         }"""
     )
     text = await page.locator(".sample .text").text_content()
-    for left, right in [("بك", "مرحبا"), ("-", "y"), ("y", ";`"), ("f", ";\n"), ("{", "1"), ("1", "}")]:
+    for left, right in [("بك", "مرحبا"), ("-", "y"), ("y", ";`"), ("f", ";\n"), ("'", ",")]:
         assert lefts[text.index(left)] < lefts[text.index(right)], (left, right)
 
 
