@@ -88,7 +88,8 @@ export function workerTable(status) {
 
 function backend(worker) {
   const details = [worker.backend && worker.engine, worker.dtype, worker.device && `on ${worker.device}`];
-  return [worker.backend ?? worker.engine, h("small", {}, details.filter(Boolean).join(" "))];
+  const text = details.filter(Boolean).join(" ");
+  return [worker.backend ?? worker.engine, text && h("small", {}, text)];
 }
 
 function lastHeard(worker) {

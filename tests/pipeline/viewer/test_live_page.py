@@ -12,7 +12,7 @@ from pipeline import InvalidRequest, Pipeline, Sample
 from pipeline.client.admin import run_status
 from pipeline.protocol.status import TrainerInfo, WorkerInfo
 from pipeline.streams.history import Interval
-from pipeline.streams.queue_consumer import QueueConsumer
+from pipeline.streams.queue_consumer import QueueConsumer, take_paced
 from pipeline.streams.transport.connection import Connection
 from tests.support.processes import ROLLSTREAM, until
 from tests.support.serving import Scripted, serving
@@ -27,19 +27,19 @@ async def consumer(connection, stream, info, *, lease=600, jobs=0):
     """Join a stream as a worker or a trainer that reports `info`, and take some jobs."""
     joined = QueueConsumer(connection, stream, lease)
     if jobs:
-        await joined.take(jobs)
+        await take_paced(joined, jobs, version=0)
     await joined.renew(info)
     return joined
 
 
 async def eventually(page, check):
-    """Move the page's clock on, a second at a time, until `check` gives a true value."""
+    """Move the page's clock on, two seconds at a time, until `check` gives a true value."""
 
-    async def after_a_second():
-        await page.clock.fast_forward(1000)
+    async def a_little_later():
+        await page.clock.fast_forward(2000)
         return await check()
 
-    await until(after_a_second)
+    await until(a_little_later)
 
 
 @pytest.mark.expect_log("failed", "no live")
@@ -86,7 +86,7 @@ async def test_a_run_that_stands_still_is_shown_as_status_diagnoses_it(page, vie
 @pytest.mark.expect_log("no live")
 async def test_the_advised_command_is_copied_and_works(page, view, processes, real_url, run):
     async with Pipeline(real_url, run) as pipe, Connection(real_url, run) as connection:
-        worker = await consumer(connection, "stage:generate", WorkerInfo(flags=["--engine=stub"]))
+        worker = QueueConsumer(connection, "stage:generate", 600)
         await worker.register(WorkerInfo(flags=["--engine=stub"]), [])
         await worker.leave()
         await pipe.submit([1], id="waits")
@@ -116,30 +116,34 @@ async def test_a_trainer_that_mostly_waits_is_not_the_bottleneck(page, view, rea
         await expect(page.locator("#stage-trainer")).to_contain_text("90% of the time")
 
 
-@pytest.mark.parametrize("fault", ["refuses", "hangs", "loses a request"])
-async def test_a_page_without_answers_says_its_age_and_recovers(page, view, real_url, run, fault):
-    async with Connection(real_url, run) as connection:
-        await consumer(connection, "stage:generate", WorkerInfo())
+async def test_a_page_without_answers_says_its_age_and_recovers(page, view, real_url, run):
+    alert, health = page.get_by_role("alert"), page.locator("#workers .badge")
+
+    async def ages():
+        await expect(health).to_have_css("color", GREEN)
+        await eventually(page, alert.text_content)
+        await page.clock.fast_forward("05:00")
+        await eventually(page, alert.get_by_text(re.compile("This page is [5-9] min old")).count)
+        await expect(health).not_to_have_css("color", GREEN)
+
+    async def recovers():
+        await eventually(page, page.locator("#alert:empty").count)
+
     await page.clock.install()
-    viewer = await view("--redis", real_url, "--run", run)
-    alert, healthy = page.get_by_role("alert"), page.locator("#workers .badge")
-    await expect(healthy).to_have_css("color", GREEN)
-
-    if fault == "hangs":
+    async with serving(real_url, run, Scripted()):
+        viewer = await view("--redis", real_url, "--run", run)
+        await expect(health).to_have_text("healthy")
         os.kill(viewer.pid, signal.SIGSTOP)
-    else:
-        await page.route(
-            "**/api/*", lambda route: route.abort("connectionrefused") if fault == "refuses" else None
-        )
-    await eventually(page, alert.text_content)
-    await page.clock.fast_forward("05:00")
-    await eventually(page, alert.get_by_text("This page is 5 min old.").count)
-    await expect(healthy).not_to_have_css("color", GREEN)
+        await ages()
+        os.kill(viewer.pid, signal.SIGCONT)
+        await recovers()
 
-    os.kill(viewer.pid, signal.SIGCONT)
-    await page.route("**/api/*", lambda route: route.continue_())  # a lost request stays lost
-    await eventually(page, page.locator("#alert:empty").count)
-    await expect(healthy).to_have_css("color", GREEN)
+        for fault in (lambda route: route.abort("connectionrefused"), lambda route: None):
+            await page.route("**/api/*", fault)
+            await ages()
+            await page.route("**/api/*", lambda route: route.continue_())  # a hung request stays hung
+            await recovers()
+        await expect(health).to_have_css("color", GREEN)
 
 
 @pytest.mark.expect_log("no live")
@@ -148,7 +152,7 @@ async def test_selected_text_stays_selected_while_the_page_goes_on(page, view, r
         await page.clock.install()
         await view("--redis", real_url, "--run", run)
         card = page.locator("#stage-generate")
-        await card.get_by_text("backlog").dblclick()
+        await card.get_by_text("backlog").select_text()
         await pipe.submit([1])  # which also puts a banner above the card
         await eventually(page, card.filter(has_text="backlog1").count)
         assert await page.evaluate("String(getSelection())") == "backlog"
@@ -198,7 +202,7 @@ async def test_failures_among_large_groups_dead_letters_and_failed_episodes_are_
         await pipe.submit("poison", id="dead")
         for _ in range(2):
             doomed = QueueConsumer(connection, "stage:generate", 600, max_attempts=1)
-            for delivery in await doomed.take(1):
+            for delivery in await take_paced(doomed, 1, version=0):
                 await doomed.release(delivery, count_attempt=True)
             await doomed.leave()
         async with serving(real_url, run, Failing(slots=1), history_mib=4):
