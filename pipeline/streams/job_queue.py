@@ -157,17 +157,13 @@ class JobQueue:
         found = await self._connection.retry(lambda: redis.xread(streams, self._read_count, block=1000))
         replies = []
         for _, fields in found[0][1] if found else []:
-            reply = Reply(
-                text(fields[b"id"]), fields[b"body"], text(fields[b"code"]), text(fields[b"message"])
-            )
+            id, code = text(fields[b"id"]), text(fields[b"code"])
+            added = [] if code else split_hashes(fields.get(b"added_images", b""))
             try:
-                if not reply.code and (added := fields.get(b"added_images")):
-                    reply = reply._replace(
-                        image_files=await self._images.fetch(split_hashes(added), wait=False)
-                    )
-                replies.append(reply)
+                files = await self._images.fetch(added, wait=False) if added else {}
+                replies.append(Reply(id, fields[b"body"], code, text(fields[b"message"]), files))
             except ImageLost:  # its producer then finds the job lost, and has it run again
-                await self.forget([reply.id])
+                await self.forget([id])
         # XREAD has no limit in bytes, so the count grows only while replies are many and small.
         largest = max((len(reply.body) for reply in replies), default=0)
         self._read_count = max(1, min(_MAX_READ, 8 * len(replies), MAX_COMMAND_BYTES // (1 + largest)))

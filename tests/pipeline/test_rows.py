@@ -42,7 +42,9 @@ def test_outcomes_come_back_whole_and_the_file_loads(tmp_path, name, kind):
 
 
 def test_parquet_has_a_column_for_every_field(tmp_path):
-    [record] = Source(str(write(tmp_path / "out.parquet", [episode()])))
+    group = episode()
+    group.processor_kwargs = {"max_pixels": 4096}  # only a file of image jobs has their columns
+    [record] = Source(str(write(tmp_path / "out.parquet", [group])))
     assert set(record.fields["samples"][0]) == set(Sample.model_fields)
     assert {*record.fields["sampling"], "seed"} == set(Sampling.model_fields)
 

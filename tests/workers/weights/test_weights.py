@@ -191,7 +191,7 @@ async def test_nan_is_never_announced(rig):
     assert (await state(rig.url, rig.run))["version"] == 0
 
 
-@pytest.mark.expect_log("refused version 2")
+@pytest.mark.expect_log("refused version 2", "no live generate worker")
 @pytest.mark.parametrize("damage", ["flip", "cut", pytest.param("delete", marks=pytest.mark.slow)])
 async def test_a_bad_delta_is_refused_and_the_next_version_heals_it(tiny, rig, monkeypatch, damage):
     model = build()
