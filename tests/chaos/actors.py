@@ -40,7 +40,7 @@ def history(folder, rank):
             yield id.decode(), row
 
 
-async def produce(url, folder, index):
+async def produce(url, folder, index, lease):
     """Submit this producer's jobs up to the quota, and stay open to resend lost ones.
 
     Jobs that a rank's checkpoint has already consumed are skipped.
@@ -49,7 +49,7 @@ async def produce(url, folder, index):
     consumed = {id for rank in range(RANKS) for id, _ in history(folder, rank)}
     number = index
     stages = workload.stages
-    async with Pipeline(url, RUN, max_jobs=2000, **CLIENT_OPTIONS) as pipe:
+    async with Pipeline(url, RUN, max_jobs=2000, lease=lease, **CLIENT_OPTIONS) as pipe:
         while True:
             numbers = range(number, read_json(folder / "quota", 0), PRODUCERS)[:100]
             number += PRODUCERS * len(numbers)

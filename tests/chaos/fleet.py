@@ -46,8 +46,11 @@ def launchers(url, folder, model, lease, log, episodes, services):
     def forked(function, *arguments):
         return partial(Forked, function, arguments, log.name)
 
-    def command(*arguments, **variables):
-        return partial(Child, [ROLLSTREAM, "worker", *arguments], {"OMP_NUM_THREADS": "1", **variables}, log)
+    def command(arguments):
+        return partial(Child, [ROLLSTREAM, "worker", *arguments], {"OMP_NUM_THREADS": "1"}, log)
+
+    def with_user_code(index, arguments):
+        return forked(worker.serve, arguments, {**variables, "CHAOS_WORKER": str(index)})
 
     if model:
         engine = ["--model", model, "--device=cpu", "--cache-gib=0.02", "--threads=1"]
@@ -61,17 +64,18 @@ def launchers(url, folder, model, lease, log, episodes, services):
     for index in range(3):
         arguments = ["generate", *flags]
         found["generate", index] = (
-            command(*arguments) if model else forked(worker.main, folder, index, arguments)
+            command(arguments) if model else forked(worker.serve_faulty, folder, index, arguments)
         )
     for index in range(2):
-        found["reference", index] = command("reference", *flags)
+        arguments = ["reference", *flags]
+        found["reference", index] = command(arguments) if model else forked(worker.serve, arguments, {})
         arguments = ["reward", *shared, f"--reward={agent.__name__}:grade", "--reward-processes=2"]
-        found["reward", index] = command(*arguments, **variables, CHAOS_WORKER=str(index))
+        found["reward", index] = with_user_code(index, arguments)
     for index in range(3 if episodes else 0):
         arguments = ["episode", *shared, f"--agent={agent.__name__}:solve", "--max-episodes=32"]
-        found["episode", index] = command(*arguments, **variables, CHAOS_WORKER=str(index))
+        found["episode", index] = with_user_code(index, arguments)
     for index in range(actors.PRODUCERS):
-        found["produce", index] = forked(actors.main, actors.produce, url, folder, index)
+        found["produce", index] = forked(actors.main, actors.produce, url, folder, index, lease)
     for rank in range(actors.RANKS):
         found["train", rank] = forked(actors.main, actors.train, url, folder, rank, RANK_LEASES * lease)
     if not model:
@@ -92,6 +96,8 @@ class Fleet:
         self._all_ranks = self._ranks = 1 if workload.paced else actors.RANKS
         self._children = {}
         self._lasting = {}  # by fault, the task that ends it
+        self._held = None  # the fault that does not end by itself
+        self._victims = {}  # by fault, the name of the last process that it was aimed at
         (folder / "weights").mkdir()
         self._mount_store("weights")
 
@@ -106,7 +112,8 @@ class Fleet:
                     if any(role == "train" for role, _ in exited):
                         self._restart_trainer(self._ranks)
                     for name in self._wanted():
-                        if name not in self._children:
+                        is_kept_down = self._held in (f"kill {name[0]}", f"terminate {name[0]}")
+                        if name not in self._children and not is_kept_down:
                             self._children[name] = self._launchers[name]()
                     await asyncio.sleep(0.05)
             finally:
@@ -119,6 +126,10 @@ class Fleet:
         """True while this fault has begun and is not over."""
         return fault in self._lasting and not self._lasting[fault].done()
 
+    async def wait_until_all_up(self):
+        for role in {role for role, _ in self._launchers} - {"produce"}:
+            await self.wait_until_up(role)
+
     async def wait_until_up(self, role):
         """Wait until every process of this role has joined the run, and none is frozen.
 
@@ -129,7 +140,7 @@ class Fleet:
             child = self._children.get(name)
             if not child or child.status is not None:
                 return False
-            if role in ("reward", "episode"):
+            if role in ("reward", "reference", "episode"):
                 return re.search(rf"-{child.pid}-\w+ has joined", (self._folder / "log").read_text())
             return self.conditions.holds(f"joined {child.pid}")
 
@@ -150,6 +161,31 @@ class Fleet:
         await self.wait_until_up("train")
         yield
         self._end_after(CONDITION_LEASES, "one rank", lambda: self._restart_trainer(self._all_ranks))
+
+    @asynccontextmanager
+    async def hold(self, fault, rng, *, everyone=False):
+        """Make a fault last exactly for the block. With `everyone`, all processes of its role get its signal.
+
+        Yields a function that returns the pid of the one process that it has hit, if there is one yet.
+        """
+        action, role = fault.split()
+        await self.wait_until_all_up()
+
+        def victim():
+            sick = (name for name in self._wanted(role) if self.conditions.holds(f"{fault} {name[1]}"))
+            name = next(sick, self._victims.get(fault))
+            return self._children[name].pid if name in self._children else pids.get(name)
+
+        pids = {name: child.pid for name, child in self._children.items()}
+        self._held = fault
+        if everyone:
+            for name in self._wanted(role):
+                self._signal(fault, self._children[name], SIGNALS[action])
+        else:
+            await self.inject(fault, rng)
+        yield victim
+        self._held = None
+        await until(lambda: not self.lasts(fault))
 
     async def inject(self, fault, rng):
         """Begin a fault, once the last one of its kind is over. It hits a random process of its role."""
@@ -172,6 +208,7 @@ class Fleet:
             name = name or rng.choice(self._wanted(target))
             child = await until(lambda: self._children.get(name))
             condition = f"{fault} {name[1]}"
+            self._victims[fault] = name
         if action in SIGNALS:
             self._signal(fault, child, SIGNALS[action])
             return
@@ -211,9 +248,12 @@ class Fleet:
         before = count_hits and count_hits()
 
         async def wait_and_end():
-            await asyncio.sleep(leases * self._lease)
-            with suppress(TimeoutError):
-                await until(lambda: not count_hits or count_hits() != before, 4 * leases * self._lease)
+            if self._held == fault:
+                await until(lambda: self._held != fault, None)
+            else:
+                await asyncio.sleep(leases * self._lease)
+                with suppress(TimeoutError):
+                    await until(lambda: not count_hits or count_hits() != before, 4 * leases * self._lease)
             end()
 
         self._lasting[fault] = asyncio.create_task(wait_and_end())

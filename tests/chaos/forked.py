@@ -30,6 +30,7 @@ class Forked:
 
 
 def _run(function, arguments, log):
+    os.setsid()
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     function(*arguments)

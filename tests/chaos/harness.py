@@ -5,12 +5,15 @@ import math
 import random
 import time
 from collections import Counter
+from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 
+from pipeline.runtime.tasks import cancel
 from tests.chaos.checks import check_histories, is_right, keys_with_jobs, tokens_without_faults
 from tests.chaos.conditions import Conditions
 from tests.chaos.episode_checks import check_journal, is_same_group, read_journal, read_rows
 from tests.chaos.fleet import EPISODE_FAULTS, JUDGE_FAULTS, PROCESS_FAULTS, STUB_FAULTS, Fleet
+from tests.chaos.observer import Observer
 from tests.chaos.schedule import TIMEOUT, Schedule, plan_faults, plan_workload
 from tests.chaos.workload import GROUP_EPISODES, PACED_GROUPS, Workload, write_json
 from tests.support.deployments import SETUPS, Single
@@ -33,7 +36,7 @@ async def chaos(
         kinds = kinds or [*redis.faults, *PROCESS_FAULTS, *JUDGE_FAULTS, *([] if model else STUB_FAULTS)]
         plan = plan_faults(kinds, faults, rng)
         workload = plan_workload(plan, jobs, large, native=bool(model))
-        remains = await _run(redis, folder, workload, plan, rng, model, lease)
+        remains, named = await _run(redis, folder, workload, plan, rng, model, lease)
     expected_tokens = await tokens_without_faults(workload, model) if model else None
     counts, seen = check_histories(
         folder, workload, lambda row: is_right(row, workload, model, expected_tokens)
@@ -45,6 +48,7 @@ async def chaos(
         **seen,
         "faults": dict(Counter(plan)),
         "hits": dict(Conditions(folder).hits()),
+        "named": named,
         "seconds": round(time.monotonic() - began),
     }
     return {**counts, **remains}, summary
@@ -63,7 +67,7 @@ async def episode_chaos(
     async with Single(program, undisturbed) as redis:
         await _run(redis, undisturbed, workload, [], rng, None, lease)
     async with Single(program, folder) as redis:
-        remains = await _run(redis, folder, replace(workload, paced=paced), plan, rng, None, lease)
+        remains, named = await _run(redis, folder, replace(workload, paced=paced), plan, rng, None, lease)
     expected = read_rows(undisturbed)
     counts, seen = check_histories(folder, workload, lambda row: is_same_group(row, expected[row["id"]]))
     repeated_calls, calls = check_journal(read_journal(folder), paced)
@@ -74,36 +78,42 @@ async def episode_chaos(
         **calls,
         "faults": dict(Counter(plan)),
         "hits": dict(Conditions(folder).hits()),
+        "named": named,
         "seconds": round(time.monotonic() - began),
     }
     return {**counts, **remains}, summary
 
 
-async def _run(redis, folder, workload, plan, rng, model, lease):
-    """Run a workload under the faults of `plan`. Returns what remains in Redis and in the log."""
+@asynccontextmanager
+async def running_fleet(redis, folder, workload, model, lease):
+    """Start a run's services and processes, and yield its fleet. No job is allowed yet."""
     write_json(folder / "workload", asdict(workload))
     async with Service() as judge, Service() as tool:
         services = {"judge": judge, "tool": tool}
         fleet = Fleet(redis.url, folder, model, lease, workload, services)
-        remains = await _run_fleet(fleet, redis, folder, workload, plan, rng, model, lease)
+        running = asyncio.create_task(fleet.run())
+        try:
+            if not model:
+                await fleet.wait_until_all_up()
+            yield fleet
+        finally:
+            await cancel(running)
     for name, service in services.items():
         for answer, action in (("reset", "stop"), (429, "limit")):
             for _ in range(service.answers[answer]):
                 fleet.conditions.note_hit(f"{action} {name}")
-    return remains
 
 
-async def _run_fleet(fleet, redis, folder, workload, plan, rng, model, lease):
-    running = asyncio.create_task(fleet.run())
-    try:
-        if not model:
-            await fleet.wait_until_up("generate")
-            await fleet.wait_until_up("publish")
+async def _run(redis, folder, workload, plan, rng, model, lease):
+    """Run a workload under the faults of `plan`.
+
+    Returns what remains in Redis and in the log, and the problems that the diagnosis named.
+    """
+    observer = Observer(redis.url)
+    async with running_fleet(redis, folder, workload, model, lease) as fleet, observer.watching():
         await Schedule(folder, fleet, redis, workload, rng).run(plan)
         await until(lambda: not keys_with_jobs(redis.master.client), TIMEOUT)
-        await asyncio.sleep(2 * lease)  # a duplicate may still be in flight
+        await asyncio.sleep(2 * lease if plan else 0)  # a duplicate may still be in flight
         left_in_redis = keys_with_jobs(redis.master.client)
-    finally:
-        running.cancel()
-        await asyncio.wait([running])
-    return {"left_in_redis": left_in_redis, "tracebacks": (folder / "log").read_text().count("Traceback")}
+    tracebacks = (folder / "log").read_text().count("Traceback")
+    return {"left_in_redis": left_in_redis, "tracebacks": tracebacks}, observer.named

@@ -20,8 +20,9 @@ async def test_every_kind_of_fault_once(program, tmp_path):
 @pytest.mark.parametrize("setup", ["sentinel", "cluster"])
 async def test_failover_also_to_a_lagging_replica(program, tmp_path, setup):
     kinds = ["fail_over", "fail_over_lagging"]
-    verdict, _ = await chaos(program, tmp_path, jobs=4000, faults=2, setup=setup, kinds=kinds)
+    verdict, summary = await chaos(program, tmp_path, jobs=4000, faults=2, setup=setup, kinds=kinds)
     assert verdict == CLEAN
+    assert "redis_interrupted" in summary["named"]
 
 
 async def test_episodes_survive_kills_of_their_workers_and_of_redis(program, tmp_path):

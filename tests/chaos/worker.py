@@ -57,10 +57,16 @@ class FaultyEngine(StubEngine):
             await asyncio.sleep(0.05)
 
 
-def main(folder, index, arguments):
-    """Run `rollstream worker` with these arguments as this process."""
+def serve(arguments, variables):
+    """Run `rollstream worker` as this process, with these arguments and more environment variables."""
+    os.environ.update(variables)
+    sys.argv[1:] = arguments
+    terminal.launch(worker.app, "rollstream worker")
+
+
+def serve_faulty(folder, index, arguments):
+    """Do the same with a `FaultyEngine` in the place of the stub."""
     conditions = Conditions(folder)
     conditions.hang_with_store()
     build.StubEngine = lambda **options: FaultyEngine(conditions, index, **options)
-    sys.argv[1:] = arguments
-    terminal.launch(worker.app, "rollstream worker")
+    serve(arguments, {})
