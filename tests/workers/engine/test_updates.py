@@ -213,7 +213,9 @@ async def test_a_float32_trainer_sends_bfloat16_deltas_and_a_host_writes_one_che
         written.append(updates._write(version, weights, adapter))
 
     async with Connection(any_url, run) as connection:
-        watchers = [WeightWatcher(connection, updates.skeleton, swap) for _ in range(2)]
+        watchers = [
+            WeightWatcher(connection, updates.skeleton, swap, lambda: updates.server_dtype) for _ in range(2)
+        ]
         tasks = [asyncio.create_task(watcher.run()) for watcher in watchers]
         await until(lambda: watchers[0].caught_up)
         with Publisher(tmp_path, any_url, run) as publisher:
