@@ -29,7 +29,7 @@ def publish(
     from workers.model.checkpoint.loading import quiet
     from workers.model.devices import named_dtype
     from workers.weights.publisher import Publisher
-    from workers.weights.snapshot import read_checkpoint
+    from workers.weights.saved import read_checkpoint
 
     quiet()
     with Publisher(store, redis, run, dtype=named_dtype(dtype) if dtype else None) as publisher:

@@ -22,7 +22,7 @@ from pipeline.runtime.lru import LruCache
 from workers.engine.model_thread import ModelThread, is_out_of_memory
 from workers.engine.sequences import EngineSequence
 from workers.model.checkpoint.architecture import one_line
-from workers.model.checks import check_image
+from workers.model.checks import check_image_pass
 from workers.model.encoder import encode_image
 from workers.model.images import ChunkImages, EncodedImage
 from workers.model.model import Model
@@ -62,7 +62,7 @@ class ImageEncoder:
         what = f"the native engine serves {model.name} ({model.config.model_type}) without images"
         try:
             with _failing_as(ImagesRefused, what):
-                check_image(
+                check_image_pass(
                     model,
                     self._processor.ids_of(file, kwargs),
                     self._processor.placeholder_ids,

@@ -141,7 +141,7 @@ class LoadCheck:
 
 
 @torch.inference_mode()
-def check_image(
+def check_image_pass(
     model: Model,
     image_ids: list[int],
     placeholder_ids: Set[int],

@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 _WRONG_PATH_ERRORS = (FileExistsError, NotADirectoryError, PermissionError)
 
 
-class _Draft(NamedTuple):
+class _Unwritten(NamedTuple):
     """A version that is still to be written."""
 
     policy: Snapshot
@@ -168,7 +168,7 @@ class Publisher:
         except Exception as error:
             raise InvalidRequest(f"cannot use the weight store: {one_line(error)}") from error
         self._last_written = Version()
-        self._pending: tuple[int, _Draft] | None = None  # the version to write next
+        self._pending: tuple[int, _Unwritten] | None = None  # the version to write next
         self._towers = TowerChooser()
         self._last_lora: Snapshot | None = None  # kept so that its base is not copied again
         self._writer: asyncio.Task[None] | None = None
@@ -257,7 +257,7 @@ class Publisher:
         if layout:
             policy = policy._replace(tensors=layout.fit(policy.tensors) | layout.fit_towers(policy.tensors))
         dropped = DroppedTowers.of(weights if isinstance(weights, nn.Module) else model)
-        return self._thread.block_on(self._enqueue(_Draft(policy, layout, dropped)))
+        return self._thread.block_on(self._enqueue(_Unwritten(policy, layout, dropped)))
 
     async def _start(self) -> None:
         await self._connection.__aenter__()
@@ -280,7 +280,7 @@ class Publisher:
                     await self._report.send()
             writer.result()
 
-    async def _enqueue(self, draft: _Draft) -> int:
+    async def _enqueue(self, unwritten: _Unwritten) -> int:
         """Give the weights the next version number, promise it to the run, and see that it gets written."""
         if self._writer and self._writer.done():
             await self._join_writer()
@@ -288,7 +288,7 @@ class Publisher:
         self._last_number = max(self._last_number, await self._versions.current()) + 1
         if self._report.failure:  # the writer failed during that await
             await self._join_writer()
-        self._pending = self._last_number, draft
+        self._pending = self._last_number, unwritten
         self._report.promised = self._last_number
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_pending())
@@ -298,10 +298,10 @@ class Publisher:
     async def _write_pending(self) -> None:
         """Write versions until none is pending. A failure withdraws the promise, which workers wait on."""
         while self._pending:
-            number, draft = self._pending
+            number, unwritten = self._pending
             self._pending = None
             try:
-                await self._write_and_announce(number, draft)
+                await self._write_and_announce(number, unwritten)
             except Exception as error:
                 problem = f"version {number} was not published: {one_line(error)}"
                 log.error("%s", problem)
@@ -311,16 +311,16 @@ class Publisher:
                 raise PipelineError(f"version {number} was not written: {one_line(error)}") from error
         self._report.promised = 0
 
-    async def _write_and_announce(self, number: int, draft: _Draft) -> None:
+    async def _write_and_announce(self, number: int, unwritten: _Unwritten) -> None:
         """Write one version, announce it, and delete the versions that no worker can still need."""
         previous = await self._versions.announce(self._last_written.announcement)
         # A worker that refused a version can only recover from a full one.
         workers = await self._generate_workers()
         parent = None if any(worker.refused for worker in workers) else previous
         tensors, towers = await asyncio.to_thread(
-            self._towers.choose, draft.policy.tensors, draft.dropped, draft.layout, workers
+            self._towers.choose, unwritten.policy.tensors, unwritten.dropped, unwritten.layout, workers
         )
-        policy = draft.policy._replace(tensors=tensors)
+        policy = unwritten.policy._replace(tensors=tensors)
         self._report.writing_bytes = sum(tensor.nbytes for tensor in tensors.values())
         self._store.adopt(previous, await self._versions.experiment() or _location(self._connection.url))
         version = await self._with_retries(partial(self._write, number, policy, parent, towers))

@@ -31,7 +31,8 @@ from workers.engine.remote.launch import LaunchPlan, command
 from workers.engine.remote.server import Launch, Server
 from workers.engine.remote.updates import UNKNOWN_VERSION
 from workers.weights.layout import Layout
-from workers.weights.snapshot import read_checkpoint, snapshot
+from workers.weights.saved import read_checkpoint
+from workers.weights.snapshot import snapshot
 from workers.weights.watcher import WeightWatcher
 
 IDS = ids(12)

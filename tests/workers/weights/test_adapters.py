@@ -25,7 +25,8 @@ from workers.model.checkpoint.wrappers import keep_language_model
 from workers.model.decoder import load_unmerged
 from workers.model.lora import install
 from workers.weights.layout import Layout
-from workers.weights.snapshot import Snapshot, _device_checksum, read_checkpoint, snapshot
+from workers.weights.saved import read_checkpoint
+from workers.weights.snapshot import Snapshot, _device_checksum, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on configurations
 

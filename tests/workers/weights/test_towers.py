@@ -30,7 +30,7 @@ from workers.model.lora import Lora
 from workers.roles.generate import Generate
 from workers.text.protocol import ImageSpan
 from workers.weights.layout import Layout
-from workers.weights.snapshot import read_checkpoint
+from workers.weights.saved import read_checkpoint
 
 PICTURE = picture()
 CHAT = [{"role": "user", "content": [{"type": "image", "image": PICTURE}, {"type": "text", "text": "Hm?"}]}]

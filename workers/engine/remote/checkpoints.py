@@ -105,25 +105,25 @@ def merge(
 
 def save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write a safetensors file, which appears whole."""
-    draft = _draft(path)
+    temporary = _temporary_for(path)
     try:
-        save_file({name: one.contiguous() for name, one in tensors.items()}, draft, {"format": "pt"})
+        save_file({name: one.contiguous() for name, one in tensors.items()}, temporary, {"format": "pt"})
     except SafetensorError as error:  # such as a full disk
         raise OSError(f"cannot write to {path.parent}: {error}") from error
-    _publish(draft, path)
+    _move_into_place(temporary, path)
 
 
 def _save_text(path: Path, text: str) -> None:
-    draft = _draft(path)
-    draft.write_text(text)
-    _publish(draft, path)
+    temporary = _temporary_for(path)
+    temporary.write_text(text)
+    _move_into_place(temporary, path)
 
 
-def _draft(path: Path) -> Path:
+def _temporary_for(path: Path) -> Path:
     path.parent.mkdir(exist_ok=True)
     return path.with_name(f".{secrets.token_hex(8)}")
 
 
-def _publish(draft: Path, path: Path) -> None:
-    draft.chmod(0o644)  # the folder decides whether a server of another user can read it
-    draft.rename(path)
+def _move_into_place(temporary: Path, path: Path) -> None:
+    temporary.chmod(0o644)  # the folder decides whether a server of another user can read it
+    temporary.rename(path)
