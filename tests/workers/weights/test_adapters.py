@@ -40,7 +40,7 @@ def served(policy, base):
     layout = Layout.of(base)
     base.load_state_dict(layout.fit(policy.tensors), strict=False)
     adapter = {own: one for name, one in policy.adapter.items() if (own := layout.own_name(name))}
-    install(base, adapter, lambda *inputs, out_dtype=None: torch.nn.functional.linear(*inputs))
+    install(base, adapter)
     return logprobs(base)
 
 
