@@ -88,7 +88,7 @@ export function sentence(text) {
 
 /** Return a red banner. A `command` for a shell follows its text, with a button that copies it. */
 export function problemBanner(id, text, command) {
-  const code = h("code", {}, command);
+  const code = h("code.scroll", {}, command);
   const onclick = ({ target }) => {
     getSelection().selectAllChildren(code);
     // Unlike `navigator.clipboard`, this works on plain HTTP from another host.
