@@ -205,8 +205,8 @@ class Diagnosis:
             if jobs and not is_loading:
                 text = f"No {stage} worker serves, with {_count(jobs, 'job')} waiting for one."
                 yield _problem("no_worker", text, start_one, stage)
-        elif is_group_stage(stage) and (text := self._describe_stall(stage, queue)):
-            yield self._watched("stalled", text, stage)
+        elif is_group_stage(stage) and (stall := self._describe_stall(stage, queue)):
+            yield self._watched("stalled", stall, stage)
 
         if silent := _lately_silent(queue):
             heard = _span(min(one.heard_seconds for one in silent))
@@ -228,9 +228,9 @@ class Diagnosis:
             if not stalled:
                 return None
             jobs = _count(sum(one.held for one in stalled), "job")
-            still = _span(min(one.info.still_seconds for one in stalled))
+            still = min(one.info.still_seconds for one in stalled)
             said = next((f" It says: {one.info.problem}" for one in stalled if one.info.problem), "")
-            text = f"no token has come and no job has ended for {still}, with {jobs} held."
+            text = f"no token has come and no job has ended for {_span(still)}, with {jobs} held."
             return f"{_workers(stage, stalled)}: {text}{said}"
 
         if any(one.info.problem_kind == "service_away" for one in queue.live):  # the jobs wait for that
