@@ -57,9 +57,13 @@ class Script(NamedTuple):
 
 
 def load_script(*parts: str) -> Script:
-    """Join `lib.lua` and the named files, in that order, into one script."""
+    """Join `lib.lua` and the named files, in that order, into one script.
+
+    Comments are a third of it, and each client sends it to a new server. So their lines are left empty.
+    """
     folder = files("pipeline.streams") / "lua"
     source = b"".join((folder / f"{part}.lua").read_bytes() for part in ("lib", *parts))
+    source = re.sub(rb"(?m)^ *--.*", b"", source)
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
 
 
