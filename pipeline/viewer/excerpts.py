@@ -65,7 +65,10 @@ def search_term(text: str) -> str:
 
 def abridged(text: str) -> str:
     """Return a text, or if it is long, its start and its end, where an answer is."""
-    return text if len(text) <= 2 * _EXCERPT else f"{text[:_EXCERPT]} {_CUT} {text[-_EXCERPT:]}"
+    if len(text) <= _EXCERPT:
+        return text
+    start, end = text[: _EXCERPT // 2], text[-_EXCERPT // 2 :]
+    return f"{start.rsplit(' ', 1)[0]} {_CUT} {end.split(' ', 1)[-1]}"
 
 
 def told_apart(groups: list[Texts]) -> list[str]:
@@ -99,11 +102,11 @@ def _match(name: str, text: str, folded_start: int, folded_end: int) -> Match:
 
 
 def _before(text: str, end: int) -> str:
-    """Return the few words that lead up to `end`."""
+    """Return the few words that lead up to `end`, from the start of their sentence if that is near."""
     if end <= _CONTEXT:
         return text[:end]
     context = text[end - _CONTEXT : end]
-    return _CUT + context[context.find(" ") + 1 :]
+    return _CUT + context.split(". " if ". " in context else " ", 1)[-1]
 
 
 def _shortened(text: str) -> str:

@@ -142,7 +142,7 @@ function heading(about, page, query, newer) {
     query.task && h("span.muted", {}, `of the task ${query.task}`),
     about.kind === "live" && h("span.muted", {}, "of those that the run keeps"),
     times && h("span.muted", {}, times),
-    query.until && [h("span.muted", {}, "as of when the first page was left"), latest],
+    query.until && [h("span.muted", {}, "without those that came later"), latest],
     clear,
     progress,
     newer,

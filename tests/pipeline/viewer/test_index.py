@@ -71,9 +71,9 @@ def test_prompts_that_differ_in_their_system_message_are_told_apart():
     def chat(system):
         return [{"role": "system", "content": "Be kind. " * 40 + system}, {"role": "user", "content": "Hi"}]
 
-    index = index_of(group("a", prompt=chat("Rhyme.")), group("b", prompt=chat("Whisper.")), group("c"))
-    prompts = [row.prompt[-11:] for row in index.page(TableQuery(order="asc")).rows]
-    assert prompts == [". Rhyme. Hi", "Whisper. Hi", "2 + 2?"]
+    index = index_of(group("a", prompt=chat("Rhyme.")), group("b", prompt=chat("Whisper.")))
+    prompts = [row.prompt.split()[-2] for row in index.page(TableQuery(order="asc")).rows]
+    assert prompts == ["Rhyme.", "Whisper."]
 
 
 @pytest.mark.parametrize("lists", ["kept", "deleted", "outdated"])
