@@ -69,12 +69,16 @@ async def test_train_learns_on_policy_and_the_page_follows_a_resume_after_a_kill
     await expect(lengths).to_have_text([re.compile(r"^(3|2\.\d+)$")] * 2)
     await page.go_back()
 
-    # Longer samples tell the new step 11 from the old one.
-    resumed = asyncio.create_task(asyncio.to_thread(rollstream, *command, "--max-tokens=4"))
-    await expect(page.locator("#progress")).to_contain_text("The trainer runs", timeout=120_000)
-    await page.go_forward()
-    done = await resumed
-    assert done.returncode == 0, done.stderr
+    async def resume():  # longer samples tell the new step 11 from the old one
+        done = await asyncio.to_thread(rollstream, *command, "--max-tokens=4")
+        assert done.returncode == 0, done.stderr
+        assert "step 1/" not in done.stderr
+
+    async def watch():
+        await expect(page.locator("#progress")).to_contain_text("The trainer runs", timeout=120_000)
+        await page.go_forward()
+
+    await asyncio.gather(resume(), watch())
     await expect(lengths).to_have_text([re.compile(r"^(4|3\.\d+)$")] * 2)
     await page.go_back()
     await expect(page.locator("#progress")).to_have_text("Training has finished, at step 20.")
@@ -82,7 +86,6 @@ async def test_train_learns_on_policy_and_the_page_follows_a_resume_after_a_kill
     assert await page.evaluate("window.isSamePage")
     assert TrainingSource(out).settings()["max_tokens"] == ["3", "from step 11: 4"]
 
-    assert "step 1/" not in done.stderr
     lines = metrics(out)
     assert [line["step"] for line in lines] == list(range(1, 21))
     assert sorted(number for line in lines for number in line["trained"]) == list(range(40))
