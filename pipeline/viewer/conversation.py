@@ -5,7 +5,7 @@ Users' values become text here too, because JavaScript would round their numbers
 """
 
 import json
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
@@ -120,21 +120,33 @@ def marked_conversations(
     """
     sequences = [sample, *(sample.branches or [])]
     chats = [[MessageDetail.of(message) for message in one.messages or []] for one in sequences]
-    sampled = {}
-    for number, (sequence, chat) in enumerate(zip(sequences, chats, strict=True)):
-        _mark_turns(chat[given[number] :], sequence, lookup)
-        sampled[number] = {_reply(message): message.turn for message in chat if message.turn}
-    for number, chat in enumerate(chats):
-        for message in (one for one in chat if one.origin == "agent"):
-            reply = _reply(message)
-            other = next((one for one in sampled if one != number and reply in sampled[one]), None)
-            if other is not None:
-                message.origin, message.turn, message.sequence = "repeated", sampled[other][reply], other
+    for sequence, chat, start in zip(sequences, chats, given, strict=True):
+        _mark_turns(chat[start:], sequence, lookup)
+    _mark_repeats(chats)
     return chats
 
 
-def _reply(message: MessageDetail) -> str:
-    """Return what stays of a reply when an agent passes it back."""
+def _mark_repeats(chats: list[list[MessageDetail]]) -> None:
+    """Mark the replies that another sequence sampled: behind the same message, or as a branch's last."""
+    sampled = {}
+    for number, chat in enumerate(chats):
+        for before, message in pairwise(chat):
+            if message.turn:
+                sampled[_gist(before), _gist(message)] = number, message.turn
+        if number and chat and chat[-1].turn:
+            sampled["", _gist(chat[-1])] = number, chat[-1].turn
+    for number, chat in enumerate(chats):
+        for before, message in pairwise(chat):
+            if message.origin == "agent":
+                gist = _gist(message)
+                source = sampled.get((_gist(before), gist)) or sampled.get(("", gist))
+                if source and source[0] != number:
+                    message.origin = "repeated"
+                    message.sequence, message.turn = source
+
+
+def _gist(message: MessageDetail) -> str:
+    """Return what stays of a message when an agent passes it back."""
     return repr((message.content, message.calls))
 
 

@@ -29,10 +29,10 @@ export function conversation(messages, search) {
 /** Say where a reply of an episode comes from, and whether it has loss. */
 function origin({ origin: kind, turn, sequence }) {
   const by = turn?.versions.length ? ` by v${format.versions(turn.versions)}` : "";
-  const forced = turn && turn.end - turn.start - turn.loss_tokens;
+  const count = turn && turn.end - turn.start - turn.loss_tokens;
+  const forced = count ? ` · ${count} forced` : "";
   const words = {
-    sampled: () =>
-      `sampled${by} · loss on ${format.count(turn.loss_tokens, "token")}${forced ? ` · ${forced} forced` : ""}`,
+    sampled: () => `sampled${by} · loss on ${format.count(turn.loss_tokens, "token")}${forced}`,
     repeated: () => `sampled${by} in ${sequenceName(sequence)} · no loss here`,
     agent: () => "written by the agent · no loss",
     unknown: () => "may be sampled or the agent's: see its tokens",

@@ -5,8 +5,8 @@ import { conversation, messageContent, sequenceName, text } from "./conversation
 import { badge, h, menu, notices, onceInView, refresh } from "./dom.js";
 import * as format from "./format.js";
 import { image, openImages } from "./images.js";
-import { jumpBar, leastLikely, versionChanges } from "./jumps.js";
-import { colourings, keepingCurrent, tokenLegend, tokenList } from "./tokens.js";
+import { bringIntoView, jumpBar, keepingTarget, leastLikely, versionChanges } from "./jumps.js";
+import { colourings, tokenLegend, tokenList } from "./tokens.js";
 
 export function groupView(about) {
   const top = h("div");
@@ -50,8 +50,8 @@ export function groupView(about) {
   async function reveal(isFirst) {
     const { token } = params;
     bar.moveTo(params);
-    if (isFirst && !token && !params.match)
-      samples.querySelector(".sample[aria-current]")?.scrollIntoView({ block: "nearest" });
+    const named = samples.querySelector(".sample[aria-current] .figures");
+    if (named && isFirst && !token && !params.match) bringIntoView(named);
     const [sample, sequence, index] = token?.split(".") ?? [];
     const list = await lists.get(`${sample}.${sequence}`)?.();
     if (params.token === token) list?.reveal(Number(index));
@@ -278,7 +278,7 @@ function lazyTokens({ key, id, colour }, sample, sequence, { lists, go, onRead }
   async function load() {
     try {
       const list = tokenList(await get("tokens", { key, id, sample: sample.index, sequence }), options);
-      keepingCurrent(() => element.replaceChildren(list.element));
+      keepingTarget(() => element.replaceChildren(list.element));
       return list;
     } catch (error) {
       loading = null; // the next jump tries again

@@ -5,6 +5,9 @@ import { h } from "./dom.js";
 import * as format from "./format.js";
 
 const LEAST_LIKELY = 20; // the server sends as many of each sequence
+const SETTLING_FRAMES = 5;
+
+let target; // a weak reference to the element that was last brought into view
 
 /** Return the samples' least likely tokens with loss, as {token, logprob}, the least likely first. */
 export function leastLikely(samples) {
@@ -63,9 +66,10 @@ export function jumpBar(go) {
       matches.moveTo(match && String(match));
       document.querySelector("mark.current")?.classList.remove("current");
       const mark = marks[match - 1];
-      mark?.classList.add("current");
-      mark?.closest("details")?.setAttribute("open", "");
-      mark?.scrollIntoView({ block: "center" });
+      if (!mark) return;
+      mark.classList.add("current");
+      mark.closest("details")?.setAttribute("open", "");
+      bringIntoView(mark);
     },
   };
 }
@@ -97,6 +101,29 @@ function stepper(title, key, onStop) {
       count.textContent = current < 0 ? "" : `${format.number(current + 1)}/${format.number(stops.length)}`;
     },
   };
+}
+
+/** Scroll to an element. Cards get their height only as they come near, so it may need several frames. */
+export async function bringIntoView(element) {
+  target = new WeakRef(element);
+  for (let frame = 0; frame < SETTLING_FRAMES && target.deref() === element; frame++) {
+    if (!isVisible(element)) element.scrollIntoView({ block: "center" });
+    await new Promise(requestAnimationFrame);
+  }
+}
+
+/** Make a change that may move the target of the last jump, and keep that in view if it was. */
+export function keepingTarget(change) {
+  const element = target?.deref();
+  const wasVisible = element && isVisible(element);
+  change();
+  if (wasVisible) bringIntoView(element);
+}
+
+/** True unless the element is scrolled away, or lies under a bar. */
+function isVisible(element) {
+  const { x, y, width, height } = element.getClientRects()[0] ?? element.getBoundingClientRect();
+  return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
 }
 
 addEventListener("keydown", (event) => {

@@ -4,6 +4,7 @@
 import { h } from "./dom.js";
 import * as format from "./format.js";
 import { image } from "./images.js";
+import { bringIntoView } from "./jumps.js";
 
 const PAGE_TOKENS = 2000; // drawn at once; sixteen whole samples would be half a million elements
 const FULL_LOGPROB = 5; // the sizes at which a colour is strongest
@@ -85,7 +86,7 @@ export function tokenList(tokens, { colour, marksVersions, onRead, onPick }) {
     select(places.findLastIndex((start) => start <= index));
     const span = spans[current - first];
     if (!span) return;
-    if (!isVisible(span)) span.scrollIntoView({ block: "center" });
+    bringIntoView(span);
     if (document.activeElement !== pages) box.focus({ preventScroll: true });
   }
 
@@ -115,20 +116,6 @@ export function tokenList(tokens, { colour, marksVersions, onRead, onPick }) {
   turnTo(0);
   const bar = count > PAGE_TOKENS && h("div.token-bar", {}, pages);
   return { element: h("div", {}, lacks, bar, box, next), reveal };
-}
-
-/** Make a change that may move the current token, and keep that in view if it was. */
-export function keepingCurrent(change) {
-  const span = document.querySelector(".tokens .current");
-  const wasVisible = span && isVisible(span);
-  change();
-  if (wasVisible && !isVisible(span)) span.scrollIntoView({ block: "center" });
-}
-
-/** True unless the element is scrolled away, or lies under a bar. */
-function isVisible(element) {
-  const { x, y, width, height } = element.getClientRects()[0] ?? element.getBoundingClientRect();
-  return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
 }
 
 /** Return an option for each page of tokens, which names the versions that begin in it. */

@@ -56,3 +56,11 @@ def test_the_mask_of_a_rollout_made_elsewhere_is_not_called_forced():
     outcome = Outcome("g", group("g", sample("abc", loss_mask=[1, 0, 1])), None)
     [sequence] = GroupDetail.of(outcome, None).samples[0].sequences
     assert (sequence.loss_tokens, sequence.forced_tokens) == (2, 0)
+
+
+def test_a_reply_that_only_reads_like_a_later_one_is_the_agents():
+    episode = branching_episode()
+    episode.samples[0].messages[-1]["content"] = "e"
+    _, branch = GroupDetail.of(Outcome("g", episode, None), None).samples[0].sequences
+    origins = [message.origin for message in branch.messages if message.role == "assistant"]
+    assert origins == ["sampled", "agent", "sampled"]
