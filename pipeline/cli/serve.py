@@ -131,7 +131,7 @@ def view(
     redis: flags.Redis = DEFAULT_URL,
     run: flags.Run = "default",
 ) -> None:
-    """Serve a web page to watch a run, read its rollouts, and compare runs."""
+    """Watch, read and compare runs in a web page."""
     # Imported here, so that the other commands start without the HTTP server.
     import uvicorn
 
