@@ -70,7 +70,8 @@ async def test_train_learns_on_policy_and_the_page_follows_a_resume_after_a_kill
     await page.go_back()
 
     async def resume():  # longer samples tell the new step 11 from the old one
-        done = await asyncio.to_thread(rollstream, *command, "--max-tokens=4")
+        longer = (flag.replace("--max-tokens=3", "--max-tokens=4") for flag in command)
+        done = await asyncio.to_thread(rollstream, *longer)
         assert done.returncode == 0, done.stderr
         assert "step 1/" not in done.stderr
 
