@@ -68,7 +68,8 @@ export function groupsView(about) {
         const isNewQuery = shown.url !== link("groups", query);
         const hasMoved =
           !isNewQuery && shown.page.rows.some((row, index) => row.key !== page.rows[index]?.key);
-        const isHeld = hasMoved && (isBack || isBeingRead());
+        const isReplaced = hasMoved && about.kind !== "live" && hasLostRows(shown.page, page);
+        const isHeld = hasMoved && !isReplaced && (isBack || isBeingRead());
         if (!isHeld) show(page, query);
         const onclick = (event) => {
           event.target.remove();
@@ -84,6 +85,13 @@ export function groupsView(about) {
       };
     },
   };
+}
+
+/** True if rows are gone, as after a resume. They are not held, since their links lead nowhere. */
+function hasLostRows(before, page) {
+  const keys = new Set(page.rows.map((row) => row.key));
+  const isWhole = page.rows.length === page.total;
+  return page.total < before.total || (isWhole && before.rows.some((row) => !keys.has(row.key)));
 }
 
 /** The first picture of each prompt on the page, without which such prompts may all look alike. */
