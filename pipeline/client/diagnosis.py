@@ -57,9 +57,9 @@ class Diagnosis:
         for stage, queue in self._run.stages.items():
             found += self._of_stage(stage, queue)
         if dead := self._run.dead:
-            text = f"There {'is' if dead == 1 else 'are'} {_count(dead, 'dead letter')}: "
+            text = f"The run has {_count(dead, 'dead letter')}, from jobs that kept killing their workers."
             advice = advise(self._connection, "To see which", "dead", "list")
-            found.append(_problem("dead_letters", f"{text}jobs that kept killing their workers.", advice))
+            found.append(_problem("dead_letters", text, advice))
         return sorted(found, key=lambda problem: get_args(ProblemKind).index(problem.kind))
 
     def summary(self) -> str:

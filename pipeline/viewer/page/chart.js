@@ -127,7 +127,8 @@ export class Chart {
     const valueOf = ({ points }) =>
       chosen ? points.find((point) => point.start === read.start) : isLatest && points.at(-1);
     const entry = (line) => {
-      if (!line.run) return lines.length > 1 && h(`span.${line.style}`, {}, line.name);
+      const needsName = lines.length > 1 || line.style === "second";
+      if (!line.run) return needsName && h(`span.${line.style}`, {}, line.name);
       return h("span.entry", {}, runLabel(line.run, line.name), valueOf(line) && value(valueOf(line)));
     };
     refresh(this.#legend, lines.map(entry));
