@@ -9,6 +9,9 @@ local lease_ms = ARGV[3]
 local info = ARGV[4]
 local FIRST_FIELD = 5
 
+ignore_maxmemory()
+redis.call('DEL', run .. 'loading:' .. stream) -- even if it is refused
+
 local ours = cjson.decode(info)
 for _, served in ipairs(redis.call('SMEMBERS', run .. 'served')) do
   local peer = redis.call('ZREVRANGEBYSCORE', run .. 'leases:' .. served, '+inf', now() + 1, 'LIMIT', 0, 1)[1]
@@ -25,6 +28,5 @@ for _, peer in ipairs(redis.call('ZRANGEBYSCORE', run .. 'leases:' .. stream, no
   end
 end
 
-ignore_maxmemory()
 heartbeat(stream, consumer, lease_ms, info)
 return false

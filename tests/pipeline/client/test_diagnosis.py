@@ -232,6 +232,16 @@ async def test_a_stage_without_a_worker_gets_its_command(it, stage, earlier, exp
     assert await it.kinds() == ["no_worker"]
 
 
+async def test_a_worker_that_was_refused_no_longer_counts_as_loading(it):
+    first = await it.worker(tokenizer="a")
+    await report_loading(it.url, it.name, "generate", is_loading=True)
+    second = QueueConsumer(it.connection, "stage:generate", 600)
+    assert await second.register(WorkerInfo(tokenizer="b"), ["tokenizer"])
+    await first.leave()
+    await it.pipe.submit([1])
+    assert await it.kinds() == ["no_worker"]
+
+
 async def test_no_workers_gives_the_same_command_for_a_teacher(it):
     await (await it.worker("reference:big", flags=["--model=t"])).leave()
     async with Pipeline(it.url, it.name, worker_timeout=0, reply_ttl=0.4) as pipe:
