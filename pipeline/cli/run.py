@@ -23,6 +23,7 @@ from pipeline.launch.launcher import plan_here
 from pipeline.launch.plan import PROMPT_TOKENS, Job, stage_workers
 from pipeline.launch.rollout import (
     InputRow,
+    check_constraint,
     choose_route,
     open_output,
     output_images,
@@ -183,6 +184,8 @@ def run(
     if rollouts:
         route = after_sampling(route)
         workers = [worker for worker in workers if not Stage(worker.role).paced]
+    for worker in workers:
+        check_constraint(sampling, worker)
     placed = plan_here(Job(workers, sample_tokens=PROMPT_TOKENS + sampling.max_tokens))
     if dry_run:
         print(placed.table())

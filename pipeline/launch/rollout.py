@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.client.jobs import check_stages, make_job
 from pipeline.client.pipeline import Pipeline
-from pipeline.config import WorkerConfig
+from pipeline.config import LOCAL_ENGINES, WorkerConfig
 from pipeline.inputs.prompts import Row
 from pipeline.launch.plan import Process
 from pipeline.launch.private_redis import redis_or_private
@@ -19,9 +19,11 @@ from pipeline.outputs.reading import Rollout
 from pipeline.protocol.errors import InvalidRequest, NoWorkers, PipelineError, RedisUnavailable
 from pipeline.protocol.images import ImageFiles
 from pipeline.protocol.messages import Failure, Group
+from pipeline.protocol.samples import CONSTRAINTS, Sampling
 from pipeline.protocol.stages import has_kind, teacher_names
 from pipeline.protocol.status import WorkerInfo
 from pipeline.rows import Fields
+from pipeline.runtime.extras import require
 from pipeline.runtime.tasks import cancel
 from pipeline.streams.transport.connection import Connection
 from pipeline.streams.versions import VersionRegistry
@@ -87,6 +89,13 @@ def choose_route(stages: str | None, workers: Sequence[WorkerConfig], *, shared_
 def stages_needed(route: Sequence[str]) -> list[str]:
     """Return the stages that need a worker. Those are the route's, and `generate` for an episode's turns."""
     return [*route, "generate"] if has_kind(route, "episode") else list(route)
+
+
+def check_constraint(sampling: Sampling, worker: WorkerConfig) -> None:
+    """Refuse a constraint for which a worker that is to be started here would fail every job."""
+    is_constrained = any(getattr(sampling, name) is not None for name in CONSTRAINTS)
+    if is_constrained and worker.role == "generate" and worker.engine in LOCAL_ENGINES:
+        require("llguidance", "grammar")
 
 
 def open_output(path: Path, settings: Mapping[str, Any], *, retry_failed: bool) -> Output:

@@ -19,6 +19,7 @@ from pipeline.config import OPTIONS, WorkerConfig, reward_identity
 from pipeline.inputs.images import ImageSpool, image_sources
 from pipeline.inputs.prompts import Row
 from pipeline.launch.plan import stage_workers
+from pipeline.launch.rollout import check_constraint
 from pipeline.protocol.errors import explain
 from pipeline.protocol.samples import CONSTRAINTS
 from pipeline.protocol.stages import Stage, teacher_names
@@ -110,6 +111,7 @@ class Task:
     def settings(self) -> dict[str, Any]:
         """Its `choices`, its files, and the workers' options that were given, but for their secrets."""
         secrets = {name for name, option in OPTIONS.items() if option.secret}
+        secrets |= {"engine_args", "engine_url"}  # they may hold a key or a password
         workers = self.config.model_dump(mode="json", exclude_unset=True, exclude=secrets)
         own = {"input": self.input, "eval": self.eval, "weight": self.weight}
         return self._of_task(workers | own) | self.choices
@@ -136,6 +138,8 @@ class Task:
                 raise InvalidRequest(f"{flag}: greedy samples are all alike, so they give nothing to learn")
             if overlong_buffer > sampling.max_tokens:
                 raise InvalidRequest(f"--overlong-buffer is more than --max-tokens, {sampling.max_tokens}")
+            if starts_workers:
+                check_constraint(sampling, config.for_role("generate"))
             _ = self.training, self.held_out
         except InvalidRequest as error:
             raise InvalidRequest(f"task {self.name!r}: {error}") if self.name else error from None

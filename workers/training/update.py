@@ -60,9 +60,8 @@ def update(policy: Policy, groups: Sequence[Group], learning_rate: float) -> dic
         if measured:
             towers.finish_gradient()
             norms.append(policy.step(learning_rate))
-            if ranks.first_in_tp and math.isfinite(
-                norms[-1]
-            ):  # what a skipped update measured may not be finite
+            # What a skipped update measured may not be finite.
+            if ranks.first_in_tp and math.isfinite(norms[-1]):
                 passes += measured
 
     passes = [PassMetrics(*fields) for some in ranks.gather(passes) for fields in some]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import suppress
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import typer
 from pydantic import BaseModel
 from typer.testing import CliRunner
 
-from pipeline import InvalidRequest
+from pipeline import InvalidRequest, Sampling
 from pipeline.cli import main
 from pipeline.cli.flags import from_models
 from pipeline.config import Flag, WorkerConfig
@@ -171,3 +172,23 @@ def test_each_field_of_a_model_is_a_flag_and_only_given_ones_are_set():
     assert [CliRunner().invoke(app, line).exit_code for line in lines] == [0, 0, 2, 2]
     given = [drink.model_dump(exclude_unset=True) for drink in orders]
     assert given == [{"n": 2, "iced": True}, {"n": 1, "spoons_of_sugar": 3}]
+
+
+def test_a_constraint_without_llguidance_is_refused_before_a_worker_starts(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    (tmp_path / "in.txt").write_text("p")
+    command = ["run", str(tmp_path / "in.txt"), "-o", "-", "--model=m", "--regex=a+", "--dry-run"]
+    with pytest.raises(InvalidRequest, match="needs llguidance"):
+        CliRunner().invoke(main.app, command, catch_exceptions=False)
+
+    constrained = task(sampling=Sampling(n=2, regex="a+"), config=WorkerConfig(reward="exact_match"))
+    with pytest.raises(InvalidRequest, match="needs llguidance"):
+        constrained.check(starts_workers=True, overlong_buffer=0)
+    constrained.check(starts_workers=False, overlong_buffer=0)
+
+
+def test_the_settings_in_a_training_folder_have_no_key_of_a_server():
+    server = {"engine_key": "hunter2", "engine_args": "--api-key hunter2", "engine_url": "http://a:hunter2@b"}
+    settings = task(config=WorkerConfig(engine="vllm", **server)).settings
+    assert settings["engine"] == "vllm"
+    assert "hunter2" not in json.dumps(settings)
