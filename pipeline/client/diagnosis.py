@@ -65,14 +65,16 @@ class Diagnosis:
     def summary(self) -> str:
         """Say what the run is doing, which holds whether or not that is a problem."""
         sentences = [
-            f"A {stage} worker began to load {_span(queue.loading_seconds)} ago."
+            f"A {stage} worker began to load {duration(queue.loading_seconds)} ago."
             for stage, queue in self._run.stages.items()
             if queue.loading_seconds is not None and not queue.live
         ]
         still = {stage: self.still_seconds(stage) for stage in self._active}
         for stage, seconds in still.items():
             if seconds >= _NOTICED_SECONDS and is_group_stage(stage):
-                sentences.append(f"At {stage}, no token has come and no job has ended for {_span(seconds)}.")
+                sentences.append(
+                    f"At {stage}, no token has come and no job has ended for {duration(seconds)}."
+                )
         if any(self._active[stage].live and seconds < _NOTICED_SECONDS for stage, seconds in still.items()):
             sentences.insert(0, "Work is moving.")
         if self._for_trainer and not self._trainers:
@@ -80,7 +82,7 @@ class Diagnosis:
         elif self._for_trainer and not self._trainer_wait:
             sentences.append(self._describe_step())
         elif self._trainer_wait >= _NOTICED_SECONDS:
-            sentences.append(f"The trainer has waited {_span(self._trainer_wait)} for its batch.")
+            sentences.append(f"The trainer has waited {duration(self._trainer_wait)} for its batch.")
         if not self._active and not self._for_trainer:
             sentences.append("No job is queued.")
         return " ".join(sentences) or "Jobs are queued."
@@ -126,15 +128,15 @@ class Diagnosis:
             yield self._watched("redis_full", text)
         if (lost := self._run.data_lost_seconds) is not None and lost < self._recent_seconds:
             text = (
-                f"Redis was found to have lost data {_span(lost)} ago. Open clients send their jobs again; "
-                "those of a client that has closed must be submitted anew."
+                f"Redis was found to have lost data {duration(lost)} ago. Open clients send their jobs "
+                "again; those of a client that has closed must be submitted anew."
             )
             yield self._watched("redis_lost_data", text)
         consumers = [*self._run.workers(), *self._trainers]
         outages = [one.outage_seconds for one in consumers if one.outage_seconds is not None]
         if recent := [seconds for seconds in outages if seconds < self._recent_seconds]:
             text = (
-                f"Redis restarted, was cut off or was very slow {_span(min(recent))} ago, "
+                f"Redis restarted, was cut off or was very slow {duration(min(recent))} ago, "
                 f"for {len(recent):,} of the {len(consumers):,} workers and trainers."
             )
             yield self._watched("redis_interrupted", text)
@@ -145,14 +147,13 @@ class Diagnosis:
             if self._for_trainer and (self._held_back or self._run.has_had_trainer):
                 text = self._describe_absence()
                 if results.silent:
-                    text += (
-                        f" The last was heard {_span(min(one.heard_seconds for one in results.silent))} ago."
-                    )
+                    heard = duration(min(one.heard_seconds for one in results.silent))
+                    text += f" The last was heard {heard} ago."
                 yield self._watched("trainer_gone", f"{text} Start it again, from its checkpoint.")
             return
         newest = min(one.age_seconds for one in self._trainers)  # a later one has replaced the silent one
         if ranks := [one for one in _lately_silent(results) if one.heard_seconds < newest]:
-            heard = _span(min(one.heard_seconds for one in ranks))
+            heard = duration(min(one.heard_seconds for one in ranks))
             text = f"Trainer {_names(ranks)} was killed, frozen or cut off, and last heard {heard} ago."
             yield self._watched("trainer_gone", text)
         # Stages that work while pacing holds the groups back do so for the trainer, as in an evaluation.
@@ -167,9 +168,9 @@ class Diagnosis:
         busy = min(one.busy_seconds for one in self._trainers)
         longest = max(one.longest_step_seconds for one in self._trainers)
         groups = _count(self._for_trainer, "group")
-        text = f"The trainer has not asked for a batch for {_span(busy)}, with {groups}"
+        text = f"The trainer has not asked for a batch for {duration(busy)}, with {groups}"
         if busy > max(longest, _NOTICED_SECONDS) and longest >= 1:
-            return f"{text} waiting; its longest step before took {_span(longest)}."
+            return f"{text} waiting; its longest step before took {duration(longest)}."
         return f"{text} waiting."
 
     def _of_publishers(self) -> Iterator[Problem]:
@@ -192,7 +193,7 @@ class Diagnosis:
         if silent and starves and not self._run.unconsumed:
             text = (
                 "The trainer waits, no job is queued, and a producer that did not close has been silent for "
-                f"over {_span(-max(silent))}. Start it again."
+                f"over {duration(-max(silent))}. Start it again."
             )
             yield self._watched("producer_gone", text)
 
@@ -209,7 +210,7 @@ class Diagnosis:
             yield self._watched("stalled", stall, stage)
 
         if silent := _lately_silent(queue):
-            heard = _span(min(one.heard_seconds for one in silent))
+            heard = duration(min(one.heard_seconds for one in silent))
             text = f"{_workers(stage, silent)}: killed, frozen or cut off, and last heard {heard} ago."
             yield _problem("worker_silent", f"{text} It may need replacing.", start_one, stage)
         if error := _common_failure(queue.live, self._recent_seconds):
@@ -230,7 +231,7 @@ class Diagnosis:
             jobs = _count(sum(one.held for one in stalled), "job")
             still = min(one.info.still_seconds for one in stalled)
             said = next((f" It says: {one.info.problem}" for one in stalled if one.info.problem), "")
-            text = f"no token has come and no job has ended for {_span(still)}, with {jobs} held."
+            text = f"no token has come and no job has ended for {duration(still)}, with {jobs} held."
             return f"{_workers(stage, stalled)}: {text}{said}"
 
         if any(one.info.problem_kind == "service_away" for one in queue.live):  # the jobs wait for that
@@ -247,7 +248,7 @@ class Diagnosis:
         is_loading = awaits_version or any(one.info.starting for one in queue.live)
         if still <= (_PATIENT_SECONDS if is_loading else _STALL_SECONDS):
             return None
-        return f"No {stage} worker has taken a job for {_span(still)}, with {queue.length:,} waiting."
+        return f"No {stage} worker has taken a job for {duration(still)}, with {queue.length:,} waiting."
 
     def _watched(self, kind: ProblemKind, text: str, stage: str | None = None) -> Problem:
         """Return a problem that no command of ours mends."""
@@ -325,7 +326,8 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _span(seconds: float) -> str:
+def duration(seconds: float) -> str:
+    """Write a length of time for a sentence."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.client.diagnosis import duration
 from pipeline.outputs import steps
 from pipeline.outputs.steps import StepMetrics
 from pipeline.runtime.shared_folder import try_lock
@@ -23,14 +24,14 @@ def progress(
     """Return a sentence on the trainer, and whether that is a problem."""
     step = training[-1].step if training else 0
     if (folder / steps.BATCHES).exists():  # the user's own trainer has no lock, and no last step that we know
-        return f"Step {step:,} was saved {_duration(_seconds_since_write(folder, steps.BATCHES))} ago.", False
+        return f"Step {step:,} was saved {duration(_seconds_since_write(folder, steps.BATCHES))} ago.", False
     planned = output_settings(folder / steps.ROLLOUTS).get("steps")
     of_all = f"step {step:,} of {planned:,}" if isinstance(planned, int) else f"step {step:,}"
     if _is_held(folder / steps.LOCK):
         quiet = _seconds_since_write(folder, steps.METRICS, steps.EVALUATION_METRICS, steps.LOCK)
         longest = max((line.seconds for line in (*training[-_LATEST:], *held_out[-_LATEST:])), default=0)
         if quiet > max(_MIN_OVERDUE_SECONDS, _OVERDUE_FACTOR * longest):
-            return f"The trainer runs, but has ended no step for {_duration(quiet)}. It is at {of_all}.", True
+            return f"The trainer runs, but has ended no step for {duration(quiet)}. It is at {of_all}.", True
         return f"The trainer runs, and is at {of_all}.", False
     saved = checkpoint_state(folder).get("step")
     if not isinstance(planned, int):  # an older folder, or that of an own trainer before its first batch
@@ -52,11 +53,4 @@ def _seconds_since_write(folder: Path, *names: str) -> float:
     for name in names:
         with suppress(OSError):
             times.append((folder / name).stat().st_mtime)
-    return time.time() - max(times)
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in ("days", 86400), ("h", 3600), ("min", 60):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
+    return max(time.time() - max(times), 0)
