@@ -45,7 +45,7 @@ async function navigate() {
     const started = Date.now();
     const watching = setInterval(() => navigation === latest && watch(started, lateAt), 1000);
     try {
-      sources ??= (await get("about")).sources;
+      if (!sources || name !== "group") await readSources(); // the jumps within a group ask for nothing
       if (navigation !== latest) return;
       const about = sources[(run ?? 1) - 1];
       if (!about) return location.replace("#/");
@@ -72,6 +72,13 @@ async function navigate() {
     }
     await pause(delay);
   }
+}
+
+/** Load the page anew if `rollstream view` has been started again with other sources. */
+async function readSources() {
+  const served = (await get("about")).sources;
+  if (sources && JSON.stringify(served) !== JSON.stringify(sources)) location.reload();
+  sources ??= served;
 }
 
 /** Say so if a load is late, and end it if it hangs. */
@@ -125,7 +132,7 @@ function showSource(source, run) {
 function showError(error, name) {
   const { status } = error;
   const mayPass = !(status >= 400 && status < 500);
-  if (status === 401 || shown.name !== name || status === 404) {
+  if (status === 401 || shown.view !== views.get(name) || status === 404) {
     views.delete(shown.name);
     shown = { name: null, view: null };
     const wayOut = h("p.empty", {}, h("a", { href: link("groups") }, "Show all rollouts"));

@@ -4,16 +4,22 @@ import json
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 from playwright.async_api import expect
 
 from pipeline.outputs import steps
 from pipeline.outputs.jsonl import settings_path, write_settings
+from pipeline.runtime.shared_folder import try_lock
 from pipeline.stats.tasks import histograms
+from pipeline.viewer import progress
 from pipeline.viewer.comparison import Comparer, open_sources
 from pipeline.viewer.sources.training import TrainingSource
+from tests.support.processes import ROLLSTREAM
 from tests.support.viewer import IN_CHROMIUM, MARKUP, append, group, rows, sample
+from workers.training.folder import Folder
 
 
 def in_chromium(test):
@@ -142,10 +148,10 @@ async def test_a_folder_says_whether_its_trainer_runs_hangs_has_stopped_or_has_f
     with FileLock(path / ".lock"):
         assert await state() == ["The trainer runs, and is at step 3 of 4."]
         for file in path.iterdir():
-            os.utime(file, (time.time() - 1830,) * 2)
+            os.utime(file, (time.time() - 1800,) * 2)
         assert await state() == [
             None,
-            "The trainer runs, but has ended no step for 30 min. It is at step 3 of 4.",
+            "The trainer runs, but has ended no step for 30 minutes. It is at step 3 of 4.",
         ]
     assert (await state())[1].startswith("The trainer has stopped at step 3 of 4.")
     steps.StepMetrics(step=4, seconds=1).append_to(path / steps.METRICS)
@@ -154,6 +160,24 @@ async def test_a_folder_says_whether_its_trainer_runs_hangs_has_stopped_or_has_f
     assert (await state())[1].endswith("resumes after step 2.")
     (path / "checkpoint" / "rollstream.json").write_text('{"step": 4}')
     assert await state() == ["Training has finished, at step 4."]
+
+
+async def test_a_trainer_starts_while_the_viewer_looks_at_its_lock(tmp_path, monkeypatch):
+    path = folder(tmp_path / "run", [1], steps=4)
+    (path / steps.LOCK).touch()
+    trainer = Folder(path)
+    claims = []
+
+    def slow_look(file, kind):
+        is_free = try_lock(file, kind)
+        claims.append(pool.submit(trainer.claim))
+        time.sleep(0.1)
+        return is_free
+
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(progress, "try_lock", slow_look)
+        await TrainingSource(path).overview()
+        assert [claim.exception() for claim in claims] == [None]
 
 
 def cells(page, table, name):
@@ -184,12 +208,32 @@ async def test_folders_share_their_charts_and_a_point_leads_into_its_own_run(pag
     await page.get_by_role("link", name="b-shop-2").click()
     await page.reload()
     await expect(page.locator("h1")).to_have_text("Group b-shop-2")
+    await page.get_by_role("link", name="Follow this prompt").click()
+    await expect(rows(page)).to_have_count(8)  # the first run has it 3 times
 
     await page.get_by_role("link", name="Compare", exact=True).click()
     await page.locator("#task").select_option("shop")
     await expect(page.locator(".chart .entry")).to_have_text(["2 · b/run1.8"])
     await page.locator(".chart > svg .line path").last.click()
     await expect(rows(page).locator("a.open")).to_have_text(["b-shop-4"])
+
+
+@in_chromium
+async def test_no_run_is_shown_under_the_name_of_another(page, view, processes, tmp_path):
+    first, second = output(tmp_path / "a.jsonl", [[0]]), output(tmp_path / "b.jsonl", [[1]] * 2)
+    viewer = await view(first, second, at="#/1/groups")
+    await expect(rows(page)).to_have_count(1)
+    await page.route("**/api/groups?run=2*", lambda route: route.fulfill(status=500, json={}))
+    await page.get_by_label("Run", exact=True).select_option("2")
+    await expect(page.get_by_role("alert")).to_contain_text("Internal Server Error")
+    assert await rows(page).count() == 0
+
+    await page.get_by_label("Run", exact=True).select_option("1")
+    await expect(rows(page)).to_have_count(1)
+    await viewer.stop()
+    processes.start(ROLLSTREAM, "view", second, "--port", urlsplit(page.url).port)
+    await expect(page.locator("#source")).to_have_text("Output b.jsonl")
+    await expect(rows(page)).to_have_count(2)
 
 
 @in_chromium

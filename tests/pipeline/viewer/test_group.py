@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from pipeline import Group, Sample, Sampling
+from pipeline.inputs.vocabulary import load_vocabulary
 from tests.support.viewer import IN_CHROMIUM, append, branching_episode, group, rows, sample
 
 pytestmark = IN_CHROMIUM
@@ -84,6 +85,23 @@ async def test_a_tap_reads_a_token_and_part_of_a_character_shows_its_bytes(page,
     await expect(page.locator(".readout")).to_contain_text("bytes e2 #2 · id 226 · logprob -0.5")
     await expect(page.locator(".readout")).to_be_in_viewport(ratio=1)
     await expect(page.locator(".tokens")).to_have_text("5 €")
+
+
+async def test_tokens_show_their_true_text_or_their_ids_and_a_notice(page, view, tiny, tmp_path):
+    text, ours = "It costs 42.", load_vocabulary(tiny()).fingerprint
+    groups = [
+        group("stub", sample(text)),
+        group("regraded", sample(text), tokenizer=ours),  # the stub's bytes, which a reference has scored
+        group("other", Sample(token_ids=[300, 301], text=text), tokenizer="another"),
+    ]
+    await view(append(tmp_path / "out.jsonl", groups), "--tokenizer", tiny(), at="#/groups")
+    expected = [(text, []), (text, []), ("300 301", [re.compile("another tokenizer")])]
+    for number, (shown, notices) in enumerate(expected):
+        await rows(page).nth(number).click()
+        await page.get_by_label("Show").select_option("logprob")
+        await expect(page.locator(".tokens")).to_have_text(shown)
+        await expect(page.locator(".group .banner")).to_have_text(notices)
+        await page.go_back()
 
 
 async def test_code_in_an_arabic_sample_runs_left_to_right(page, show):
