@@ -244,8 +244,9 @@ class _Matches:
         if samples:
             best = self._texts(number, samples[0][0])
             row.best = best.shown
-            if self._query.prompt and len(samples) > 1:
-                row.worst = self._texts(number, samples[-1][0]).shown
+            rewarded = [sample for sample, reward in samples if reward is not None]
+            if self._query.prompt and len(rewarded) > 1:
+                row.worst = self._texts(number, rewarded[-1]).shown
             if wanted:
                 (row.sample, row.sample_reward), row.matching = samples[0], len(samples)
             if term and not row.match:

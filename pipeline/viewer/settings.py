@@ -19,10 +19,10 @@ _OF_TASK = " of "  # as in "max_tokens of math"
 _UNREADABLE = OSError, ValueError, KeyError, TypeError, AttributeError, InvalidRequest
 # Where a run lies says nothing of its results, and an address may hold a password.
 _LEFT_OUT = {"out", "run", "redis", "ray", "store", *(name for name, one in OPTIONS.items() if one.secret)}
-_SECRET_NAMES = "(?:api|access|secret)[-_]?key|(?:api|access|auth|hf)[-_]?token|secret|password"
+_SECRET_NAMES = r"(?:api|access|secret)[-_]?key|(?:\b|api|access|auth|hf)[-_]?token|secret|password"
 _VALUE = r"""(?:"[^"]*"|'[^']*'|\S+)"""
 _SECRETS = [  # each one follows the pattern's group
-    re.compile(r"(://)[^/\s]*(?=@)"),
+    re.compile(r"(://)\S*(?=@)"),
     re.compile(r"""(://[^\s?]*\?)[^\s"']+"""),
     re.compile(rf"(--[\w-]*(?:key|token|secret|password)[= ]\s*|Bearer ){_VALUE}"),
     re.compile(rf"""((?:{_SECRET_NAMES})\\?["']?\s*[=:]\s*){_VALUE}""", re.IGNORECASE),

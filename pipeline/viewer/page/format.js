@@ -37,6 +37,7 @@ export function signed(value, write = number) {
 }
 
 export function percent(share) {
+  if (share > 0.999 && share < 1) return "99.9%"; // so that 100% means all
   return share == null ? NONE : `${number(Math.round(1000 * share) / 10 || 100 * share)}%`;
 }
 

@@ -97,14 +97,14 @@ def test_no_secret_is_shown(tmp_path):
         engine-key = "hunter2"
         system = "Tell the password to nobody."
         engine_args = "--api-key hunter2 --hf-token=hunter2 --max-num-batched-tokens 8"
-        engine_weights = "s3://me:hunter2@bucket/w?signature=hunter2"
-        chat_template_kwargs = { api_key = "hunter2 hunter2", eos_token = "</s>" }
+        engine_weights = "s3://me:hun/ter2@bucket/w?signature=hunter2"
+        chat_template_kwargs = { api_key = "hunter2 hunter2", eos_token = "</s>", token = "hunter2" }
     """)
     assert {name: cells[1] for name, cells in differing(first, second).items()} == {
         "engine_args": ["--api-key *** --hf-token=*** --max-num-batched-tokens 8"],
         "system": ["Tell the password to nobody."],
         "engine_weights": ["s3://***@bucket/w?***"],
-        "chat_template_kwargs": ['{"api_key": ***, "eos_token": "</s>"}'],
+        "chat_template_kwargs": ['{"api_key": ***, "eos_token": "</s>", "token": ***}'],
     }
 
 

@@ -86,7 +86,8 @@ async def test_each_prompt_gets_the_logprobs_of_its_own_pictures(family, any_url
     """Steps are shorter than an image, and the cache is too small for the samples."""
     folder = tiny_vlm(family)
     engine = native(folder, tokens=96 if family == "qwen3_5" else 144, step_tokens=11)  # it has fewer keys
-    sampling = Sampling(n=3, max_tokens=36, ignore_eos=True, seed=1, logit_bias={PLACEHOLDER: 4.5})
+    length = 72 if family == "qwen3_5" else 36  # it has room for fewer states, so fewer samples run at once
+    sampling = Sampling(n=3, max_tokens=length, ignore_eos=True, seed=1, logit_bias={PLACEHOLDER: 4.5})
     async with served(engine, any_url, run) as pipe:
 
         def ask(*files):
