@@ -246,7 +246,8 @@ async def test_markup_stays_text(page, view, tiny, tmp_path):
     await check(".chart", 1)
     await page.get_by_role("link", name="Rollouts").click()
     await page.get_by_label("Search").fill("</div><b>")
-    await check("mark", 5)
+    await check("mark", 4)  # each row also has an excerpt around its match
+    assert (await page.locator("main").text_content()).count("</script></div><b>bold</b>") == 6
     await rows(page).first.click()
     await check(".sample mark", 12)
     await page.get_by_label("Show").select_option("logprob")
