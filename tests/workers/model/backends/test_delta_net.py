@@ -98,7 +98,7 @@ def test_it_follows_every_weight_and_an_adapter(kind, fused, tmp_path, monkeypat
     model = build_model(save(reference, tmp_path), "cpu", cache_gib=0.002)
     if not fused:
         model.backend.unfuse("for this test")
-    monkeypatch.delattr(StateCache, "mix")  # so only the kernel can run them
+    monkeypatch.delattr(StateCache, "run")  # so only the kernel can run them
 
     def assert_follows(name):
         expected = oracle(reference, tokens[:1], tokens[1:])
