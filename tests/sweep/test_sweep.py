@@ -28,6 +28,7 @@ EXPECTED = {
 
 @pytest.mark.expect_log("each token recomputes its whole sequence")
 @pytest.mark.parametrize("model_type", EXPECTED)
+@pytest.mark.slow
 async def test_a_type_is_served_exactly_or_refused(model_type, tmp_path):
     result = await try_model_type(model_type, tmp_path)
     assert result.outcome == EXPECTED[model_type], result.detail

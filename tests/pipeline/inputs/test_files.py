@@ -208,6 +208,7 @@ def test_an_unusable_file_is_refused_with_the_cause(read, name, content, words):
     ),
     st.sampled_from([None, 1]),
 )
+@pytest.mark.slow
 def test_an_array_is_cut_right_wherever_its_blocks_end(rows, indent):
     class Trickle:
         text = iter(json.dumps(rows, indent=indent))

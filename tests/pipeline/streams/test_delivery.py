@@ -321,6 +321,7 @@ async def test_an_uncommitted_batch_comes_again(url, run, pipe):
         assert {group.id for group in await drain(pipe)} == {group.id for group in second.groups}
 
 
+@pytest.mark.slow
 async def test_a_busy_trainer_keeps_its_batch(url, run, pipe):
     async with serving(url, run, Scripted()), Pipeline(url, run, lease=0.4) as trainer:
         await trainer.submit([1])

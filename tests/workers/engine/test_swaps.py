@@ -67,6 +67,7 @@ async def test_the_pause_includes_recomputing_the_cache(tiny, monkeypatch):
         assert (await engine.swap({}, set(), 2)).is_set()
 
 
+@pytest.mark.slow
 async def test_a_full_cache_counts_as_a_preemption_and_a_swap_does_not(tiny):
     """prime-rl cancels episodes when this count rises."""
     cache_gib = 96 * 2048 / 2**30  # a token takes 2,048 bytes

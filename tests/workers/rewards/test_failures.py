@@ -47,6 +47,7 @@ async def test_a_ranking_leaves_out_a_bad_sample_and_never_grades_one_alone(tmp_
 
 
 @fails
+@pytest.mark.slow
 async def test_a_plain_bug_fails_the_job_at_once_with_its_line(url, run, tmp_path):
     meta = {"calls": str(tmp_path / "calls"), "failures": 1000}
     role = rewarder(f"{MODULE}:ranks", processes=1)

@@ -145,6 +145,7 @@ async def test_under_a_rate_limit_each_sample_is_graded_once(any_url, run):
     assert (rewards(groups), judge.answers[200], judge.answers[429] > 0) == ({(1,) * 16}, 64, True)
 
 
+@pytest.mark.slow
 async def test_an_outage_ends_in_a_failure_at_its_deadline(url, run):
     role = rewarder(f"{MODULE}:judge", processes=1)
     async with (

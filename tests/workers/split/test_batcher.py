@@ -53,6 +53,7 @@ def restore_torch_threads():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 async def test_sessions_that_are_out_of_phase_merge_into_one_batch(tiny):
     front = FrontLayers(tiny(), step_seconds=0.6)
     async with running(front.batcher):
@@ -63,6 +64,7 @@ async def test_sessions_that_are_out_of_phase_merge_into_one_batch(tiny):
     assert front.batch_sizes == [1, 3, 3, 3]
 
 
+@pytest.mark.slow
 async def test_the_merge_wait_is_skipped_after_it_times_out(tiny):
     front = FrontLayers(tiny(), step_seconds=0.6)
     async with running(front.batcher):

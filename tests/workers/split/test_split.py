@@ -75,8 +75,12 @@ def sixteen_jobs(longest):
     return [(ids(sizes[i], i), Sampling(max_tokens=4 + i % 7, seed=i, **kinds[i % 4])) for i in range(16)]
 
 
+def slow(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
 @pytest.mark.parametrize("cuts", [[1], [3], [1, 3], [2, 3]])
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt2", "granite", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", *slow("qwen3", "gemma2", "gpt2", "granite", "mixtral")])
 async def test_sixteen_sessions_equal_unsplit_output(tiny, any_url, run, kind, cuts):
     name, jobs = tiny(kind), sixteen_jobs(300)
     async with (
@@ -89,7 +93,7 @@ async def test_sixteen_sessions_equal_unsplit_output(tiny, any_url, run, kind, c
     assert sample.logprobs == pytest.approx(oracle(name, jobs[0][0], sample.token_ids), abs=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "nemotron_h"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", *slow("lfm2", "nemotron_h")])
 async def test_a_hybrid_equals_unsplit_output(tiny, fake_url, run, kind):
     await test_sixteen_sessions_equal_unsplit_output(tiny, fake_url, run, kind, cuts=[1, 3])
 

@@ -82,6 +82,7 @@ def load(tmp_path_factory):
 
 @pytest.mark.parametrize("name", KNOWN)
 @pytest.mark.parametrize("choice", [ToolChoice(required=True), ToolChoice(required=True, name="find")])
+@pytest.mark.slow
 async def test_whatever_a_forced_call_allows_parses_as_calls_that_fit_their_schemas(load, name, choice):
     tokenizer, prompt = load(name)
     sampling = constrain_calls(tokenizer, Sampling(), OPTIONS, choice)

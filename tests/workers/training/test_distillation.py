@@ -37,6 +37,7 @@ def accumulate(model, samples, *, total_tokens, temperature=1.0, micro_batch_tok
     ("k", "teacher_size", "stale"),
     [(0, 12, False), (4, 12, False), (12, 12, False), (0, 12, True), (4, 12, True), (16, 16, False)],
 )
+@pytest.mark.slow
 def test_over_all_draws_the_gradient_is_that_of_the_whole_reverse_kl(k, teacher_size, stale):
     student = build(vocab_size=VOCAB_SIZE)
     sampler = build("mistral", vocab_size=VOCAB_SIZE, num_hidden_layers=2) if stale else student

@@ -303,6 +303,7 @@ WRAPPERS = {"c": torch.compile, "d": torch.nn.DataParallel, "a": checkpoint_wrap
 
 @pytest.mark.parametrize("order", ["cd", "dc", "dcd", "adc", "cad"])
 @pytest.mark.parametrize("make", [small, lora])
+@pytest.mark.slow
 def test_wrappers_nest_in_any_order(order, make):
     model = make()
     expected = snapshot(model, None)

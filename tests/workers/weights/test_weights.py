@@ -259,6 +259,7 @@ async def assert_serves(rig, model, version):
         ({"use_dora": True}, {"k_proj", "v_proj"}),
     ],
 )
+@pytest.mark.slow
 async def test_lora_sends_only_what_it_changes(tiny, rig, options, sent):
     model = lora(build(), target_modules=["k_proj", "v_proj"], **options)
     async with rig.worker(tiny()):
