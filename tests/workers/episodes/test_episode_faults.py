@@ -23,7 +23,6 @@ async def play(url, run, folder, do, **meta):
     return group.samples[0]
 
 
-@pytest.mark.slow
 async def test_a_stopping_worker_ignores_an_agent_that_saw_its_url_fail(any_url, run, tmp_path, monkeypatch):
     run_processes = AgentProcesses.run
 
