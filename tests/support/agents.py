@@ -137,7 +137,7 @@ def swallows_errors(episode):
 
 def asks_until_refused(episode):
     """Return 0 as soon as its URL fails, or 1 if the test has said `go`."""
-    with suppress(OSError):
+    with suppress(Exception):  # a reply that is cut off raises no OSError
         while not Path(episode.meta["folder"], "go").exists():
             ask(episode, headers={"Idempotency-Key": "k"})
             note(episode, "answered")
