@@ -23,7 +23,7 @@ def advise(connection: Connection, purpose: str, *arguments: str) -> tuple[str, 
 
 
 def advise_worker(connection: Connection, stage: str, roster: Mapping[str, WorkerInfo]) -> tuple[str, str]:
-    """Like `advise`, for starting a worker that agrees with the last one that joined the stage."""
+    """Return a sentence and the command that starts a worker, with the flags of the stage's last one."""
     parsed = Stage.parse(stage)
     arguments = ["worker", parsed.kind]
     if parsed.kind == "split":

@@ -270,7 +270,7 @@ def _image_list(step_file: Path) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keep one rank from deleting an image while another lists it."""
+    """Lock a folder's images, so that no rank deletes one while another adds it to a step."""
     with (folder / ".images.lock").open("a") as file:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -25,7 +25,7 @@ _NO_LIMIT = (0.0, math.inf)
 
 
 class State(NamedTuple):
-    """A layer's state for several sequences, batch first. The keys number its states of each kind."""
+    """A layer's convolution and recurrent states, batch first. A key is a state's index in the layer."""
 
     conv: dict[int, Tensor]
     recurrent: dict[int, Tensor]

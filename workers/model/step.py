@@ -100,6 +100,6 @@ class SamplingBatch:
 
 
 def pack_sampling(sampling: Sampling, rng_key: int) -> bytes:
-    """Pack what all positions of a sample have in common, as one row of an array."""
+    """Pack a sample's sampling parameters, which hold at all its positions, as one row of an array."""
     row = sampling.temperature, sampling.top_p, sampling.top_k, sampling.top_logprobs, rng_key
     return np.array(row, _PACKED_SAMPLING).tobytes()

@@ -1,4 +1,4 @@
-"""A worker's towers: they load at its first image, and follow the policy's versions from its start.
+"""Loads a worker's towers, the model's vision parts, at its first image, and applies weight updates to them.
 
 A version leaves out towers that equal those of the workers' model, and names them by their digest. A worker
 whose model has other towers then refuses images, and so never uses weights that the trainer does not have.
